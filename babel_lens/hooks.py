@@ -1,0 +1,176 @@
+"""Interventions, as plain hook lists for `run_with_hooks` and `model.hooks`.
+
+Every one takes `positions` and `mask`. Positions count real tokens from the start of each row, and
+negative ones count back from the end of its prompt. Padding is never edited.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.host import Hooks, Host, Model
+from babel_lens.host.kernels import linear
+from babel_lens.positions import Place, Positions, Selection
+
+__all__ = ["ablate", "add", "keep", "noise", "replace"]
+
+Change = Callable[[Tensor, Place], Tensor]  # centred state -> what to add to it
+
+
+def edit(
+    host: Host, boundary: int, change: Change, positions: Positions, mask: Tensor | None
+) -> Hooks:
+    """The one hook that all the others are made of."""
+    selection = Selection(positions, mask)
+
+    def apply(state: Tensor, hook: Any) -> Tensor:
+        place = selection.locate(state.shape[0], state.shape[1], hook)
+        edited = state + change(host.centre(state), place).to(state)
+        return torch.where(place.selected.to(state.device)[..., None], edited, state)
+
+    return [(host.site(boundary), apply)]
+
+
+def at_positions(
+    values: Float[Tensor, "#batch pos width"], index: Int[Tensor, "batch seen"]
+) -> Tensor:
+    """Per-position values for one pass. They are zero past their end."""
+    if len(values) not in (1, len(index)):
+        raise BabelError(
+            f"The edit was made for {len(values)} rows but the batch has {len(index)}."
+        )
+    index = index.to(values.device)
+    rows = torch.arange(len(values), device=values.device)[:, None]
+    return values[rows, index.clamp(max=values.shape[1] - 1)] * (index < values.shape[1])[..., None]
+
+
+def add(
+    model: Model,
+    boundary: int,
+    vector: Float[Tensor, "d_model"] | Float[Tensor, "#batch #pos d_model"],
+    *,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    """Add one vector everywhere, one per row, or one per position."""
+    host = Host(model)
+    require_width(host, vector, "vector", (1, 3))
+
+    def change(state: Tensor, place: Place) -> Tensor:
+        if vector.ndim == 1:
+            return vector
+        return at_positions(vector.expand(-1, host.n_ctx, -1) if per_row else vector, place.index)
+
+    per_row = vector.ndim == 3 and vector.shape[1] == 1
+    return edit(host, boundary, change, positions, mask)
+
+
+def replace(
+    model: Model,
+    boundary: int,
+    function: Callable[[Float[Tensor, "batch pos d_model"]], Float[Tensor, "batch pos d_model"]],
+    *,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    """Substitute `function(state)` for the state, both in codec coordinates."""
+    return edit(Host(model), boundary, lambda x, _: function(x.clone()) - x, positions, mask)
+
+
+def keep(
+    model: Model,
+    boundary: int,
+    directions: Float[Tensor, "k d_model"],
+    *,
+    mean: Float[Tensor, "d_model"] | None = None,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    """Keep what lies in the span of `directions`; set the rest to `mean`, or to zero."""
+    host = Host(model)
+    split = _splitter(host, directions, mean)
+    return edit(host, boundary, lambda x, _: -split(x)[1], positions, mask)
+
+
+def ablate(
+    model: Model,
+    boundary: int,
+    directions: Float[Tensor, "k d_model"],
+    *,
+    mean: Float[Tensor, "d_model"] | None = None,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    """Set what lies in the span of `directions` to `mean`, or to zero; keep the rest."""
+    host = Host(model)
+    split = _splitter(host, directions, mean)
+    return edit(host, boundary, lambda x, _: -split(x)[0], positions, mask)
+
+
+def noise(
+    model: Model,
+    boundary: int,
+    length: float | Float[Tensor, "#batch pos"],
+    *,
+    seed: int = 0,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    """Push each token by `length` in a random direction of its own.
+
+    Give an edit's per-token lengths to get noise matched to it. Row i draws from `seed + i`, so it
+    gets the noise that it would get alone with that seed.
+    """
+    host = Host(model)
+    lengths = torch.as_tensor(length, dtype=torch.float32)
+    if lengths.ndim not in (0, 2) or not (lengths.isfinite() & (lengths >= 0)).all() or seed < 0:
+        raise BabelError(
+            "length must be one number or a [batch, pos] tensor, finite and not negative; "
+            "seed must not be negative."
+        )
+
+    def change(state: Tensor, place: Place) -> Tensor:
+        # NumPy's stream starts the same however much is drawn, which cached generation needs.
+        shape = (int(place.index.max()) + 1, host.d_model)
+        streams = [np.random.default_rng(seed + row) for row in range(len(state))]
+        draws = np.stack([stream.standard_normal(shape, dtype=np.float32) for stream in streams])
+        unit = torch.nn.functional.normalize(
+            at_positions(torch.from_numpy(draws), place.index), dim=-1
+        )
+        size = at_positions(lengths[..., None], place.index) if lengths.ndim else lengths
+        return unit.to(state) * size.to(state)
+
+    return edit(host, boundary, change, positions, mask)
+
+
+def _splitter(
+    host: Host, directions: Tensor, mean: Tensor | None
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """state -> its offset from the mean inside the span, and outside it."""
+    require_width(host, directions, "directions", (1, 2))
+    if mean is not None:
+        require_width(host, mean, "mean", (1,))
+    rows = host.centre(torch.atleast_2d(directions)).cpu().double()
+    dual = torch.linalg.pinv(rows, rtol=1e-6)  # the directions need not be independent
+
+    def split(state: Tensor) -> tuple[Tensor, Tensor]:
+        offset = state if mean is None else state - host.centre(mean).to(state)
+        inside = linear(linear(offset, dual.T.to(state)), rows.T.to(state))
+        return inside, offset - inside
+
+    return split
+
+
+def require_width(host: Host, tensor: Tensor, name: str, ranks: tuple[int, ...]) -> None:
+    if tensor.ndim not in ranks or tensor.shape[-1] != host.d_model or not tensor.numel():
+        raise BabelError(
+            f"{name} has shape {list(tensor.shape)}. It needs {' or '.join(map(str, ranks))} "
+            f"dimensions, the last of them the model's width, {host.d_model}."
+        )
+    if not tensor.isfinite().all():
+        raise BabelError(f"{name} holds NaN or infinity.")

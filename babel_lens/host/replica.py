@@ -1,0 +1,169 @@
+"""A lean copy of a model's blocks: no hook points, and fused kernels.
+
+It covers the GPT-2, GPT-NeoX and Llama layouts. `Runner` uses it only after it has matched the
+model's own blocks on a probe.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from babel_lens.host.kernels import linear
+from babel_lens.host.model import Host
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_fast": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+def _parameter(module: Any, *names: str) -> Tensor | None:
+    found = (getattr(module, name, None) for name in names)
+    return next((value.detach() for value in found if isinstance(value, Tensor)), None)
+
+
+class Norm:
+    """A LayerNorm or RMSNorm, whose gain and bias may have been folded away."""
+
+    def __init__(self, host: Host, module: Any) -> None:
+        self.centred, self.eps = host.centred, host.model.cfg.eps
+        self.gain, self.bias = _parameter(module, "w", "weight"), _parameter(module, "b", "bias")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.centred:
+            return F.layer_norm(x, x.shape[-1:], self.gain, self.bias, self.eps)
+        return F.rms_norm(x, [x.shape[-1]], self.gain, self.eps)
+
+
+class Affine:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.weight = weight.detach().to(dtype).contiguous()
+        self.bias = None if bias is None else bias.detach().flatten().to(dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Rotary:
+    width: int
+    base: float
+
+    @classmethod
+    def of(cls, host: Host) -> "Rotary | None":
+        cfg = host.model.cfg
+        if cfg.positional_embedding_type != "rotary":
+            return None
+        if not host.is_bridge:
+            return cls(cfg.rotary_dim, cfg.rotary_base)
+        rope = host.model.original_model.config.rope_parameters
+        return cls(int(cfg.d_head * rope.get("partial_rotary_factor", 1)), rope["rope_theta"])
+
+    def __call__(
+        self, x: Float[Tensor, "batch head pos d_head"], positions: Int[Tensor, "batch pos"]
+    ) -> Tensor:
+        rates = self.base ** -(torch.arange(0, self.width, 2, device=x.device) / self.width)
+        angle = positions[:, None, :, None] * rates
+        cos, sin = angle.cos().to(x.dtype), angle.sin().to(x.dtype)
+        a, b, rest = x.split([self.width // 2, self.width // 2, x.shape[-1] - self.width], -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+
+
+class Block:
+    """One block. Products run in `dtype`; the stream keeps its own."""
+
+    def __init__(self, host: Host, index: int, dtype: torch.dtype) -> None:
+        cfg, source = host.model.cfg, host.model.blocks[index]
+        attn, mlp = source.attn, source.mlp
+        self.parallel = bool(cfg.parallel_attn_mlp)
+        self.rotary = Rotary.of(host)
+        self.activation = ACTIVATIONS[cfg.act_fn]
+        self.norm_attn, self.norm_mlp = Norm(host, source.ln1), Norm(host, source.ln2)
+        weights, biases = [attn.W_Q, attn.W_K, attn.W_V], [attn.b_Q, attn.b_K, attn.b_V]
+        self.heads = [len(weight) for weight in weights]
+        self.qkv = Affine(
+            rearrange(torch.cat(weights), "head d_model d_head -> (head d_head) d_model"),
+            None if biases[0] is None else torch.cat(biases),
+            dtype,
+        )
+        self.attn_out = Affine(attn.W_O.flatten(0, 1).T, attn.b_O, dtype)
+        self.mlp_in = Affine(mlp.W_in.T, mlp.b_in, dtype)
+        self.mlp_out = Affine(mlp.W_out.T, mlp.b_out, dtype)
+        gate = _parameter(mlp, "W_gate")
+        self.gate = None if gate is None else Affine(gate.T, None, dtype)
+
+    def __call__(
+        self, x: Float[Tensor, "batch pos d_model"], mask: Bool[Tensor, "batch pos"] | None = None
+    ) -> Float[Tensor, "batch pos d_model"]:
+        steps = torch.arange(x.shape[1], device=x.device)
+        q, k, v = self._project(x, steps[None])  # rotary attention sees only distances
+        if mask is None or mask.all():
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            # A pad attends to itself, so that no row of the softmax is empty.
+            allowed = (steps <= steps[:, None]) & mask[:, None, None] | (steps == steps[:, None])
+            mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=allowed)
+        return self._write(x, self.attn_out(mixed.transpose(1, 2).flatten(2)))
+
+    def memory(self, x: Float[Tensor, "batch pos d_model"]) -> tuple[Tensor, Tensor]:
+        """The keys and values of a clean pass."""
+        return self._project(x, torch.arange(x.shape[1], device=x.device)[None])[1:]
+
+    def branch(
+        self,
+        x: Float[Tensor, "batch push d_model"],
+        positions: Int[Tensor, "batch push"],
+        memory: tuple[Tensor, Tensor],
+        edit_write: Callable[[Tensor], Tensor] | None = None,
+    ) -> Float[Tensor, "batch push d_model"]:
+        """Many alternative states at once. Each sees the clean tokens before it, and itself."""
+        (q, k, v), (keys, values) = self._project(x, positions), memory
+        q = q * q.shape[-1] ** -0.5
+        later = torch.arange(keys.shape[2], device=x.device) >= positions[:, None, :, None]
+        scores = [(q @ keys.mT).masked_fill_(later, -torch.inf), (q * k).sum(-1, keepdim=True)]
+        weights = torch.cat(scores, -1).softmax(-1)
+        mixed = weights[..., :-1] @ values + weights[..., -1:] * v
+        write = self.attn_out(mixed.transpose(1, 2).flatten(2))
+        return self._write(x, edit_write(write) if edit_write else write)
+
+    def _project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        packed = self.qkv(self.norm_attn(x)).unflatten(-1, (sum(self.heads), -1))
+        q, k, v = packed.transpose(1, 2).split(self.heads, 1)
+        if self.rotary:
+            q, k = self.rotary(q, positions), self.rotary(k, positions)
+        if (group := self.heads[0] // self.heads[1]) > 1:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        return q, k, v
+
+    def _write(self, x: Tensor, attention: Tensor) -> Tensor:
+        middle = x + attention
+        normed = self.norm_mlp(x if self.parallel else middle)
+        hidden = self.mlp_in(normed)
+        hidden = (
+            self.activation(self.gate(normed)) * hidden if self.gate else self.activation(hidden)
+        )
+        return middle + self.mlp_out(hidden)
+
+
+def replicate(host: Host, dtype: torch.dtype) -> list[Block] | None:
+    """The copy, or None for a layout that it does not cover."""
+    config = host.model.original_model.config if host.is_bridge else host.model.cfg
+    # A window would pass a short probe and then differ on long text.
+    if any(getattr(config, key, None) for key in ("window_size", "sliding_window")):
+        return None
+    try:
+        with torch.no_grad():
+            return [Block(host, index, dtype) for index in range(host.n_layers)]
+    except (AttributeError, KeyError, TypeError, RuntimeError):
+        return None

@@ -1,0 +1,62 @@
+"""Seeds, intervals and p-values: arrays in, numbers out."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.stats
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval. One block gives no spread, so there both ends are None."""
+
+    mean: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        spread = "" if self.low is None else f" [{self.low:.3f}, {self.high:.3f}]"
+        return f"{self.mean:.3f}{spread}"
+
+
+def derive_seed(*labels: object) -> int:
+    """A seed that depends on the labels alone, in every process."""
+    return int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:4])
+
+
+def generator(*labels: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*labels))
+
+
+def bootstrap(statistic: Callable[..., ArrayLike], *blocks: ArrayLike) -> Estimate:
+    """`statistic(*blocks, axis=...)`, with a percentile interval from resampling whole blocks."""
+    data = [np.asarray(column, dtype=np.float64) for column in blocks]
+    value = float(np.asarray(statistic(*data, axis=-1)))
+    if len(data[0]) < 2:
+        return Estimate(value)
+    low, high = scipy.stats.bootstrap(
+        data, statistic, paired=True, n_resamples=RESAMPLES, method="percentile", rng=0
+    ).confidence_interval
+    return Estimate(value, float(low), float(high))
+
+
+def ratio_of_sums(totals: ArrayLike, counts: ArrayLike) -> Estimate:
+    return bootstrap(lambda top, bottom, axis: top.sum(axis) / bottom.sum(axis), totals, counts)
+
+
+def block_mean(values: ArrayLike) -> Estimate:
+    return bootstrap(np.mean, values)
+
+
+def p_value(observed: Float[Tensor, "*tests"], null: Float[Tensor, "#*tests draw"]) -> Tensor:
+    """(1 + exceedances) / (draws + 1). Ties count against the observation."""
+    exceedances = (null >= observed[..., None]).sum(-1)
+    return (1 + exceedances).double() / (null.shape[-1] + 1)

@@ -1,0 +1,1 @@
+"""Fitting a codec. `compact` runs the steps that the other modules define."""

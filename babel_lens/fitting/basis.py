@@ -1,0 +1,121 @@
+"""From moments to a codec of any rank: the closed form, and the terms that refine it."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens.codec import BoundaryCodec
+from babel_lens.fitting.moments import Moments
+from babel_lens.host.kernels import linear
+from babel_lens.recipe import BasisSettings
+
+# How fast the token term learns, beside the read and write maps. Its bias has far to go: dropping
+# the dark part shortens the state, which the model's norms notice, and a constant can make it up.
+TOKEN_GAIN = 0.4
+BIAS_GAIN = 40
+
+
+@dataclass(frozen=True)
+class Basis:
+    """A full basis of the stream, most valuable axis first.
+
+    With S the covariance that the token term leaves, F the Fisher matrix and U the eigenvectors of
+    F^1/2 S F^1/2, read = U^T F^1/2 and write = F^-1/2 U. If F were the same at every token, the
+    first k axes would give the least KL, and it would be proportional to the other axes' `cost`.
+    """
+
+    mean: Float[Tensor, "d_model"]
+    read: Float[Tensor, "axis d_model"]
+    write: Float[Tensor, "d_model axis"]
+    cost: Float[Tensor, "axis"]
+    token_weight: Float[Tensor, "d_model d_model"]
+    token_mean: Float[Tensor, "d_model"]
+    token_whitener: Float[Tensor, "d_model d_model"]
+
+
+def solve_basis(moments: Moments, boundary: int, settings: BasisSettings, centred: bool) -> Basis:
+    n, d = moments.uu[-1, -1], moments.hh.shape[-1]
+    token_mean, mean = moments.uu[-1, :d] / n, moments.uh[boundary, -1] / n
+    ee = moments.uu[:d, :d] / n - token_mean.outer(token_mean)
+    eh = moments.uh[boundary, :d] / n - token_mean.outer(mean)
+    hh = moments.hh[boundary] / n - mean.outer(mean)
+    weight = torch.linalg.solve(damped(ee, settings.ridge), eh).T
+    left = hh - weight @ eh - (weight @ eh).T + weight @ ee @ weight.T
+
+    # The all-ones direction is not part of a centred stream, so work in a basis without it.
+    space = (
+        torch.linalg.qr(torch.eye(d).double() - 1 / d).Q[:, :-1]
+        if centred
+        else torch.eye(d).double()
+    )
+    root, inverse_root = roots(
+        damped(space.T @ moments.fisher[boundary] @ space / n, settings.damping)
+    )
+    cost, axes = torch.linalg.eigh(root @ space.T @ left @ space @ root)
+    cost, axes = cost.flip(0), axes.flip(1)
+    parts = (
+        mean,
+        axes.T @ root @ space.T,
+        space @ inverse_root @ axes,
+        cost.clamp(min=1e-9 * cost[0].item()),
+        weight,
+        token_mean,
+        roots(damped(ee, 0.1))[1],
+    )
+    return Basis(*(part.float() for part in parts))
+
+
+def damped(matrix: Tensor, share: float) -> Tensor:
+    """Add a share of the mean eigenvalue to the diagonal."""
+    return matrix + share * matrix.diagonal().mean() * torch.eye(len(matrix), dtype=matrix.dtype)
+
+
+def roots(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(matrix)
+    return vectors * values.sqrt() @ vectors.T, vectors / values.sqrt() @ vectors.T
+
+
+class Family:
+    """Codecs of every rank at one boundary: a basis, plus corrections that can be trained.
+
+    The corrections start at zero. They act on inputs of unit variance and are scaled to the size of
+    the error, so one learning rate suits every boundary of every model.
+    """
+
+    def __init__(self, basis: Basis, rank: int, device: torch.device) -> None:
+        self.basis = basis = Basis(*(tensor.to(device) for tensor in vars(basis).values()))
+        axes, d = basis.read.shape
+        self.unit = basis.cost[min(rank, axes - 1) :].mean().sqrt()
+        self.gain = self.unit / basis.cost.sqrt().clamp(min=self.unit)
+        shapes = [(axes, axes), (axes, axes), (axes, d), (axes,)]
+        self.corrections = [torch.zeros(s, device=device, requires_grad=True) for s in shapes]
+
+    def _maps(self, rank: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Read, write, and the token term's change and bias, all in the basis's coordinates."""
+        to_read, to_write, to_token, to_bias = self.corrections
+        first = torch.eye(len(self.gain), device=self.gain.device)[:rank]
+        read = first + to_read[:rank] * self.gain
+        write = first.T + to_write[:, :rank] * self.gain[:rank]
+        # Each end is free to move; this puts read @ write back to the identity.
+        read = torch.linalg.solve(read @ write, read)
+        return read, write, self.unit * TOKEN_GAIN * to_token, self.unit * BIAS_GAIN * to_bias
+
+    def errors(self, rank: int, states: Tensor, embeddings: Tensor) -> Tensor:
+        """Reconstruction minus state, differentiable in the corrections."""
+        basis, (read, write, token, bias) = self.basis, self._maps(rank)
+        embeddings = embeddings - basis.token_mean
+        left = linear(states - basis.mean - linear(embeddings, basis.token_weight), basis.read)
+        left = left - linear(linear(embeddings, basis.token_whitener), token, bias)
+        return linear(linear(linear(left, read), write) - left, basis.write)
+
+    @torch.no_grad()
+    def codec(self, rank: int) -> BoundaryCodec:
+        basis, (read, write, token, bias) = self.basis, self._maps(rank)
+        weight = basis.token_weight + linear(linear(basis.write, token.T), basis.token_whitener)
+        weight = weight.half().float()  # as it will be stored, so that what is scored is what ships
+        read, write = read @ basis.read, basis.write @ write
+        return BoundaryCodec(
+            basis.mean, read, write, weight, basis.write @ bias - weight @ basis.token_mean
+        )

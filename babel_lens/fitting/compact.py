@@ -1,0 +1,133 @@
+"""The compact recipe, from text to codec."""
+
+from functools import cache, cached_property, partial
+
+import torch
+from torch import Tensor
+
+from babel_lens.codec import BoundaryCodec, Codec, Header, Provenance
+from babel_lens.corpora import Splits, spread, token_hash
+from babel_lens.edits import substitute
+from babel_lens.fitting.basis import Family, solve_basis
+from babel_lens.fitting.draft import Draft
+from babel_lens.fitting.mix import draw_pieces, gather_sources
+from babel_lens.fitting.moments import gather_moments
+from babel_lens.fitting.ranks import measure_bars, predict_rank, smallest_rank
+from babel_lens.fitting.refine import Pool, Refiner
+from babel_lens.host import Runner
+from babel_lens.journal import Journal
+from babel_lens.meter import Meter
+from babel_lens.progress import track
+from babel_lens.recipe import Recipe
+from babel_lens.storage import group
+
+GLANCE_BLOCKS = 3
+SMALL_RANK = 0.02  # of the width; below it, refinement has nothing to save
+# Refinement runs in stages, each at the rank that it is expected to end at: the share of steps
+# done before each stage, and the factor by which KL is then still expected to fall.
+STAGES = [(0.0, 1.35), (0.25, 1.14), (0.6, 1.05)]
+
+
+class CompactFit:
+    def __init__(
+        self, runner: Runner, splits: dict[str, Splits], recipe: Recipe, journal: Journal
+    ) -> None:
+        self.runner, self.host = runner, runner.host
+        self.splits, self.recipe, self.journal = splits, recipe, journal
+        self.draft = Draft(runner)
+        self.sources = gather_sources(self.host, splits, recipe, journal)
+        pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
+        self.moments = gather_moments(self.draft, pieces, recipe.seed, journal)
+        self.meters = [Meter(runner, split.validation) for split in splits.values()]
+        self.bars = measure_bars(runner, self.meters, recipe, journal)
+
+    @cached_property
+    def pool(self) -> Pool:
+        refine = self.recipe.refine
+        tokens = refine.steps * refine.tokens
+        return Pool(self.draft, draw_pieces(self.sources, tokens, self.recipe.seed, "refine"))
+
+    @cached_property
+    def glances(self) -> list[Meter]:
+        """A few validation blocks: enough to steer refinement by."""
+        return [
+            Meter(self.runner, spread(s.validation, GLANCE_BLOCKS)) for s in self.splits.values()
+        ]
+
+    def run(self, provenance: Provenance) -> Codec:
+        steps = [
+            self.journal.tensors(f"boundary-{b}", partial(self.fit_boundary, b))
+            for b in track(self.host.boundaries, "boundaries")
+        ]
+        seen = [row for s in self.splits.values() for row in torch.cat([s.fit, s.validation])]
+        header = Header(
+            provenance=provenance,
+            fingerprint=self.host.fingerprint(),
+            centred=self.host.centred,
+            prepend_bos=False,
+            seen_blocks=[token_hash(row) for row in seen],
+            validation_kl=[dict(zip(self.splits, s["kl"].tolist(), strict=True)) for s in steps],
+            validation_bar=[dict(zip(self.splits, bars, strict=True)) for bars in self.bars],
+        )
+        return Codec(header, [BoundaryCodec.unpack(group(step, "codec")) for step in steps])
+
+    def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
+        basis = solve_basis(self.moments, boundary, self.recipe.basis, self.host.centred)
+        family = Family(basis, len(basis.cost) // 4, self.host.device)
+        rank = self.first_guess(boundary, family)
+        if self.recipe.refine.steps and rank > SMALL_RANK * self.host.d_model:
+            family, rank = self.refine(boundary, family, rank)
+
+        bars, order = self.bars[boundary], list(range(len(self.meters)))
+        codec_of = cache(family.codec)
+
+        @cache
+        def kl(rank: int, regime: int) -> float:
+            return self.meters[regime].kl(substitute(self.host, boundary, codec_of(rank))).mean
+
+        def load(rank: int) -> float:
+            for regime in order:
+                if kl(rank, regime) > bars[regime]:  # no need to ask the others
+                    order.sort(key=lambda other: other != regime)
+                    return kl(rank, regime) / bars[regime]
+            return max(kl(rank, regime) / bars[regime] for regime in order)
+
+        rank = smallest_rank(load, basis.cost, rank, self.recipe.ranks.step)
+        codec = {f"codec.{name}": tensor for name, tensor in codec_of(rank).pack().items()}
+        return codec | {"kl": torch.tensor([kl(rank, regime) for regime in sorted(order)])}
+
+    def glance(self, boundary: int, family: Family, rank: int) -> list[float]:
+        """Roughly, each regime's KL over its bar."""
+        hooks = substitute(self.host, boundary, family.codec(rank))
+        return [
+            m.kl(hooks).mean / bar for m, bar in zip(self.glances, self.bars[boundary], strict=True)
+        ]
+
+    def first_guess(self, boundary: int, family: Family) -> int:
+        cost, step = family.basis.cost, self.recipe.ranks.step
+        rank = predict_rank(
+            cost, len(cost) * (boundary + 1) // (3 * self.host.n_layers + 3), 1, step
+        )
+        if not self.recipe.refine.steps:
+            return rank
+        return predict_rank(
+            cost, rank, max(self.glance(boundary, family, rank)) / STAGES[0][1], step
+        )
+
+    def refine(self, boundary: int, family: Family, rank: int) -> tuple[Family, int]:
+        settings, cost, step = self.recipe.refine, family.basis.cost, self.recipe.ranks.step
+        self.pool.advance(boundary)
+        family = Family(family.basis, rank, self.host.device)
+        refiner = Refiner(family, self.pool, settings)
+        emphasis = torch.ones(len(self.meters))
+        starts = [round(share * settings.steps) for share, _ in STAGES]
+        for start, end, (_, fall) in zip(
+            starts, [*starts[1:], settings.steps], STAGES, strict=True
+        ):
+            loads = torch.tensor(self.glance(boundary, family, rank)).clamp(min=1e-6)
+            # Lean on the regimes that are furthest over their bars.
+            emphasis = (emphasis * (loads / loads[0]) ** 1.5).clamp(0.6, 8)
+            load = (loads.max() * loads[0]).sqrt() if start == 0 else loads.max()
+            rank = predict_rank(cost, rank, float(load) / fall, step)
+            refiner.run(range(start, end), rank, emphasis.tolist())
+        return family, rank

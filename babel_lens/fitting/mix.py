@@ -1,0 +1,113 @@
+"""The fit text: the corpus's fit splits, mixed with other text so that a codec is not brittle."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from babel_lens.corpora import Corpus, Splits, into_blocks
+from babel_lens.host import Host
+from babel_lens.journal import Journal
+from babel_lens.progress import track
+from babel_lens.recipe import Recipe, SplitSettings
+from babel_lens.stats import derive_seed, generator
+
+SAMPLE_LENGTH = 128  # many short samples cover more topics than a few long ones
+SAMPLE_BATCH = 128
+LONGEST_BLOCK = 1024
+PIECE_TOKENS = 512
+BUILTIN_SPLITS = SplitSettings(block=512, validation=12, holdout=16)
+
+
+@dataclass(frozen=True)
+class Source:
+    rows: Tensor
+    share: float
+    regime: int | None = None  # its place in the corpus, if it is one of the corpus's own
+    running: bool = True  # whether one row's text leads into the next
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A few rows of one source: the unit of work."""
+
+    tokens: Tensor
+    regime: int | None
+
+
+def gather_sources(
+    host: Host, splits: dict[str, Splits], recipe: Recipe, journal: Journal
+) -> list[Source]:
+    mix, others = recipe.mix, len(splits) - 1
+    first = 1 - mix.sampled - mix.builtin - (mix.others if others else 0)
+    sources = [
+        Source(split.fit, mix.others / others if number else first, number)
+        for number, split in enumerate(splits.values())
+    ]
+    if mix.builtin:
+        # Long blocks, so that late positions are fitted too. The builtin holdouts stay unseen.
+        builtin = Corpus.builtin().regimes
+        for name, part in [("prose", 0.25), ("code", 0.75)]:
+            text = builtin[name].split(host, BUILTIN_SPLITS).fit
+            sources.append(
+                Source(into_blocks(text, min(LONGEST_BLOCK, host.n_ctx)), mix.builtin * part)
+            )
+    if mix.sampled:
+        tokens = max(recipe.basis.tokens, recipe.refine.steps * recipe.refine.tokens) * mix.sampled
+        sources.append(
+            Source(sample_text(host, int(tokens), recipe, journal), mix.sampled, running=False)
+        )
+    return sources
+
+
+def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Tensor:
+    """Text that the model writes itself. Every second batch starts from the recipe's openings."""
+    length, bos = min(SAMPLE_LENGTH, host.n_ctx), host.tokenizer.bos_token_id
+    bos = host.tokenizer.eos_token_id if bos is None else bos
+    rows = max(2, tokens // length)
+    batches = 2 * -(-rows // (2 * SAMPLE_BATCH))
+    rows = -(-rows // batches)
+
+    def batch(number: int) -> dict[str, Tensor]:
+        prompts = torch.full((rows, 1), bos)
+        if number % 2 and recipe.mix.openings:
+            openings = [host.encode(text) for text in recipe.mix.openings]
+            shortest = min(length // 2, *map(len, openings))
+            prompts = torch.stack([openings[i % len(openings)][:shortest] for i in range(rows)])
+        with torch.random.fork_rng():
+            torch.manual_seed(derive_seed(recipe.seed, "samples", number))
+            written = host.model.generate(
+                prompts.to(host.device),
+                max_new_tokens=length - prompts.shape[1],
+                stop_at_eos=False,
+                verbose=False,
+            )
+        return {"tokens": written.cpu()}
+
+    steps = track(range(batches), "sampling text")
+    return torch.cat(
+        [journal.tensors(f"samples-{n}", lambda n=n: batch(n))["tokens"] for n in steps]
+    )  # type: ignore[misc]
+
+
+def draw_pieces(sources: list[Source], tokens: int, *labels: object) -> list[Piece]:
+    """About `tokens` tokens, with every stretch of the list close to the sources' shares."""
+    orders = [
+        torch.randperm(len(source.rows), generator=generator(*labels, number))
+        for number, source in enumerate(sources)
+    ]
+    used, pieces = [0] * len(sources), []  # rows taken from each source
+
+    def taken(number: int) -> int:
+        return used[number] * sources[number].rows.shape[1]
+
+    while sum(map(taken, range(len(sources)))) < tokens:
+        number = min(
+            range(len(sources)), key=lambda n: (taken(n) + PIECE_TOKENS / 2) / sources[n].share
+        )
+        source = sources[number]
+        count = max(1, PIECE_TOKENS // source.rows.shape[1])
+        rows = orders[number][torch.arange(used[number], used[number] + count) % len(source.rows)]
+        pieces.append(Piece(source.rows[rows], source.regime))
+        used[number] += count
+    return pieces

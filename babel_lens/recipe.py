@@ -1,0 +1,140 @@
+"""A recipe is the pre-registration: budgets, splits, seeds and bars, fixed before any result."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from babel_lens.errors import BabelError
+from babel_lens.storage import Folder, shipped
+from babel_lens.textfiles import read_text
+
+RecipeSource = Folder | Mapping[str, Any]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class SplitSettings(Section):
+    block: Annotated[int, Field(ge=16)]
+    validation: PositiveInt
+    holdout: PositiveInt
+
+
+class FloorSettings(Section):
+    anchor: PositiveFloat
+    tolerance: Annotated[float, Field(ge=0.001, lt=1)]
+    draws: PositiveInt
+
+
+class MixSettings(Section):
+    others: Annotated[float, Field(gt=0, lt=1)]
+    sampled: Share
+    builtin: Share
+    openings: tuple[Annotated[str, Field(min_length=1)], ...]
+
+    @model_validator(mode="after")
+    def _leave_room(self) -> Self:
+        if self.others + self.sampled + self.builtin >= 1:
+            raise ValueError("the shares must add up to less than 1")
+        return self
+
+
+class BasisSettings(Section):
+    tokens: PositiveInt
+    ridge: PositiveFloat
+    damping: PositiveFloat
+
+
+class RefineSettings(Section):
+    steps: NonNegativeInt
+    tokens: PositiveInt
+    rate: NonNegativeFloat
+
+
+class RankSettings(Section):
+    step: PositiveInt
+    margin: Annotated[float, Field(gt=0, le=1)]
+
+
+class NamingSettings(Section):
+    tokens: PositiveInt
+    q: Annotated[float, Field(gt=0, lt=1)]
+    gloss_nulls: Annotated[int, Field(ge=19)]
+    push_nulls: Annotated[int, Field(ge=19)]
+    sites: Annotated[int, Field(ge=2)]
+    push: Literal["boundary", "snap"]
+    power: Annotated[float, Field(gt=0, lt=1)]
+
+
+class SpeakSettings(Section):
+    decimals: Annotated[int, Field(ge=0, le=6)]
+    closure: Share
+    channels: PositiveInt
+    steering: Share
+    nulls: Annotated[int, Field(ge=19)]
+    sampled_channels: NonNegativeInt
+
+
+class Recipe(Section):
+    """recipes/compact.toml explains each key. It also supplies those that a recipe leaves out."""
+
+    seed: NonNegativeInt
+    splits: SplitSettings
+    floors: FloorSettings
+    mix: MixSettings
+    basis: BasisSettings
+    refine: RefineSettings
+    ranks: RankSettings
+    naming: NamingSettings
+    speak: SpeakSettings
+
+    def record(self, *stages: str) -> dict[str, Any]:
+        """The keys that fitting depends on, and those of the later stages named."""
+        return self.model_dump(mode="json", exclude={"naming", "speak"} - set(stages))
+
+    @classmethod
+    def load(cls, source: RecipeSource) -> "Recipe":
+        """A shipped recipe by name, a TOML file, or the same keys as a dictionary."""
+        keys = _read("compact")
+        for name, value in (source if isinstance(source, Mapping) else _read(source)).items():
+            is_section = isinstance(keys.get(name), dict) and isinstance(value, Mapping)
+            keys[name] = {**keys[name], **value} if is_section else value
+        try:
+            return cls.model_validate(keys)
+        except ValidationError as error:
+            raise BabelError(f"In the recipe, {_explain(error)}") from None
+
+
+def _read(source: Folder) -> dict[str, Any]:
+    named = {path.stem: path for path in sorted(shipped("recipes").glob("*.toml"))}
+    path = named.get(str(source), Path(source))
+    if not path.is_file():
+        raise BabelError(f"There is no recipe {source}. Give a file, or one of {list(named)}.")
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise BabelError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _explain(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    where = [str(part) for part in problem["loc"]]
+    if problem["type"] != "extra_forbidden":
+        return f"{'.'.join(where)}: {problem['msg']}."
+    known = _read("compact")[where[0]] if len(where) > 1 else _read("compact")
+    return f"the key {'.'.join(where)!r} is unknown. The keys there are: {', '.join(known)}."

@@ -68,6 +68,7 @@ class RefineSettings(Section):
 
 class RankSettings(Section):
     step: PositiveInt
+    least: Share
     margin: Annotated[float, Field(gt=0, le=1)]
 
 

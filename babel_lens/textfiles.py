@@ -10,8 +10,8 @@ SUFFIXES = (".txt", ".jsonl")
 MAX_MB = 50
 
 
-def read_text(path: Path) -> str:
-    require_small([path], path)
+def read_text(path: Path, max_mb: float = MAX_MB) -> str:
+    require_small([path], path, max_mb)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -23,12 +23,12 @@ def read_text(path: Path) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def require_small(files: list[Path], source: Path) -> None:
+def require_small(files: list[Path], source: Path, max_mb: float = MAX_MB) -> None:
     if not source.exists():
         raise BabelError(f"There is no {source}. Check the path.")
     size = sum(file.stat().st_size for file in files) / 1e6
-    if size > MAX_MB:
-        raise BabelError(f"{source} holds {size:,.0f} MB; the limit is {MAX_MB} MB. Use a sample.")
+    if size > max_mb:
+        raise BabelError(f"{source} holds {size:,.0f} MB; the limit is {max_mb} MB. Use a sample.")
 
 
 def read_documents(source: Path) -> str:

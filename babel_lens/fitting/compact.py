@@ -12,7 +12,7 @@ from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.draft import Draft
 from babel_lens.fitting.mix import draw_pieces, gather_sources
 from babel_lens.fitting.moments import gather_moments
-from babel_lens.fitting.ranks import measure_bars, predict_rank, smallest_rank
+from babel_lens.fitting.ranks import Ladder, measure_bars
 from babel_lens.fitting.refine import Pool, Refiner
 from babel_lens.host import Runner
 from babel_lens.journal import Journal
@@ -22,7 +22,6 @@ from babel_lens.recipe import Recipe
 from babel_lens.storage import group
 
 GLANCE_BLOCKS = 3
-SMALL_RANK = 0.02  # of the width; below it, refinement has nothing to save
 # Refinement runs in stages, each at the rank that it is expected to end at: the share of steps
 # done before each stage, and the factor by which KL is then still expected to fall.
 STAGES = [(0.0, 1.35), (0.25, 1.14), (0.6, 1.05)]
@@ -35,6 +34,7 @@ class CompactFit:
         self.runner, self.host = runner, runner.host
         self.splits, self.recipe, self.journal = splits, recipe, journal
         self.draft = Draft(runner)
+        self.ladder = Ladder.of(self.host.d_model, recipe.ranks)
         self.sources = gather_sources(self.host, splits, recipe, journal)
         pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
         self.moments = gather_moments(self.draft, pieces, recipe.seed, journal)
@@ -75,7 +75,9 @@ class CompactFit:
         basis = solve_basis(self.moments, boundary, self.recipe.basis, self.host.centred)
         family = Family(basis, len(basis.cost) // 4, self.host.device)
         rank = self.first_guess(boundary, family)
-        if self.recipe.refine.steps and rank > SMALL_RANK * self.host.d_model:
+        if self.recipe.refine.steps and (
+            rank > self.ladder.lowest or max(self.glance(boundary, family, rank)) > 1
+        ):
             family, rank = self.refine(boundary, family, rank)
 
         bars, order = self.bars[boundary], list(range(len(self.meters)))
@@ -92,7 +94,7 @@ class CompactFit:
                     return kl(rank, regime) / bars[regime]
             return max(kl(rank, regime) / bars[regime] for regime in order)
 
-        rank = smallest_rank(load, basis.cost, rank, self.recipe.ranks.step)
+        rank = self.ladder.smallest(load, basis.cost, rank)
         codec = {f"codec.{name}": tensor for name, tensor in codec_of(rank).pack().items()}
         return codec | {"kl": torch.tensor([kl(rank, regime) for regime in sorted(order)])}
 
@@ -104,18 +106,15 @@ class CompactFit:
         ]
 
     def first_guess(self, boundary: int, family: Family) -> int:
-        cost, step = family.basis.cost, self.recipe.ranks.step
-        rank = predict_rank(
-            cost, len(cost) * (boundary + 1) // (3 * self.host.n_layers + 3), 1, step
-        )
+        cost, depth = family.basis.cost, (boundary + 1) / len(self.host.boundaries)
+        rank = self.ladder.predict(cost, int(len(cost) * depth / 3), 1)
         if not self.recipe.refine.steps:
             return rank
-        return predict_rank(
-            cost, rank, max(self.glance(boundary, family, rank)) / STAGES[0][1], step
-        )
+        load = max(self.glance(boundary, family, rank))
+        return self.ladder.predict(cost, rank, load / STAGES[0][1])
 
     def refine(self, boundary: int, family: Family, rank: int) -> tuple[Family, int]:
-        settings, cost, step = self.recipe.refine, family.basis.cost, self.recipe.ranks.step
+        settings, cost = self.recipe.refine, family.basis.cost
         self.pool.advance(boundary)
         family = Family(family.basis, rank, self.host.device)
         refiner = Refiner(family, self.pool, settings)
@@ -127,7 +126,8 @@ class CompactFit:
             loads = torch.tensor(self.glance(boundary, family, rank)).clamp(min=1e-6)
             # Lean on the regimes that are furthest over their bars.
             emphasis = (emphasis * (loads / loads[0]) ** 1.5).clamp(0.6, 8)
-            load = (loads.max() * loads[0]).sqrt() if start == 0 else loads.max()
-            rank = predict_rank(cost, rank, float(load) / fall, step)
+            # Until the last stage, that is expected to close half of their gap to the first.
+            load = loads.max() if end == settings.steps else (loads.max() * loads[0]).sqrt()
+            rank = self.ladder.predict(cost, rank, float(load) / fall)
             refiner.run(range(start, end), rank, emphasis.tolist())
         return family, rank

@@ -1,6 +1,8 @@
 """Choosing a rank, on validation text."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 
 from jaxtyping import Float
@@ -11,7 +13,7 @@ from babel_lens.host import Runner
 from babel_lens.journal import Journal
 from babel_lens.meter import Meter
 from babel_lens.progress import track
-from babel_lens.recipe import Recipe
+from babel_lens.recipe import RankSettings, Recipe
 from babel_lens.stats import Estimate
 
 
@@ -31,23 +33,34 @@ def measure_bars(
     return bars
 
 
-def predict_rank(cost: Float[Tensor, "axis"], rank: int, load: float, step: int) -> int:
-    """Where `load`, KL over bar at `rank`, would reach 1 if KL follows the unread axes' cost."""
-    unread = cost.flip(0).cumsum(0).flip(0)
-    allowed = unread[min(rank, len(cost) - 1)] / max(load, 1e-6)
-    wanted = int((unread > allowed).sum())
-    return min(len(cost), max(step, -(-wanted // step) * step))
+@dataclass(frozen=True)
+class Ladder:
+    """The ranks to choose from. A rank's load is its KL over the bar."""
 
+    lowest: int
+    step: int
 
-def smallest_rank(load: Callable[[int], float], cost: Tensor, start: int, step: int) -> int:
-    """A rank whose load is at most 1, where one step less is over it."""
-    load = cache(load)
-    fails, passes, rank = 0, None, start
-    while passes is None or passes - fails > step:
-        if load(rank) <= 1 or rank == len(cost):  # reading every axis is the identity
-            passes = rank
-        else:
-            fails = rank
-        ceiling = len(cost) if passes is None else (passes - 1) // step * step
-        rank = min(ceiling, max(fails + step, predict_rank(cost, rank, load(rank), step)))
-    return passes
+    @classmethod
+    def of(cls, width: int, settings: RankSettings) -> "Ladder":
+        steps = max(1, math.ceil(settings.least * width / settings.step))
+        return cls(steps * settings.step, settings.step)
+
+    def predict(self, cost: Float[Tensor, "axis"], rank: int, load: float) -> int:
+        """Where the load would reach 1, if KL follows the cost of the unread axes."""
+        unread = cost.flip(0).cumsum(0).flip(0)
+        allowed = unread[min(rank, len(cost) - 1)] / max(load, 1e-6)
+        steps = math.ceil(int((unread > allowed).sum()) / self.step)
+        return min(len(cost), max(self.lowest, steps * self.step))
+
+    def smallest(self, load: Callable[[int], float], cost: Tensor, start: int) -> int:
+        """A rank whose load is at most 1, where the one below is over it."""
+        load, step = cache(load), self.step
+        fails, passes, rank = self.lowest - step, None, start
+        while passes is None or passes - fails > step:
+            if load(rank) <= 1 or rank == len(cost):  # reading every axis is the identity
+                passes = rank
+            else:
+                fails = rank
+            ceiling = len(cost) if passes is None else (passes - 1) // step * step
+            rank = min(ceiling, max(fails + step, self.predict(cost, rank, load(rank))))
+        return passes

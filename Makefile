@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# TransformerLens 3 goes in a folder of its own, to be put in front of version 4 on the path.
+HOOKED := .venv/hooked-transformer
+
+.PHONY: demo test check install
+
+demo: install
+	$(BIN)/babel-lens demo
+
+test: check $(HOOKED)/.done
+	$(BIN)/pytest -q
+	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: .venv/.done
+
+# On Linux, PyPI's torch brings gigabytes of CUDA, so a CPU build is tried first.
+.venv/.done: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --no-deps --retries 0 --timeout 20 $$(grep ^torch== requirements-dev.txt) \
+		--index-url https://download.pytorch.org/whl/cpu || echo "No CPU build found; using PyPI's."
+	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	touch $@
+
+$(HOOKED)/.done: .venv/.done
+	$(BIN)/pip install -q --upgrade --no-deps --target $(HOOKED) transformer-lens==3.9.0 better-abc==0.0.3
+	touch $@

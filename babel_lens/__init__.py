@@ -1,0 +1,60 @@
+"""babel-lens: read, price and edit a language model's residual stream.
+
+Names are imported on first use, so that the command starts without waiting for PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from babel_lens import hooks, instruments
+    from babel_lens.account import Account
+    from babel_lens.corpora import Corpus
+    from babel_lens.errors import BabelError
+    from babel_lens.gloss import Gloss
+    from babel_lens.host import load_model
+    from babel_lens.host.generation import generate
+    from babel_lens.lens import BabelLens
+    from babel_lens.meter import Meter
+    from babel_lens.speak.results import SpeakTest
+    from babel_lens.verification import verify
+
+_HOMES = {
+    "Account": "account",
+    "BabelError": "errors",
+    "BabelLens": "lens",
+    "Corpus": "corpora",
+    "Gloss": "gloss",
+    "Meter": "meter",
+    "SpeakTest": "speak.results",
+    "generate": "host.generation",
+    "hooks": "hooks",
+    "instruments": "instruments",
+    "load_model": "host",
+    "verify": "verification",
+}
+__all__ = [
+    "Account",
+    "BabelError",
+    "BabelLens",
+    "Corpus",
+    "Gloss",
+    "Meter",
+    "SpeakTest",
+    "generate",
+    "hooks",
+    "instruments",
+    "load_model",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'babel_lens' has no attribute {name!r}")
+    module = import_module(f"babel_lens.{_HOMES[name]}")
+    return module if name == _HOMES[name] else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,142 @@
+"""A state, read: each channel's z-score at each token."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxtyping import Bool, Float, Int
+from rich.console import Group
+from rich.text import Text
+from torch import Tensor
+
+from babel_lens import glosstext, tables
+from babel_lens.storage import Folder, write_bytes
+from babel_lens.textfiles import read_text
+
+if TYPE_CHECKING:
+    from babel_lens.lexicon.entries import Entry
+
+ACTIVE = 2.0  # sigmas
+SHOWN_TOKENS = 200
+LEGEND = """\
+layer    how many of the model's blocks the token has passed through
+channel  one direction of the model's state; the most active are listed
+z        how far it is above its usual value, in standard deviations
+verdict  'named' if its trigger words predicted it on unseen text; if not, the label is a guess
+unread   the share of the state that no channel holds"""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the model and the lexicon add to the bare numbers."""
+
+    words: dict[int, str]
+    entries: dict[int, list["Entry"]]
+    unread: dict[int, Float[Tensor, "batch pos"]]
+
+
+@dataclass(frozen=True, repr=False)
+class Gloss(tables.Shown):
+    """`z[boundary]` is in standard deviations from each channel's mean."""
+
+    tokens: Int[Tensor, "batch pos"]
+    mask: Bool[Tensor, "batch pos"]
+    z: dict[int, Float[Tensor, "batch pos channel"]]
+    lexicon_hash: str
+    _reading: Reading | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return f"<Gloss of {int(self.mask.sum())} tokens at boundaries {list(self.z)}>"
+
+    @property
+    def unread(self) -> dict[int, Float[Tensor, "batch pos"]]:
+        """The share of each state's squared distance from the mean that the codec misses.
+
+        It is empty for a gloss that came from text, which has no true state to compare with.
+        """
+        return self._reading.unread if self._reading else {}
+
+    def to_text(self, *, decimals: int = 1, strongest: int | None = None) -> str:
+        """Text that a person can edit. `strongest` keeps only that many channels per token."""
+        return glosstext.render(self, decimals, strongest)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Gloss":
+        return cls(*glosstext.parse(text))
+
+    def save(self, path: Folder, *, decimals: int = 1, strongest: int | None = None) -> None:
+        write_bytes(Path(path), self.to_text(decimals=decimals, strongest=strongest).encode())
+
+    @classmethod
+    def load(cls, path: Folder) -> "Gloss":
+        return cls.from_text(read_text(Path(path), glosstext.MAX_MB))
+
+    def _word(self, token: int) -> str:
+        return self._reading.words[token] if self._reading else f"<{token}>"
+
+    def _entry(self, boundary: int, index: int) -> "Entry | None":
+        return self._reading.entries[boundary][index] if self._reading else None
+
+    def _places(self) -> Iterator[tuple[int, int, int]]:
+        """Row, column and position of each real token."""
+        for row, real in enumerate(self.mask):
+            for position, column in enumerate(real.nonzero()[:, 0].tolist()):
+                yield row, column, position
+
+    def _active(self, boundary: int, row: int, column: int, count: int) -> list[dict[str, Any]]:
+        """Glosses describe a channel's high side, so only channels that are high are listed."""
+        values = self.z[boundary][row, column]
+        top, active = values.topk(min(count, len(values))), []
+        for z, index in zip(top.values.tolist(), top.indices.tolist(), strict=True):
+            if z >= ACTIVE:
+                entry = self._entry(boundary, index)
+                known = {"label": entry.label, "verdict": entry.verdict} if entry else {}
+                active.append({"id": f"b{boundary}.{index}", "z": z, **known})
+        return active
+
+    def to_dict(self) -> dict[str, Any]:
+        tokens = [
+            {
+                "row": row,
+                "position": position,
+                "id": int(self.tokens[row, column]),
+                "text": self._word(int(self.tokens[row, column])),
+                "boundaries": [
+                    {
+                        "boundary": b,
+                        "unread": float(self.unread[b][row, column]) if self.unread else None,
+                        "active": self._active(b, row, column, 10),
+                    }
+                    for b in self.z
+                ],
+            }
+            for row, column, position in self._places()
+        ]
+        return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
+
+    def __rich__(self) -> Group:
+        rows: list[list[object]] = []
+        per_boundary = 3 if len(self.z) == 1 else 2 if len(self.z) <= 4 else 1
+        places = list(self._places())
+        for row, column, position in places[:SHOWN_TOKENS]:
+            word = Text(repr(self._word(int(self.tokens[row, column]))), style="bold")
+            if position == 0:
+                rows.append(
+                    [word, "", "", "", "(first position: a special state, not described)", "", ""]
+                )
+                continue
+            lines: list[list[object]] = []
+            for b in self.z:
+                unread = f"{self.unread[b][row, column]:.0%}" if self.unread else ""
+                found = [
+                    [c["id"], f"{c['z']:+.1f}", c.get("label", ""), c.get("verdict", "")]
+                    for c in self._active(b, row, column, per_boundary)
+                ] or [["", "", "(nothing stands out)", ""]]
+                lines += [[b, *found[0], unread], *(["", *more, ""] for more in found[1:])]
+            rows += [[word, *lines[0]], *(["", *line] for line in lines[1:])]
+        columns = ["token", "layer", "channel", "z", "what it responds to", "verdict", "unread"]
+        notes = [LEGEND]
+        if len(places) > SHOWN_TOKENS:
+            notes.append(f"The first {SHOWN_TOKENS} of {len(places):,} tokens are shown.")
+        return Group(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))

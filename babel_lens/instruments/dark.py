@@ -1,0 +1,86 @@
+"""The dark remainder: what a transplant leaves behind, and how many dimensions hold it."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from babel_lens.host import Runner
+from babel_lens.instruments.common import require_apart, ridge, top_directions
+from babel_lens.lens import BabelLens
+from babel_lens.speak.closure import Closure, Pairs
+from babel_lens.stats import generator
+
+ENOUGH = 0.8
+
+
+@dataclass(frozen=True)
+class Step:
+    closure: Closure
+    gap_share: float  # 0 for the codec's transplant and 1 for the whole state's, by pooled closure
+
+
+@dataclass(frozen=True)
+class DarkLadder:
+    boundary: int
+    payloads: dict[str, Step]
+    ranks: dict[int, Step]  # the codec's transplant, plus that many dark directions
+    random: dict[int, Step]  # random dark directions instead, scaled to the same length per token
+    rank_needed: int  # the first on the ladder with a gap share of 0.8
+    verdict: str  # the paper's: low-rank up to 8, mid up to 32, and diffuse above
+
+
+def dark_ladder(
+    lens: BabelLens, boundary: int, fit: Tensor, test: Tensor, *, seed: int = 0
+) -> DarkLadder:
+    """Directions come from pairs of `fit` rows, and are scored on pairs of `test` rows.
+
+    Only what the token term missed is added to it, so nothing is counted twice and the last step is
+    the true state.
+    """
+    runner, codec, earlier = Runner(lens.model), lens.codec(boundary), max(boundary - 1, 0)
+    require_apart(runner.host, fit, test)
+    pairs, trace = Pairs(runner, test), runner.record(fit, stop=boundary)
+    embedding, previous, state = (
+        runner.host.centre(x[:, 1:])
+        for x in (trace.embedding, trace.states[earlier], trace.states[boundary])
+    )
+    fit_dark = state - codec.reconstruct(state, embedding)
+    from_earlier = ridge(lens.codec(earlier).encode(previous), fit_dark)
+    width = runner.host.d_model - codec.rank - runner.host.centred
+    axes = top_directions(fit_dark.roll(1, 0) - fit_dark)[:width]
+
+    readable = pairs.reconstruction(boundary, codec)
+    dark = pairs.state(boundary) - readable
+    base, whole = pairs.move(boundary, readable), pairs.move(boundary, readable + dark)
+
+    def step(closure: Closure) -> Step:
+        gap = max(whole.pooled.mean - base.pooled.mean, 1e-12)
+        return Step(closure, (closure.pooled.mean - base.pooled.mean) / gap)
+
+    def with_extra(change: Tensor) -> Step:
+        return step(pairs.shift(boundary, readable.roll(1, 0) - readable + change))
+
+    guess = from_earlier(lens.codec(earlier).encode(pairs.state(earlier)))
+    guess[:, 0] = 0  # position 0 was not fitted
+    payloads = {
+        "channels": step(pairs.move(boundary, codec.encode(pairs.state(boundary)) @ codec.write.T)),
+        "channels and token term": step(base),
+        "and the earlier boundary's channels": step(pairs.move(boundary, readable + guess)),
+        "whole state": step(whole),
+    }
+    difference = dark.roll(1, 0) - dark
+    shuffled = (
+        torch.linalg.qr(torch.randn(width, width, generator=generator(seed, "dark"))).Q.to(axes)
+        @ axes
+    )
+    ranks, random = {}, {}
+    for rank in [r for r in (1, 8, 32, 128, 256) if r < width]:
+        real, null = (difference @ basis[:rank].T @ basis[:rank] for basis in (axes, shuffled))
+        ranks[rank] = with_extra(real)
+        random[rank] = with_extra(F.normalize(null, dim=-1) * real.norm(dim=-1, keepdim=True))
+    ranks[width] = with_extra(difference @ axes.T @ axes)
+    needed = next((rank for rank, found in ranks.items() if found.gap_share >= ENOUGH), width)
+    verdict = "low-rank" if needed <= 8 else "mid" if needed <= 32 else "diffuse"
+    return DarkLadder(boundary, payloads, ranks, random, needed, verdict)

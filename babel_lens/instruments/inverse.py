@@ -1,0 +1,70 @@
+"""The write map: does it invert the read map, and what does the model do far along one axis?"""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens.hooks import add, require_width
+from babel_lens.host import Runner
+from babel_lens.instruments.common import random_like
+from babel_lens.lens import BabelLens
+from babel_lens.meter import Meter
+from babel_lens.stats import generator, p_value
+
+DOSES = (3, 5, 10)
+SATURATED = 2.0  # nats
+
+
+def round_trip(lens: BabelLens, tokens: str | Tensor) -> list[float]:
+    """Per boundary, the largest |encode(decode(c)) - c| / |c| of any token."""
+    embedding, states = lens._host.observe(lens._host.tokens(tokens))
+    errors = []
+    for boundary, state in enumerate(states):
+        codec = lens.codec(boundary)
+        read = codec.encode(state)
+        again = codec.encode(codec.decode(read, embedding))
+        errors.append(float(((again - read).norm(dim=-1) / read.norm(dim=-1)).max()))
+    return errors
+
+
+@dataclass(frozen=True)
+class OffSpan:
+    """By dose, in nats, averaged over both signs. The rest is at the largest dose."""
+
+    kl: dict[int, float]
+    null_kl: dict[int, float]
+    ratio: float
+    p: float
+    verdict: str  # the paper's: structured, manifold-bound or saturating
+    null_saturated: bool  # if so, a ratio near 1 may only mean that both pushes broke the model
+
+
+def off_span(
+    lens: BabelLens,
+    boundary: int,
+    sigma: Float[Tensor, "d_model"],
+    tokens: str | Tensor,
+    *,
+    nulls: int = 19,
+    seed: int = 0,
+) -> OffSpan:
+    """Push far along `sigma`, one deviation of an axis such as `lens.codec(b).write[:, i]`."""
+    require_width(lens._host, sigma, "sigma", (1,))
+    meter = Meter(Runner(lens.model), tokens)
+
+    def cost(vector: Tensor) -> float:
+        return meter.kl(add(lens.model, boundary, vector, positions=slice(1, None))).mean
+
+    random = random_like(lens._host, sigma, nulls, generator(seed, "off-span"))
+    kl = {dose: (cost(dose * sigma) + cost(-dose * sigma)) / 2 for dose in DOSES}
+    draws = {
+        dose: torch.tensor([(cost(dose * v) + cost(-dose * v)) / 2 for v in random])
+        for dose in DOSES
+    }
+    null_kl, top = {dose: float(draws[dose].mean()) for dose in DOSES}, DOSES[-1]
+    ratio = kl[top] / max(null_kl[top], 1e-12)
+    verdict = "structured" if ratio >= 1.5 else "manifold-bound" if ratio > 2 / 3 else "saturating"
+    p = float(p_value(torch.tensor(kl[top]), draws[top]))
+    return OffSpan(kl, null_kl, ratio, p, verdict, null_kl[top] > SATURATED)

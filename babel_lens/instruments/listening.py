@@ -1,0 +1,75 @@
+"""Listeners: which later channels respond to a push, beyond the push itself?"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.hooks import require_width
+from babel_lens.host import Runner
+from babel_lens.instruments.common import random_like
+from babel_lens.lens import BabelLens
+from babel_lens.shifts import Shifts
+from babel_lens.stats import generator, p_value
+
+LEVEL = 0.05
+
+
+@dataclass(frozen=True)
+class Listeners:
+    found: dict[str, float]  # channel -> its mean response, in its own deviations
+    null95: float  # of the largest response to a random dark push, over every later channel
+    control: float  # the response read for a planted channel, which must beat null95
+    verdict: str  # silent, concentrated (1 to 3), broadcast, or underpowered if the control failed
+
+
+def listeners(
+    lens: BabelLens,
+    boundary: int,
+    push: Float[Tensor, "d_model"],
+    tokens: Tensor,
+    *,
+    nulls: int = 99,
+    seed: int = 0,
+) -> Listeners:
+    """Add `push` at every position after the first. Standard errors are over rows."""
+    runner, codec = Runner(lens.model), lens.codec(boundary)
+    host, tokens = runner.host, runner.host.tokens(tokens)
+    require_width(host, push, "push", (1,))
+    later = host.boundaries[boundary + 1 :]
+    if not later or min(tokens.shape) < 2:
+        raise BabelError("Listeners need a later boundary, and at least two rows of two tokens.")
+    shifts, push = Shifts(runner, tokens), host.centre(push).to(codec.read)
+    random = random_like(host, push, nulls, generator(seed, "listeners"))
+    random = F.normalize(random - random @ codec.read.T @ codec.write.T, dim=1) * push.norm()
+    pushes = torch.cat([push[None], random])
+    caused = shifts.odd(boundary, pushes)[:, 1:-1] - pushes[:, None, None]
+
+    spreads = [
+        lens.codec(b).encode(host.centre(shifts.trace.states[b][:, 1:])).std((0, 1)) for b in later
+    ]
+    z = torch.cat(
+        [caused[:, i] @ lens.codec(b).read.T / spreads[i] for i, b in enumerate(later)], -1
+    )
+    ids = [f"b{b}.{index}" for b in later for index in range(lens.rank(b))]
+    mean, null = z[0].mean(0), z[1:].mean(1).abs().amax(1)
+    heard = (p_value(mean.abs(), null) <= LEVEL) & (
+        mean.abs() >= 2 * z[0].std(0) / len(tokens) ** 0.5
+    )
+    found = {
+        ids[i]: float(mean[i]) for i in mean.abs().argsort(descending=True).tolist() if heard[i]
+    }
+
+    # Had a block copied the push, at full length, into a typical channel: would we have seen it?
+    following = lens.codec(later[0])
+    typical = int((following.write.norm(dim=0) * spreads[0]).argsort()[following.rank // 2])
+    planted = F.normalize(following.write[:, typical], dim=0) * push.norm()
+    control = (
+        (caused[0, 0] + planted).mean(0) @ following.read[typical] / spreads[0][typical]
+    ).abs()
+    quiet = "silent" if p_value(control, null) <= LEVEL else "underpowered"
+    verdict = quiet if not found else "concentrated" if len(found) <= 3 else "broadcast"
+    return Listeners(found, float(null.quantile(0.95)), float(control), verdict)

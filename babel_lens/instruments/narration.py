@@ -1,0 +1,84 @@
+"""A generation, read step by step, with a forecast of each state several blocks ahead."""
+
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.host import Runner
+from babel_lens.host.generation import generate
+from babel_lens.instruments.common import median_r2, ridge, states_after_first
+from babel_lens.lens import BabelLens
+
+SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Step:
+    token: str
+    active: dict[str, float]  # the highest channels at the boundary, and their values
+    forecast: dict[str, float]  # those expected to be highest, `ahead` blocks later
+    outcome: dict[str, float]  # those that were
+
+
+@dataclass(frozen=True)
+class Narration:
+    steps: list[Step]
+    forecast_r2: dict[int, float]  # by starting boundary: the median over channels, on new tokens
+    copy_r2: dict[int, float]  # of forecasting that the blocks write nothing
+
+
+def narrate(
+    lens: BabelLens,
+    prompt: str | Tensor,
+    boundary: int,
+    fit: Tensor,
+    *,
+    steps: int = 48,
+    ahead: int = 4,
+    seed: int = 0,
+) -> Narration:
+    """Sample a continuation. The forecast chains a linear map per block, fitted on `fit`."""
+    runner, codecs = Runner(lens.model), [lens.codec(b) for b in lens.boundaries]
+    host, tokens = runner.host, runner.host.tokens(prompt)
+    host.site(boundary)
+    if not 0 < ahead <= host.n_layers - boundary or len(tokens) != 1 or steps < 2:
+        raise BabelError(
+            f"Give one prompt, two steps or more, and `ahead` from 1 to {host.n_layers - boundary}."
+        )
+    known = [
+        c.encode(s)
+        for c, s in zip(codecs, states_after_first(runner, fit, list(lens.boundaries)), strict=True)
+    ]
+    maps = [ridge(*pair) for pair in pairwise(known)]
+
+    text = generate(lens.model, tokens, max_new_tokens=steps, temperature=1, top_k=40, seed=seed)
+    states = [
+        state[0, -steps:] for state in states_after_first(runner, text, list(lens.boundaries))
+    ]
+    z = [codec.encode(state) for codec, state in zip(codecs, states, strict=True)]
+    starts = range(host.n_layers - ahead + 1)
+    forecasts = [reduce(lambda x, step: step(x), maps[b : b + ahead], z[b]) for b in starts]
+
+    def highest(b: int, values: Tensor) -> dict[str, float]:
+        top = values.topk(min(SHOWN, len(values)))
+        return {
+            f"b{b}.{i}": v for i, v in zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        }
+
+    end = boundary + ahead
+    return Narration(
+        steps=[
+            Step(
+                word,
+                highest(boundary, z[boundary][i]),
+                highest(end, forecasts[boundary][i]),
+                highest(end, z[end][i]),
+            )
+            for i, word in enumerate(host.spell(text[0, -steps:].tolist()))
+        ],
+        forecast_r2={b: median_r2(forecasts[b], z[b + ahead]) for b in starts},
+        copy_r2={b: median_r2(codecs[b + ahead].encode(states[b]), z[b + ahead]) for b in starts},
+    )

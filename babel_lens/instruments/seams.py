@@ -1,0 +1,114 @@
+"""The grammar: how well do one boundary's channels predict the next one's?"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from babel_lens.hooks import add
+from babel_lens.host import Runner
+from babel_lens.instruments.common import (
+    Predictor,
+    median_r2,
+    require_apart,
+    ridge,
+    states_after_first,
+    top_directions,
+)
+from babel_lens.lens import BabelLens
+from babel_lens.meter import Meter
+from babel_lens.stats import derive_seed, generator
+
+JITTER = 0.05  # of each read vector's length
+MLP_WIDTH = 128
+MLP_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Seam:
+    """KL in nats once the channels at boundary + 1 are replaced by each prediction of them."""
+
+    boundary: int
+    linear: float
+    copy: float  # as if the block had written nothing
+    ablate: float  # their mean
+    mlp: float
+    rotated: float  # linear again, after a random rotation of the channels; it should not move
+    jittered: float  # linear again, through perturbed read maps
+    rederived: float  # linear again, on as many of the states' own top singular directions
+    median_r2: float
+    certified: bool  # linear is within the anchor and beats both copy and ablate
+
+
+def seam(lens: BabelLens, boundary: int, fit: Tensor, test: Tensor, *, seed: int = 0) -> Seam:
+    """Fit on `fit`, and price on `test`. Position 0 keeps its true state."""
+    runner, before, after = Runner(lens.model), lens.codec(boundary), lens.codec(boundary + 1)
+    require_apart(runner.host, fit, test)
+    meter, rng = Meter(runner, test), generator(seed, "seam", boundary)
+    fit_in, fit_out = states_after_first(runner, fit, [boundary, boundary + 1])
+    test_in, test_out = (meter.state(b)[:, 1:] for b in (boundary, boundary + 1))
+
+    def price(predicted: Tensor, read: Tensor = after.read, write: Tensor = after.write) -> float:
+        error = F.pad((predicted - test_out @ read.T) @ write.T, (0, 0, 1, 0))
+        return meter.kl(add(lens.model, boundary + 1, error)).mean
+
+    def linear_through(read_in: Tensor, read: Tensor, write: Tensor) -> float:
+        predicted = ridge(fit_in @ read_in.T, fit_out @ read.T)(test_in @ read_in.T)
+        return price(predicted, read, torch.linalg.solve(read @ write, write, left=False))
+
+    def rotation(size: int) -> Tensor:
+        return torch.linalg.qr(torch.randn(size, size, generator=rng)).Q.to(fit_in)
+
+    def jitter(read: Tensor) -> Tensor:
+        draws = F.normalize(torch.randn(read.shape, generator=rng).to(read), dim=1)
+        return read + JITTER * read.norm(dim=1, keepdim=True) * draws
+
+    x, y, new = fit_in @ before.read.T, fit_out @ after.read.T, test_in @ before.read.T
+    predict, both = ridge(x, y), torch.cat([fit_in, fit_out])
+    top = top_directions(both - both.mean((0, 1)))
+    linear, copy, ablate = price(predict(new)), price(test_in @ after.read.T), price(y.mean((0, 1)))
+    anchor = lens._codec.header.provenance.recipe["floors"]["anchor"]
+    return Seam(
+        boundary=boundary,
+        linear=linear,
+        copy=copy,
+        ablate=ablate,
+        mlp=price(predict(new) + fit_mlp(x, y - predict(x), seed)(new)),
+        rotated=linear_through(
+            rotation(before.rank) @ before.read, rotation(after.rank) @ after.read, after.write
+        ),
+        jittered=linear_through(jitter(before.read), jitter(after.read), after.write),
+        rederived=linear_through(top[: before.rank], top[: after.rank], top[: after.rank].T),
+        median_r2=median_r2(predict(new), test_out @ after.read.T),
+        certified=linear <= anchor and linear < min(copy, ablate),
+    )
+
+
+@torch.enable_grad()
+def fit_mlp(inputs: Tensor, targets: Tensor, seed: int) -> Predictor:
+    """One hidden layer, stopped where the last fifth of the rows is predicted best."""
+    x, y = inputs.flatten(0, -2), targets.flatten(0, -2)
+    mean, scale, size, cut = x.mean(0), x.std(0), y.std(), 4 * len(x) // 5
+    x, y = (x - mean) / scale, y / size
+    with torch.random.fork_rng():
+        torch.manual_seed(derive_seed(seed, "mlp"))
+        hidden, output = (
+            torch.nn.Linear(x.shape[1], MLP_WIDTH),
+            torch.nn.Linear(MLP_WIDTH, y.shape[1]),
+        )
+        torch.nn.init.zeros_(output.weight)
+        net = torch.nn.Sequential(hidden, torch.nn.GELU(), output).to(x)
+        optimiser, best = (
+            torch.optim.AdamW(net.parameters(), lr=5e-3),
+            (torch.inf, net.state_dict()),
+        )
+        for step in range(MLP_STEPS + 1):
+            if step % 10 == 0 and (loss := F.mse_loss(net(x[cut:]), y[cut:]).item()) < best[0]:
+                best = loss, {name: value.clone() for name, value in net.state_dict().items()}
+            batch = torch.randint(cut, (512,))
+            optimiser.zero_grad()
+            F.mse_loss(net(x[batch]), y[batch]).backward()
+            optimiser.step()
+    net.requires_grad_(False).load_state_dict(best[1])
+    return lambda new: size * net((new - mean) / scale)

@@ -1,0 +1,125 @@
+"""A channel's entry: its label, its verdict and the evidence for both."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rich.console import Group
+from rich.text import Text
+
+from babel_lens import storage, tables
+from babel_lens.lexicon.battery import TESTS, paper_verdict
+from babel_lens.lexicon.evidence import Evidence, LexiconHeader
+from babel_lens.lexicon.glossing import LISTS
+
+MECHANICAL = "mechanical"
+Verdict = Literal["named", "no gloss", "underpowered"]
+
+
+@dataclass(frozen=True)
+class PushResult:
+    """The battery in one regime. `value`, `p` and `stable` are by test; `echo` is the part of
+    `value` that needs no computation."""
+
+    value: dict[str, float]
+    p: dict[str, float]
+    stable: dict[str, bool]
+    echo: dict[str, float]
+    computed_p: float
+
+
+@dataclass(frozen=True)
+class Entry(tables.Shown):
+    id: str
+    label: str
+    label_source: str
+    verdict: Verdict
+    score: float  # correlation of the gloss's prediction with the channel, on unseen text
+    p: float = field(repr=False)
+    q: float = field(repr=False)
+    holm: bool = field(repr=False)  # named under Holm's correction within its boundary, too
+    paper_named: bool = field(repr=False)  # by the paper's rule, on the battery alone
+    detectable: float | None = field(repr=False)  # the smallest planted share of variance found
+    boundary: int = field(repr=False)
+    index: int = field(repr=False)
+    tokens: dict[str, list[str]] = field(repr=False)
+    token_ids: dict[str, list[int]] = field(repr=False)
+    shares: dict[str, float] = field(repr=False)  # of the channel's variance, by list of tokens
+    battery: dict[str, PushResult] = field(repr=False)
+    evidence_hash: str = field(repr=False)
+
+    @property
+    def named(self) -> bool:
+        return self.verdict == "named"
+
+    def summary(self) -> dict[str, object]:
+        return {"named": self.named}
+
+    def __rich__(self) -> Group:
+        lists = [[k, self.shares[k], " ".join(map(repr, v))] for k, v in self.tokens.items()]
+        pushes = [
+            [regime, test, r.value[test], r.echo.get(test, ""), r.p[test], "yes" * r.stable[test]]
+            for regime, r in self.battery.items()
+            for test in TESTS
+        ]
+        test = f"r = {self.score:.2f} on unseen text, p = {self.p:.4f}, q = {self.q:.4f}"
+        return Group(
+            Text(tables.visible(f"{self.id}  {self.label}  ({self.label_source})")),
+            Text(f"{self.verdict}: {test}"),
+            tables.table("", ["list", "variance", "tokens"], lists),
+            tables.table("", ["regime", "test", "response", "echo", "p", "stable"], pushes),
+        )
+
+
+def mechanical_label(tokens: dict[str, list[str]], shares: dict[str, float]) -> str:
+    """The strongest list of triggers, then what the channel promotes."""
+
+    def some(name: str, count: int) -> str:
+        words = dict.fromkeys(tables.visible(t.strip(" ")) or "(space)" for t in tokens[name])
+        return " ".join(list(words)[:count])
+
+    role = max(("on", "after", "near"), key=shares.__getitem__)
+    return f"{role}: {some(role, 4)} -> {some('promotes', 3)}"
+
+
+def entries_of(
+    header: LexiconHeader, boundary: int, evidence: Evidence, spell: Callable[[int], str]
+) -> Iterator[Entry]:
+    names = [name for name in vars(evidence) if name not in ("mixing", "centre", "null")]
+    columns = {name: getattr(evidence, name).tolist() for name in names}
+    paper_named = paper_verdict(evidence.push_stable).tolist()
+    for index in range(len(evidence.p)):
+        row = {name: column[index] for name, column in columns.items()}
+        ids, shares = (dict(zip(LISTS, row[key], strict=True)) for key in ("tokens", "shares"))
+        tokens = {name: list(map(spell, items)) for name, items in ids.items()}
+        powered = round(row["detectable"], 6) <= header.power
+        battery = {
+            regime: PushResult(
+                *(
+                    dict(zip(TESTS, row[f"push_{key}"][number], strict=False))
+                    for key in ("value", "p", "stable", "echo")
+                ),
+                computed_p=row["push_computed_p"][number],
+            )
+            for number, regime in enumerate(header.regimes)
+        }
+        yield Entry(
+            id=f"b{boundary}.{index}",
+            label=mechanical_label(tokens, shares),
+            label_source=MECHANICAL,
+            verdict="named" if row["q"] <= header.q else "no gloss" if powered else "underpowered",
+            score=row["score"],
+            p=row["p"],
+            q=row["q"],
+            holm=row["holm"],
+            paper_named=paper_named[index],
+            detectable=round(row["detectable"], 6) if math.isfinite(row["detectable"]) else None,
+            boundary=boundary,
+            index=index,
+            tokens=tokens,
+            token_ids=ids,
+            shares=shares,
+            battery=battery,
+            evidence_hash=storage.digest([header.codec_hash, boundary, index, row]),
+        )

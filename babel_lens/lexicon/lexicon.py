@@ -1,0 +1,237 @@
+"""The lexicon: entries to search, filter and label."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, overload
+
+from rich.console import Group
+from rich.text import Text
+
+from babel_lens import storage, tables
+from babel_lens.errors import BabelError
+from babel_lens.host import Host
+from babel_lens.lexicon.entries import MECHANICAL, Entry, entries_of
+from babel_lens.lexicon.evidence import Evidence, LexiconHeader, load_evidence, save_evidence
+from babel_lens.textfiles import read_text
+
+SHOWN = 40
+LONGEST_LABEL = 200
+
+Labels = Callable[[Entry], str | None] | Mapping[str, str] | storage.Folder
+
+
+@dataclass(frozen=True)
+class Label:
+    text: str
+    source: str
+    evidence_hash: str
+
+
+class Entries(tables.Shown):
+    """Some of a lexicon's entries, in order. Index it by number, or by id or label."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._by_id = {entry.id: entry for entry in entries}
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._by_id.values())
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} channels, {sum(entry.named for entry in self)} named>"
+
+    @overload
+    def __getitem__(self, key: int | str | Entry) -> Entry: ...
+    @overload
+    def __getitem__(self, key: slice) -> "Entries": ...
+    def __getitem__(self, key: int | str | Entry | slice) -> "Entry | Entries":
+        if isinstance(key, slice):
+            return Entries(list(self)[key])
+        if not isinstance(key, str | Entry):
+            return list(self)[key]
+        name = key.strip() if isinstance(key, str) else key.id
+        if name in self._by_id:
+            return self._by_id[name]
+        found = [entry for entry in self if entry.label.casefold() == name.casefold()]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            ids = ", ".join(entry.id for entry in found)
+            raise BabelError(f"Several channels have the label {name!r}: {ids}. Give one's id.")
+        near = "; ".join(f"{entry.id} ({entry.label})" for entry in self.search(name)[:3])
+        advice = (
+            f"Did you mean {near}?"
+            if near
+            else "Ids look like 'b6.17'; search the lexicon for one."
+        )
+        raise BabelError(f"There is no channel {name!r}. {advice}")
+
+    def filter(
+        self,
+        test: Callable[[Entry], bool] | None = None,
+        *,
+        boundary: int | None = None,
+        named: bool | None = None,
+    ) -> "Entries":
+        return Entries(
+            [
+                entry
+                for entry in self
+                if boundary in (None, entry.boundary)
+                and named in (None, entry.named)
+                and (test is None or test(entry))
+            ]
+        )
+
+    def search(self, word: str) -> "Entries":
+        """Entries with the word in their label or tokens: named ones first, then the best match."""
+        word = word.strip().casefold() or word
+        in_label = re.compile(rf"(?<!\w){re.escape(word)}s?(?!\w)")
+
+        def relevance(entry: Entry) -> float:
+            total = float(
+                entry.label_source != MECHANICAL and bool(in_label.search(entry.label.casefold()))
+            )
+            for name, weight in [("on", 1), ("promotes", 1), ("near", 0.3), ("after", 0.3)]:
+                for place, token in enumerate(entry.tokens[name]):
+                    if (token.strip().casefold() or token) == word:
+                        total += weight * (1 if token.startswith(" ") else 0.5) / (2 + place)
+            return total
+
+        found = [(entry.named, relevance(entry), entry.score, entry) for entry in self if word]
+        found.sort(key=lambda row: row[:3], reverse=True)
+        return Entries([row[3] for row in found if row[1]])
+
+    def summary(self) -> dict[str, object]:
+        verdicts = Counter(entry.verdict for entry in self)
+        return {
+            "channels": len(self),
+            **{verdict: verdicts[verdict] for verdict in ("named", "no gloss", "underpowered")},
+            "holm": sum(entry.holm for entry in self),
+            "paper_named": sum(entry.paper_named for entry in self),
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.summary() | {"entries": [entry.to_dict() for entry in self]}
+
+    def __rich__(self) -> Group:
+        columns = ["id", "label", "verdict", "r", "q", "Holm", "paper's rule"]
+        rows = [
+            [e.id, e.label, e.verdict, e.score, e.q, "yes" * e.holm, "yes" * e.paper_named]
+            for e in self[:SHOWN]
+        ]
+        more = f"The first {SHOWN} are shown. " if len(self) > SHOWN else ""
+        counts = ", ".join(f"{name}: {count}" for name, count in Entries.summary(self).items())
+        return Group(tables.table("", columns, rows), Text(more + counts))
+
+
+class Lexicon(Entries):
+    """Every channel of a codec."""
+
+    def __init__(self, host: Host, header: LexiconHeader, evidence: list[Evidence]) -> None:
+        self._host, self._header, self._evidence = host, header, evidence
+        spell = cache(lambda token: host.spell([token])[0])
+        super().__init__(
+            [e for b, part in enumerate(evidence) for e in entries_of(header, b, part, spell)]
+        )
+        self._hash = storage.digest([entry.evidence_hash for entry in self])
+
+    def relabel(self, labels: Labels, *, source: str = "user") -> None:
+        """Label channels from a function, a mapping, or a file of `id label` lines.
+
+        Verdicts do not change: they are about the tokens. `lens.save` keeps the labels.
+        """
+        if callable(labels):
+            labels = {entry.id: text for entry in self if (text := labels(entry)) is not None}
+        elif not isinstance(labels, Mapping):
+            labels = _read_labels(Path(labels))
+        changed = [
+            replace(self[key], label=_checked(key, text), label_source=source)
+            for key, text in labels.items()
+        ]
+        self._by_id |= {entry.id: entry for entry in changed}
+
+    def overview(self) -> "Overview":
+        """The counts at each boundary, with the controls."""
+        header, rows = self._header, []
+        for b, (recovered, passed) in enumerate(
+            zip(header.axes_recovered, header.controls_passed, strict=True)
+        ):
+            counts = self.filter(boundary=b).summary()
+            rows.append(
+                {"boundary": b, **counts, "second_seed": recovered, "controls_passed": passed}
+            )
+        return Overview(header.controls, rows)  # type: ignore[arg-type]
+
+    def _save(self, folder: Path) -> None:
+        labels = {
+            entry.id: Label(entry.label, entry.label_source, entry.evidence_hash)
+            for entry in self
+            if entry.label_source != MECHANICAL
+        }
+        if not (folder / "lexicon.json").exists():
+            save_evidence(folder, self._header, self._evidence)
+        elif Lexicon(self._host, *load_evidence(folder))._hash != self._hash:
+            raise BabelError(f"{folder} already holds another lexicon. Choose a new folder.")
+        storage.publish(folder / "labels.json", "labels", _stored_labels(folder) | labels)
+
+    @classmethod
+    def _load(cls, host: Host, folder: Path) -> "Lexicon":
+        lexicon, path = cls(host, *load_evidence(folder)), folder / "labels.json"
+        for key, label in _stored_labels(folder).items():
+            if lexicon[key].evidence_hash != label.evidence_hash:
+                raise BabelError(
+                    f"The label of {key} in {path} is about another lexicon. Move it away."
+                )
+            lexicon.relabel({key: label.text}, source=label.source)
+        return lexicon
+
+
+@dataclass(frozen=True)
+class Overview(tables.Shown):
+    controls: int
+    boundaries: list[dict[str, int]]
+
+    def summary(self) -> dict[str, object]:
+        keys = [key for key in self.boundaries[0] if key != "boundary"]
+        return {key: sum(row[key] for row in self.boundaries) for key in keys}
+
+    def __rich__(self) -> Group:
+        rows = [list(row.values()) for row in self.boundaries] + [["all", *self.summary().values()]]
+        notes = (
+            "named: the gloss predicted the channel on unseen text. no gloss: it did not, though a "
+            "planted one would have.\nholm, paper_named: named by Holm's correction, and by the "
+            "paper's rule. second_seed: axes found again.\ncontrols_passed: of "
+            f"{self.controls} random directions per boundary, those with p <= 0.05."
+        )
+        return Group(tables.table("Lexicon", list(self.boundaries[0]), rows), Text(notes))
+
+
+def _stored_labels(folder: Path) -> dict[str, Label]:
+    path = folder / "labels.json"
+    return storage.read_json(path, "labels", dict[str, Label]) if path.exists() else {}
+
+
+def _checked(key: str, text: object) -> str:
+    if not isinstance(text, str) or not 0 < len(text.strip()) <= LONGEST_LABEL:
+        raise BabelError(f"The label of {key} must be text of 1 to {LONGEST_LABEL} characters.")
+    return text.strip()
+
+
+def _read_labels(path: Path) -> dict[str, str]:
+    labels = {}
+    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
+        if line and not line.startswith("#"):
+            match = re.fullmatch(r"(b\d+\.\d+)\s+(.+)", line)
+            if not match or match[1] in labels:
+                raise BabelError(
+                    f"{path}, line {number}: expected a new channel id, a space and a label."
+                )
+            labels[match[1]] = match[2]
+    return labels

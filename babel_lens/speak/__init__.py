@@ -1,0 +1,1 @@
+"""The speak test: write a state from text, transplant it, and steer it."""

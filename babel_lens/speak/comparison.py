@@ -1,0 +1,57 @@
+"""One prompt, continued plain and steered."""
+
+from dataclasses import dataclass
+
+from rich.table import Table
+
+from babel_lens import tables
+from babel_lens.host.generation import generate
+from babel_lens.lens import BabelLens
+from babel_lens.meter import Meter
+
+TOP_K = 40
+
+
+@dataclass(frozen=True)
+class Comparison(tables.Shown):
+    prompt: str
+    channels: dict[str, str]  # id -> label
+    sigmas: float
+    plain: str
+    steered: str
+    kl: float  # of the push, per token of the plain text
+
+    def __rich__(self) -> Table:
+        pushed = ", ".join(f"{key} ({label})" for key, label in self.channels.items())
+        title = f"{self.sigmas:+g} sigmas on {pushed}, at a cost of {self.kl:.2f} nats per token"
+        row = [self.prompt + self.plain, self.prompt + self.steered]
+        return tables.table(title, ["plain", "steered"], [row])
+
+
+def compare_steering(
+    lens: BabelLens,
+    prompt: str,
+    channels: list[str],
+    sigmas: float,
+    count: int,
+    temperature: float,
+    seed: int,
+) -> Comparison:
+    hooks = lens.steer(channels, sigmas)
+    texts = [
+        generate(
+            lens.model,
+            prompt,
+            used,
+            max_new_tokens=count,
+            temperature=temperature,
+            top_k=TOP_K,
+            seed=seed,
+        )
+        for used in ([], hooks)
+    ]
+    plain, steered = (lens._host.tokenizer.decode(text[0, -count:]) for text in texts)
+    labels = {entry.id: entry.label for entry in lens._entries(channels)}
+    return Comparison(
+        prompt, labels, sigmas, plain, steered, Meter(lens.model, texts[0]).kl(hooks).mean
+    )

@@ -1,0 +1,135 @@
+"""The speak test's results, and its three verdicts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Group
+from rich.text import Text
+
+from babel_lens import storage, tables
+from babel_lens.codec import Provenance
+from babel_lens.speak.closure import TransplantCell
+from babel_lens.speak.steering import LEVEL, EditResult, SampledResult
+from babel_lens.stats import Estimate
+
+MARGIN = 0.15  # by which a transplant must beat noise, as in the paper
+
+
+@dataclass(frozen=True)
+class TextCell:
+    """State -> text -> state, on a holdout."""
+
+    regime: str
+    boundary: int
+    kl: Estimate
+    floor: float  # the lower of the two
+
+
+@dataclass(frozen=True)
+class Abridgement:
+    decimals: int
+    strongest: int | None
+    kl: Estimate
+
+
+@dataclass(frozen=True)
+class SpeakTest(tables.Shown):
+    provenance: Provenance
+    lexicon_hash: str
+    boundary: int  # where the headline transplant and the abridgements are measured
+    text: list[TextCell]
+    abridgements: list[Abridgement]
+    transplants: list[TransplantCell]
+    edits: list[EditResult]
+    sampled: list[SampledResult]
+
+    @classmethod
+    def load(cls, path: storage.Folder) -> "SpeakTest":
+        return storage.read_json(Path(path), "speak", cls)
+
+    def summary(self) -> dict[str, object]:
+        bars = self.provenance.recipe["speak"]
+        headline = next(cell for cell in self.transplants if cell.boundary == self.boundary)
+        closure, passed = headline.codec.paper.mean, sum(c.kl.mean <= c.floor for c in self.text)
+        steering = sum(edit.steers for edit in self.edits)
+        return {
+            "reconstruct": passed == len(self.text),
+            "transplant": closure >= bars["closure"]
+            and closure - headline.noise.paper.mean >= MARGIN,
+            "edit": bool(self.edits) and steering >= bars["steering"] * len(self.edits),
+            "cells_passed": passed,
+            "closure": closure,
+            "steering": steering,
+            "beyond_echo": sum(edit.beyond_echo for edit in self.edits),
+            "largest_in_row": sum(
+                e.row[i] == max(map(abs, e.row)) for i, e in enumerate(self.edits)
+            ),
+            "seen_in_samples": sum(result.p <= LEVEL for result in self.sampled),
+        }
+
+    def __rich__(self) -> Group:
+        figures = self.summary()
+        one, two, three = (
+            "PASS" if figures[k] else "FAIL" for k in ("reconstruct", "transplant", "edit")
+        )
+        verdicts = [
+            f"1 reconstruct  {one}  {figures['cells_passed']} of {len(self.text)} cells are under "
+            "both floors when rebuilt from text",
+            f"2 transplant   {two}  closure {figures['closure']:.3f} at boundary {self.boundary}",
+            f"3 edit         {three}  {figures['steering']} of {len(self.edits)} channels steer "
+            f"their own vocabulary, {figures['beyond_echo']} beyond their echo",
+        ]
+        arms = ("codec", "noise", "unrelated", "pca", "random")
+        conditions = ("plain", "steered", "random")
+        return Group(
+            tables.table(
+                f"What abridging a gloss costs at boundary {self.boundary}",
+                ["decimals", "channels kept", "KL in nats [95%]"],
+                [[a.decimals, a.strongest or "all", a.kl] for a in self.abridgements],
+            ),
+            tables.table(
+                "Share of the gap that a transplant closes",
+                ["regime", "b", "codec, paper's statistic", "codec, pooled", *arms[1:]],
+                [
+                    [
+                        c.regime,
+                        c.boundary,
+                        c.codec.paper,
+                        c.codec.pooled,
+                        *(getattr(c, a).pooled.mean for a in arms[1:]),
+                    ]
+                    for c in self.transplants
+                ],
+            ),
+            tables.table(
+                "Edits of three sigmas, in logits",
+                ["channel", "response", "null 95%", "p", "echo", "KL", "steers", "beyond echo"],
+                [
+                    [
+                        e.channel,
+                        e.response,
+                        e.null95,
+                        e.p,
+                        e.echo,
+                        e.dose_kl[3],
+                        "yes" * e.steers,
+                        "yes" * e.beyond_echo,
+                    ]
+                    for e in self.edits
+                ],
+            ),
+            tables.table(
+                "Sampled text: share of tokens on the concept, then nats per token",
+                ["channel", *conditions, "p", *conditions],
+                [
+                    [
+                        s.channel,
+                        *(s.concept_rate[c].mean for c in conditions),
+                        s.p,
+                        *(s.surprisal[c].mean for c in conditions),
+                    ]
+                    for s in self.sampled
+                ],
+            ),
+            Text("\n".join(verdicts)),
+        )

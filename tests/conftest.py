@@ -1,0 +1,200 @@
+"""Tiny random-weight models on whichever host is installed, and a toy language for them."""
+
+import os
+import random
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import babel_lens as bl
+
+BRIDGE = not version("transformer-lens").startswith("3.")
+FAMILIES = ["gpt2", "neox", "llama"]
+D, LAYERS, CONTEXT = 32, 3, 64
+WORDS = [f"w{i}" for i in range(92)] + ["ship", "café", "<script>", "[red]", "</b>", "=1+1"]
+VOCAB = ["<s>", "<unk>", *WORDS]
+RECIPE = {
+    "splits": {"block": 32, "validation": 6, "holdout": 6},
+    "floors": {"draws": 1, "tolerance": 0.1, "anchor": 0.1},
+    "mix": {"sampled": 0.1, "builtin": 0, "openings": ["w1 w2"]},
+    "basis": {"tokens": 4096},
+    "refine": {"steps": 4, "tokens": 512},
+    "ranks": {"step": 2, "margin": 0.7},
+    "naming": {"tokens": 6000, "gloss_nulls": 499, "push_nulls": 39, "sites": 4},
+    "speak": {"channels": 4, "nulls": 19, "sampled_channels": 1, "decimals": 2},
+}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def toy_tokenizer():
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(VOCAB)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = dict.fromkeys(["bos_token", "eos_token", "pad_token"], "<s>")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
+
+
+def tiny_bridge(family):
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    size = {
+        "vocab_size": len(VOCAB),
+        "hidden_size": D,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": 4,
+        "max_position_embeddings": CONTEXT,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    grouped = {"intermediate_size": 48, "num_key_value_heads": 2}
+    config = {
+        "gpt2": lambda: transformers.GPT2Config(**size),
+        "neox": lambda: transformers.GPTNeoXConfig(**size, intermediate_size=48),
+        "llama": lambda: transformers.LlamaConfig(**size, **grouped),
+        "capped": lambda: transformers.Gemma2Config(
+            **size, **grouped, head_dim=8, final_logit_softcapping=3.0
+        ),
+    }[family]()
+    hf = scramble(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    )
+    return build_bridge_from_module(hf, type(hf).__name__, hf_config=hf.config)
+
+
+def tiny_hooked(family):
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+    rotary = {"positional_embedding_type": "rotary"}
+    options = {
+        "gpt2": {"act_fn": "gelu_new"},
+        "neox": {**rotary, "act_fn": "gelu", "rotary_dim": 4, "parallel_attn_mlp": True},
+        "llama": {
+            **rotary,
+            "act_fn": "silu",
+            "gated_mlp": True,
+            "normalization_type": "RMS",
+            "n_key_value_heads": 2,
+        },
+        "capped": {"act_fn": "gelu", "output_logits_soft_cap": 3.0},
+    }[family]
+    size = {"n_layers": LAYERS, "d_model": D, "n_ctx": CONTEXT, "d_head": 8, "n_heads": 4}
+    config = HookedTransformerConfig(**size, d_vocab=len(VOCAB), device="cpu", **options)
+    return scramble(HookedTransformer(config))
+
+
+@torch.no_grad()
+def scramble(module):
+    """Default weights are so small that the model would ignore most edits."""
+    for name, weight in module.named_parameters():
+        is_gain = (
+            weight.ndim == 1 and ("ln" in name or "norm" in name) and name.endswith(("w", "weight"))
+        )
+        is_embedding = any(word in name for word in ("embed", "wte", "lm_head"))
+        weight.normal_(1 if is_gain else 0, 0.4 if is_embedding else 0.1)
+    return module
+
+
+def tiny_model(family="gpt2", seed=0, processed=False):
+    torch.manual_seed(seed)
+    model = (tiny_bridge if BRIDGE else tiny_hooked)(family).eval()
+    if processed and BRIDGE:
+        model.enable_compatibility_mode(disable_warnings=True)
+    elif processed:
+        model.process_weights_(center_writing_weights=family != "llama")
+    model.tokenizer = toy_tokenizer()
+    return model
+
+
+def random_tokens(rows=3, width=12, seed=0):
+    return torch.randint(
+        2, len(VOCAB), (rows, width), generator=torch.Generator().manual_seed(seed)
+    )
+
+
+def left_padded(prompts):
+    width = max(map(len, prompts))
+    mask = torch.stack([torch.arange(width) >= width - len(prompt) for prompt in prompts]).long()
+    tokens = torch.zeros_like(mask)
+    tokens[mask.bool()] = torch.cat(prompts)
+    return tokens, mask
+
+
+@torch.no_grad()
+def state_under(model, tokens, boundary, hooks=(), **options):
+    """The state at a boundary, straight from the model."""
+    last = boundary == model.cfg.n_layers
+    site = f"blocks.{boundary - last}.hook_resid_{'post' if last else 'pre'}"
+    seen = []
+    model.run_with_hooks(
+        tokens, fwd_hooks=[*hooks, (site, lambda x, hook: seen.append(x))], **options
+    )
+    return seen[0]
+
+
+@torch.no_grad()
+def reference_kl(model, tokens, hooks, **options):
+    clean = model(tokens, **options).double().log_softmax(-1)
+    edited = model.run_with_hooks(tokens, fwd_hooks=hooks, **options).double().log_softmax(-1)
+    return (clean.exp() * (clean - edited)).sum(-1)
+
+
+def toy_text(seed, words=9000):
+    rng = random.Random(seed)
+    return "\n".join(" ".join(rng.choices(WORDS, k=10)) for _ in range(words // 10))
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def any_model(request):
+    return tiny_model(request.param)
+
+
+@pytest.fixture(scope="session")
+def text_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my texts")
+    files = {name: folder / f"{seed}.txt" for seed, name in enumerate(["tales", "<b>news</b>"])}
+    for seed, path in enumerate(files.values()):
+        path.write_text(toy_text(seed), encoding="utf-8")
+    return files
+
+
+@pytest.fixture(scope="session")
+def corpus(text_files):
+    return bl.Corpus.from_files(text_files)
+
+
+@pytest.fixture(scope="session")
+def folder(model, corpus, tmp_path_factory):
+    """A fitted, priced and named codec. Tests that change it work on a copy."""
+    out = tmp_path_factory.mktemp("codec")
+    lens = bl.BabelLens.fit(model, corpus, RECIPE, out=out)
+    lens.account(corpus, out=out)
+    lens.name(corpus, RECIPE, out=out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def lens(model, folder):
+    return bl.BabelLens.from_pretrained(model, folder)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return bl.load_model("gpt2")
+
+
+@pytest.fixture(scope="session")
+def paper_corpus():
+    if "BABEL_PAPER_DATA" not in os.environ:
+        pytest.skip("set BABEL_PAPER_DATA to a folder with the paper corpus's two files")
+    return bl.Corpus.paper(Path(os.environ["BABEL_PAPER_DATA"]))

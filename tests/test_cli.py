@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from conftest import RECIPE
+
+import babel_lens as bl
+from babel_lens import cli
+
+
+@pytest.fixture
+def run(model, monkeypatch, capsys):
+    """Runs the command on the tiny model, and gives its exit status and output."""
+    monkeypatch.setattr(bl, "load_model", lambda name: model, raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["babel-lens", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_the_commands_from_fit_to_verify(run, lens, text_files, tmp_path):
+    recipe, out = tmp_path / "my recipe.toml", tmp_path / "my codec"
+    recipe.write_text(
+        "\n".join(
+            f"{s}.{k} = {json.dumps(v)}" for s, keys in RECIPE.items() for k, v in keys.items()
+        )
+    )
+    (tmp_path / "labels.txt").write_text("b1.0 boats\n")
+    corpus = [f"--corpus={name}={path}" for name, path in text_files.items()]
+
+    def result(*arguments):
+        status, text = run(*arguments)
+        assert status == 0 and text.strip()
+        return json.loads(run(*arguments, "--json")[1])
+
+    assert result("fit", "tiny", *corpus, "--recipe", recipe, "--out", out)["ranks"] == [
+        lens.rank(b) for b in lens.boundaries
+    ]
+    assert result("account", out, *corpus)["passed_relative"] == 8
+    assert "heatmap" in (out / "account-own.html").read_text()
+    named = result("name", out, *corpus, "--recipe", recipe, "--labels", tmp_path / "labels.txt")
+    assert named["named"] == len(lens.lexicon.filter(named=True))
+    reading = result(
+        "read", "w1 ship", "--lens", out, "--boundary", 2, "--save", tmp_path / "gloss.txt"
+    )
+    assert [token["text"] for token in reading["tokens"]][-2:] == ["w1", "ship"]
+    assert list(bl.Gloss.load(tmp_path / "gloss.txt").z) == [2]
+    steered = result("steer", "w1 w2", "--lens", out, "--channel", "boats", "--sigmas", 9)
+    assert steered["channels"] == {"b1.0": "boats"} and steered["plain"] != steered["steered"]
+    unmoved = result("steer", "w1 w2", "--lens", out, "--channel", "boats", "--sigmas", 0)
+    assert unmoved["plain"] == unmoved["steered"]
+    assert result("speak", out, *corpus, "--recipe", recipe)["reconstruct"]
+    assert result("verify", out, *corpus, "--model", "tiny")["passed"]
+    (out / "speak-own.json").write_text("{}")
+    assert run("verify", out)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit tiny --out x --corpus mine.txt", "NAME=PATH"),
+        ("fit tiny --out x --corpus a=1.txt --corpus a=2.txt", "NAME=PATH"),
+        ("fit tiny --out x --corpus a=missing.txt", "There is no missing.txt"),
+        ("fit tiny --out x --corpus builtin --recipe nope", "no recipe nope"),
+        ("fit tiny --out x --corpus builtin --data .", "--data goes with"),
+        ("fit tiny --out x --corpus paper --data .", "wikitext-2-raw-test.txt"),
+        ("account nowhere --corpus builtin", "no codec in nowhere"),
+        ("read w1", "another checkpoint"),
+    ],
+)
+def test_mistakes_end_in_one_message(run, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    status, text = run(*arguments.split())
+    assert status.startswith("babel-lens: ") and message in status and "\n" not in status
+    assert not text and not list(tmp_path.iterdir())
+
+
+def test_help_does_not_wait_for_torch():
+    code = "import sys, babel_lens.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_every_public_name_exists():
+    assert all(getattr(bl, name) for name in bl.__all__) and set(bl.__all__) == set(bl._HOMES)

@@ -1,0 +1,190 @@
+"""Fitting, floors and the account."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import RECIPE, D, random_tokens, tiny_model
+
+import babel_lens as bl
+from babel_lens.account import judge
+from babel_lens.corpora import Text
+from babel_lens.fitting.basis import Family, solve_basis
+from babel_lens.fitting.compact import CompactFit
+from babel_lens.fitting.moments import Moments
+from babel_lens.fitting.ranks import Ladder
+from babel_lens.floors import Floor, solve_length
+from babel_lens.host import Host, Runner
+from babel_lens.journal import Journal
+from babel_lens.meter import Gate
+from babel_lens.recipe import Recipe
+from babel_lens.stats import Estimate
+
+SETTINGS = Recipe.load(RECIPE)
+
+
+def test_the_basis_takes_what_matters_over_what_is_large_or_known_from_the_token():
+    torch.manual_seed(0)
+    embedding, state, gradient = torch.randn(3, 4000, 8)
+    state[:, 0] *= 3  # large, but the model ignores it
+    state[:, 1] = 20 * embedding[:, 4]  # matters, but the token gives it away
+    gradient *= torch.tensor([0.01, 10, 10, 1, 1, 1, 1, 1])
+    streamed, at_once = Moments.empty(1, 8), Moments.empty(1, 8)
+    for e, h, g in zip(embedding.split(1000), state.split(1000), gradient.split(1000), strict=True):
+        streamed.update(e, [h], [g])
+    at_once.update(embedding, [state], [gradient])
+    assert torch.allclose(streamed.hh, at_once.hh, rtol=1e-3, atol=0.05)
+    codec = Family(solve_basis(streamed, 0, SETTINGS.basis, centred=False), 1, "cpu").codec(1)
+    error = (codec.reconstruct(state, embedding) - state).std(0) / state.std(0)
+    assert error[0] > 0.9 and error[1] < 0.05 and error[2] < 0.1
+
+
+@pytest.fixture(scope="module")
+def fitter(model, corpus):
+    recipe = Recipe.load(RECIPE | {"refine": {"steps": 40, "tokens": 512, "rate": 0.004}})
+    return CompactFit(
+        Runner(model), corpus.split(Host(model), recipe.splits), recipe, Journal(None, "", 0)
+    )
+
+
+def test_what_is_trained_is_what_is_shipped(fitter):
+    family = Family(solve_basis(fitter.moments, 1, SETTINGS.basis, centred=True), 8, "cpu")
+    for correction in family.corrections:
+        correction.data.normal_(0, 0.02)
+    embedding, states = fitter.host.observe(random_tokens())
+    shipped = family.codec(10).reconstruct(states[1], embedding) - states[1]
+    assert torch.allclose(family.errors(10, states[1], embedding), shipped, atol=2e-3)
+
+
+def test_refinement_lowers_the_kl_on_validation_text(fitter):
+    closed = Family(solve_basis(fitter.moments, 3, SETTINGS.basis, centred=True), 8, "cpu")
+    refined, rank = fitter.refine(3, closed, 8)
+    assert sum(fitter.glance(3, refined, rank)) < sum(fitter.glance(3, closed, rank))
+
+
+@pytest.mark.parametrize("needed", [1, 4, 37, 96, 99, 500])
+@pytest.mark.parametrize("start", [4, 48, 99])
+def test_rank_search_finds_the_smallest_that_passes(needed, start):
+    found = Ladder(4, 4).smallest(lambda rank: (needed / rank) ** 0.5, 1 / torch.arange(1.0, 100), start)
+    assert found == min(99, -(-needed // 4) * 4)
+
+
+def test_noise_search_hits_the_anchor_or_says_that_it_cannot():
+    length, _ = solve_length(lambda m: Estimate(min(9, (m / 30) ** 3)), 0.01, 0.125, 0.01)
+    assert length == pytest.approx(15, rel=0.005)
+    with pytest.raises(bl.BabelError, match="No size of noise"):
+        solve_length(lambda m: Estimate(min(0.05, m)), 1, 0.2, 0.01)
+
+
+def test_the_account_is_the_meters_and_beats_a_random_subspace(lens, corpus, folder):
+    account = bl.Account.load(folder / "account-own.json")
+    splits = corpus.split(Host(lens.model), SETTINGS.splits)
+    assert account.passed() == account.passed("legacy") == len(account.cells) == 8
+    assert account.mean_rank < D - 1
+    for cell in account.cells:
+        meter = bl.Meter(lens.model, splits[cell.regime].holdout, fast=False)
+        assert cell.kl.mean == pytest.approx(
+            meter.kl(lens.substitute(cell.boundary)).mean, abs=1e-4
+        )
+        assert cell.kl.mean < cell.random.mean and cell.pca.mean < cell.random.mean
+        # Both regimes are the same toy language, so fresh noise must cost about the anchor.
+        assert cell.floor.legacy.mean == pytest.approx(0.1, rel=0.35)
+
+
+def test_cells_can_fail_or_get_no_verdict(folder):
+    floor = Floor(legacy=Estimate(0.1), relative=Estimate(0.3), rms=1)
+    assert judge(0.2, floor, Gate(0, 0)) == {"relative": "pass", "legacy": "fail"}
+    assert set(judge(0.0, floor, Gate(1e-6, 0)).values()) == {"no verdict"}
+    account = bl.Account.load(folder / "account-own.json")
+    over = replace(account, cells=[replace(account.cells[0], kl=Estimate(0.25), floor=floor)])
+    assert (over.unexplained_nats(), over.unexplained_nats("legacy")) == (0, pytest.approx(0.15))
+
+
+def test_regime_names_stay_text(folder):
+    account = bl.Account.load(folder / "account-own.json")
+    assert "<b>news</b>" in str(account)
+    assert "&lt;b&gt;news" in account._repr_html_()
+    assert account.plot().data[0].y[1] == "&lt;b&gt;news&lt;/b&gt;"
+
+
+def test_the_holdout_has_no_say_in_the_fit(lens, corpus):
+    words = corpus.regimes["tales"].text.split()
+    changed = replace(
+        corpus, regimes={**corpus.regimes, "tales": Text(" ".join(words[:-200] + words[:-201:-1]))}
+    )
+    other = bl.BabelLens.fit(lens.model, changed, RECIPE)._codec
+    ours, theirs = (codec.header.provenance.splits["tales"] for codec in (lens._codec, other))
+    assert ours["holdout"] != theirs["holdout"] and ours["validation"] == theirs["validation"]
+    assert other.hash == lens._codec.hash
+
+
+def test_fit_text_is_refused_as_a_holdout(lens, corpus):
+    start = " ".join(corpus.regimes["tales"].text.split()[:1600])
+    with pytest.raises(bl.BabelError, match="was fitted on"):
+        lens.account(replace(corpus, regimes={"again": Text(start)}))
+
+
+@pytest.mark.parametrize("family", ["neox", "llama", "capped"])
+@pytest.mark.filterwarnings("ignore:.*does not match")
+def test_other_architectures_fit(family, corpus):
+    lens = bl.BabelLens.fit(
+        tiny_model(family), corpus, RECIPE | {"floors": {"anchor": 0.02, "draws": 1}}
+    )
+    account = lens.account(corpus)
+    assert account.passed() == len(account.cells) and account.mean_rank < D - 1
+
+
+def test_killed_jobs_resume_to_the_same_result(model, corpus, folder, tmp_path, monkeypatch):
+    """Every job is killed again and again, just after each fourth step has been saved."""
+    from babel_lens import journal
+
+    written = []
+
+    def then_die(write):
+        def wrapped(path, *content):
+            write(path, *content)
+            written.append(path)
+            if len(written) % 4 == 0:
+                raise KeyboardInterrupt
+
+        return wrapped
+
+    for name in ("write_json", "write_tensors"):
+        monkeypatch.setattr(journal, name, then_die(getattr(journal, name)))
+
+    def until_done(job, result):
+        for attempt in range(30):
+            try:
+                return job(), attempt
+            except KeyboardInterrupt:
+                assert not (tmp_path / result).exists()
+        pytest.fail("no progress between kills")
+
+    lens, kills = until_done(
+        lambda: bl.BabelLens.fit(model, corpus, RECIPE, out=tmp_path), "codec.json"
+    )
+    assert kills >= 2
+    assert until_done(lambda: lens.account(corpus, out=tmp_path), "account-own.json")[1] >= 2
+    assert until_done(lambda: lens.name(corpus, RECIPE, out=tmp_path), "lexicon.json")[1] >= 2
+    assert len(written) == len(set(written))
+    assert (tmp_path / "manifest.json").read_text() == (folder / "manifest.json").read_text()
+    assert not (tmp_path / "partial").exists()
+
+
+def test_finished_results_are_returned_and_never_replaced(
+    lens, corpus, folder, tmp_path, monkeypatch
+):
+    out, model = shutil.copytree(folder, tmp_path / "out"), lens.model
+    monkeypatch.setattr(Journal, "__init__", lambda *_: pytest.fail("work was started"))
+    assert bl.BabelLens.fit(model, corpus, RECIPE, out=out)._codec.hash == lens._codec.hash
+    assert lens.account(corpus, out=out) == bl.Account.load(folder / "account-own.json")
+    fewer = replace(corpus, regimes={"tales": corpus.regimes["tales"]})
+    for job in (
+        lambda: bl.BabelLens.fit(model, corpus, RECIPE | {"seed": 1}, out=out),
+        lambda: lens.account(fewer, out=out),
+        lambda: lens.name(corpus, {"naming": {"sites": 3}}, out=out),
+    ):
+        with pytest.raises(bl.BabelError, match="Choose a new folder"):
+            job()
+    assert bl.verify(out, model=model).passed

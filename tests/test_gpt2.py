@@ -1,0 +1,129 @@
+"""The real GPT-2, and what is frozen for it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import BRIDGE, left_padded, reference_kl
+
+import babel_lens as bl
+from babel_lens.corpora import Repetition, token_hash
+from babel_lens.floors import spread_of
+from babel_lens.host import Host, Runner
+from babel_lens.lexicon.pushes import Bank, Pushes
+from babel_lens.recipe import Recipe
+
+pytestmark = pytest.mark.gpt2
+
+ROOT = Path(__file__).parent.parent
+FROZEN = ROOT / "frozen/compact"
+PAPER = json.loads((ROOT / "recipes/paper-figures.json").read_text())
+SENTENCE = "The old captain knew the storm would sink his"
+SPLITS = Recipe.load("compact").splits
+
+
+@pytest.fixture(scope="module")
+def frozen(gpt2):
+    return bl.BabelLens.from_pretrained(gpt2)
+
+
+@pytest.fixture(scope="module")
+def account():
+    return bl.Account.load(FROZEN / "account-paper.json")
+
+
+def fresh_gpt2(processed):
+    model = bl.load_model("gpt2")
+    if processed:
+        (model.enable_compatibility_mode if BRIDGE else model.process_weights_)()
+    return model
+
+
+def test_the_holdouts_are_the_papers(gpt2, paper_corpus):
+    splits = paper_corpus.split(Host(gpt2), SPLITS)
+    hashes = [token_hash(split.holdout) for split in splits.values()]
+    assert hashes == ["5fe5707b275f02bc", "04629c35a30ee6a8", "ceb9cdcbf751c08b"]
+    rms = [spread_of(Runner(gpt2).start(split.holdout).states[0]) for split in splits.values()]
+    assert rms == pytest.approx([3.976918, 3.885072, 4.439964], rel=1e-5)
+
+
+def test_frozen_files_are_whole_and_replay(gpt2):
+    result = bl.verify(model=gpt2)
+    assert result.passed and result.checks[-1].passed
+    listed = {check.what for check in result.checks} | {"manifest.json"}
+    assert listed >= {path.name for path in FROZEN.iterdir()}
+
+
+@pytest.mark.parametrize("processed", [False, True])
+def test_every_host_and_weight_form_gives_the_stored_price(account, processed):
+    model = fresh_gpt2(processed)
+    lens, block = bl.BabelLens.from_pretrained(model), Repetition().split(Host(model), SPLITS).holdout[:1]
+    meter = bl.Meter(model, block)
+    for cell in account.cells[26::6]:
+        hooks = lens.substitute(cell.boundary)
+        assert meter.kl(hooks).mean == pytest.approx(cell.first_block_kl, abs=1e-4)
+    assert reference_kl(model, block, hooks).mean() == pytest.approx(cell.first_block_kl, abs=1e-4)
+
+
+def test_the_fast_meter_agrees_with_float64_at_every_token(gpt2, frozen):
+    exact, tokens = fresh_gpt2(False).to(torch.float64), gpt2.to_tokens(SENTENCE * 4)
+    meter, runner = bl.Meter(gpt2, tokens), Runner(gpt2)
+    assert runner.replica and runner.head
+    for b in (0, 3, 6, 12):
+        expected = reference_kl(exact, tokens, frozen.substitute(b))
+        assert (meter.kl(frozen.substitute(b)).per_token - expected).abs().max() < 2e-4
+
+
+def test_a_padded_batch_equals_single_prompts(gpt2, frozen):
+    prompts = [gpt2.to_tokens(text)[0] for text in (SENTENCE, "def f(x):")]
+    tokens, mask = left_padded(prompts)
+    batch = bl.Meter(gpt2, tokens, mask=mask).kl(frozen.substitute(6, mask=mask)).per_token
+    singles = [bl.Meter(gpt2, prompt).kl(frozen.substitute(6)).per_token[0] for prompt in prompts]
+    assert torch.allclose(batch[mask.bool()], torch.cat(singles), atol=1e-4)
+
+
+def test_packed_pushes_equal_full_passes(gpt2, frozen):
+    bank, write = Bank(Runner(gpt2), gpt2.to_tokens(SENTENCE)), frozen.codec(6).write.T[:3]
+    lengths = write.norm(dim=1)
+    pushes = Pushes(write / lengths[:, None], torch.tensor([[1, 4, 9]]), lengths[None])
+    packed, plain = (Runner(gpt2).head.norm(run(6, pushes)[-1]) for run in (bank.run, bank.run_plain))
+    assert (packed - plain).abs().max() < 1e-4
+
+
+def test_the_frozen_account_meets_our_floors_and_the_papers(account, frozen):
+    assert account.codec_hash == frozen._codec.hash
+    assert account.provenance.recipe == Recipe.load("compact").record()
+    assert account.passed() == account.passed("legacy") == 39
+    for cell in account.cells:
+        assert all(cell.kl.mean <= PAPER[kind][cell.regime][cell.boundary] for kind in ("legacy", "relative"))
+    assert account.mean_rank <= 220 and max(cell.rank for cell in account.cells) <= 384
+    assert [size.length for size in account.noise] == pytest.approx(PAPER["noise"], rel=0.05)
+
+
+def test_the_frozen_lexicon_and_speak_test(frozen):
+    counts = frozen.lexicon.overview().summary()
+    assert counts["named"] >= counts["channels"] / 2
+    strongest = sorted(frozen.lexicon.filter(named=True), key=lambda entry: -entry.score)[:200]
+    assert {entry.label_source for entry in strongest} == {"model-labelled"}
+    speak = bl.SpeakTest.load(FROZEN / "speak-paper.json")
+    assert speak.lexicon_hash == frozen.lexicon._hash
+    assert all(speak.summary()[tier] for tier in ("reconstruct", "transplant", "edit"))
+
+
+def test_emoji_and_other_scripts_are_read_and_written(gpt2, frozen):
+    text = "Ship 🚢 船 корабль\n</b>"
+    gloss = frozen.read(text, 6)
+    assert torch.equal(gloss.tokens, gpt2.to_tokens(text)) and "\ufffd" not in str(gloss)
+    meter, hooks = bl.Meter(gpt2, text), frozen.write(bl.Gloss.from_text(gloss.to_text(decimals=3)))
+    assert meter.kl(hooks).mean == pytest.approx(meter.kl(frozen.substitute(6)).mean, abs=2e-3)
+
+
+def test_the_readme_example_runs_and_steers():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    names = {}
+    exec(code, names)
+    model, tokens, entry = names["model"], names["tokens"], names["entry"]
+    rise = model.run_with_hooks(tokens, fwd_hooks=names["hooks"]).log_softmax(-1) - model(tokens).log_softmax(-1)
+    assert entry.named and rise[0, -1, entry.token_ids["promotes"]].mean() > 0.5

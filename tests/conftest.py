@@ -85,7 +85,10 @@ def tiny_hooked(family):
     }[family]
     size = {"n_layers": LAYERS, "d_model": D, "n_ctx": CONTEXT, "d_head": 8, "n_heads": 4}
     config = HookedTransformerConfig(**size, d_vocab=len(VOCAB), device="cpu", **options)
-    return scramble(HookedTransformer(config))
+    model = scramble(HookedTransformer(config))
+    for block in model.blocks if family == "llama" else []:
+        block.mlp.b_in.data.zero_()  # a Llama has none
+    return model
 
 
 @torch.no_grad()
@@ -103,6 +106,8 @@ def scramble(module):
 def tiny_model(family="gpt2", seed=0, processed=False):
     torch.manual_seed(seed)
     model = (tiny_bridge if BRIDGE else tiny_hooked)(family).eval()
+    for topic in range(4):  # five words that share a direction: something for naming to find
+        model.W_E.data[10 + 5 * topic : 15 + 5 * topic] += 1.5 * torch.randn(D)
     if processed and BRIDGE:
         model.enable_compatibility_mode(disable_warnings=True)
     elif processed:

@@ -27,7 +27,8 @@ def test_packed_pushes_equal_full_passes(any_model, boundary, snap):
     assert (packed[-1] - bank.clean(LAYERS, pushes.position)).norm(dim=-1).mean() > 0.05
 
 
-def test_a_planted_circuit_is_found_and_random_directions_are_not():
+@pytest.fixture(scope="module")
+def circuit():
     model, planted = tiny_model(), directions(1, seed=7)[0]
     with torch.no_grad():  # block 1 reads this direction strongly, and amplifies it
         mlp = model.blocks[1].mlp
@@ -35,6 +36,11 @@ def test_a_planted_circuit_is_found_and_random_directions_are_not():
         mlp.W_out[0], mlp.W_out[1] = (
             sign * (planted + directions(1, seed=8)[0]) for sign in (1, -1)
         )
+    return model, planted
+
+
+def test_a_planted_circuit_is_found_and_random_directions_are_not(circuit):
+    model, planted = circuit
     outcome = bl.instruments.battery(
         model, 1, torch.cat([planted[None], directions(200)]), CONTEXTS, nulls=199
     )
@@ -59,17 +65,12 @@ def test_the_snap_is_another_push(model):
     )
 
 
-def test_shared_nulls_give_the_verdicts_of_each_channels_own(lens):
-    runner, codec = Runner(lens.model), lens.codec(1)
-    readout, mix = (
-        Readout(runner),
-        torch.randn(99, lens.rank(1), generator=torch.Generator().manual_seed(0)),
-    )
-    battery = Battery(readout, Bank(runner, CONTEXTS), 1, codec.mean)
-    probes, nulls = (
-        Probes.of(readout, codec.write.T, codec.read),
-        Probes.of(readout, mix @ codec.write.T, mix @ codec.read),
-    )
+def test_shared_nulls_give_the_verdicts_of_each_channels_own(circuit):
+    runner, unit = Runner(circuit[0]), torch.cat([circuit[1][None], directions(15)])
+    readout = Readout(runner)
+    battery = Battery(readout, Bank(runner, CONTEXTS), 1, torch.zeros(D))
+    probes = Probes.of(readout, unit * torch.linspace(0.2, 1, 16)[:, None], unit)
+    nulls = Probes.of(readout, directions(99, seed=1), directions(99, seed=1))
     shared, own = (battery.run(probes, nulls, share_nulls=share) for share in (True, False))
     assert own.stable.any() and torch.equal(shared.stable, own.stable)
     assert (shared.p - own.p).abs().max() <= 0.05

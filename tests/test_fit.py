@@ -66,7 +66,9 @@ def test_refinement_lowers_the_kl_on_validation_text(fitter):
 @pytest.mark.parametrize("needed", [1, 4, 37, 96, 99, 500])
 @pytest.mark.parametrize("start", [4, 48, 99])
 def test_rank_search_finds_the_smallest_that_passes(needed, start):
-    found = Ladder(4, 4).smallest(lambda rank: (needed / rank) ** 0.5, 1 / torch.arange(1.0, 100), start)
+    found = Ladder(4, 4).smallest(
+        lambda rank: (needed / rank) ** 0.5, 1 / torch.arange(1.0, 100), start
+    )
     assert found == min(99, -(-needed // 4) * 4)
 
 

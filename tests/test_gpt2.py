@@ -59,7 +59,10 @@ def test_frozen_files_are_whole_and_replay(gpt2):
 @pytest.mark.parametrize("processed", [False, True])
 def test_every_host_and_weight_form_gives_the_stored_price(account, processed):
     model = fresh_gpt2(processed)
-    lens, block = bl.BabelLens.from_pretrained(model), Repetition().split(Host(model), SPLITS).holdout[:1]
+    lens, block = (
+        bl.BabelLens.from_pretrained(model),
+        Repetition().split(Host(model), SPLITS).holdout[:1],
+    )
     meter = bl.Meter(model, block)
     for cell in account.cells[26::6]:
         hooks = lens.substitute(cell.boundary)
@@ -88,7 +91,9 @@ def test_packed_pushes_equal_full_passes(gpt2, frozen):
     bank, write = Bank(Runner(gpt2), gpt2.to_tokens(SENTENCE)), frozen.codec(6).write.T[:3]
     lengths = write.norm(dim=1)
     pushes = Pushes(write / lengths[:, None], torch.tensor([[1, 4, 9]]), lengths[None])
-    packed, plain = (Runner(gpt2).head.norm(run(6, pushes)[-1]) for run in (bank.run, bank.run_plain))
+    packed, plain = (
+        Runner(gpt2).head.norm(run(6, pushes)[-1]) for run in (bank.run, bank.run_plain)
+    )
     assert (packed - plain).abs().max() < 1e-4
 
 
@@ -97,7 +102,10 @@ def test_the_frozen_account_meets_our_floors_and_the_papers(account, frozen):
     assert account.provenance.recipe == Recipe.load("compact").record()
     assert account.passed() == account.passed("legacy") == 39
     for cell in account.cells:
-        assert all(cell.kl.mean <= PAPER[kind][cell.regime][cell.boundary] for kind in ("legacy", "relative"))
+        assert all(
+            cell.kl.mean <= PAPER[kind][cell.regime][cell.boundary]
+            for kind in ("legacy", "relative")
+        )
     assert account.mean_rank <= 220 and max(cell.rank for cell in account.cells) <= 384
     assert [size.length for size in account.noise] == pytest.approx(PAPER["noise"], rel=0.05)
 
@@ -125,5 +133,7 @@ def test_the_readme_example_runs_and_steers():
     names = {}
     exec(code, names)
     model, tokens, entry = names["model"], names["tokens"], names["entry"]
-    rise = model.run_with_hooks(tokens, fwd_hooks=names["hooks"]).log_softmax(-1) - model(tokens).log_softmax(-1)
+    rise = model.run_with_hooks(tokens, fwd_hooks=names["hooks"]).log_softmax(-1) - model(
+        tokens
+    ).log_softmax(-1)
     assert entry.named and rise[0, -1, entry.token_ids["promotes"]].mean() > 0.5

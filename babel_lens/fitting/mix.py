@@ -1,6 +1,7 @@
 """The fit text: the corpus's fit splits, mixed with other text so that a codec is not brittle."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -85,9 +86,7 @@ def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Te
         return {"tokens": written.cpu()}
 
     steps = track(range(batches), "sampling text")
-    return torch.cat(
-        [journal.tensors(f"samples-{n}", lambda n=n: batch(n))["tokens"] for n in steps]
-    )  # type: ignore[misc]
+    return torch.cat([journal.tensors(f"samples-{n}", partial(batch, n))["tokens"] for n in steps])
 
 
 def draw_pieces(sources: list[Source], tokens: int, *labels: object) -> list[Piece]:

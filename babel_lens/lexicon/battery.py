@@ -102,7 +102,7 @@ class Battery:
 
         peak = first.intermediate.mean(0).abs().argmax(-1)
         ahead = [r.intermediate[:, torch.arange(len(peak)), peak] for r in (first, second)]
-        opposed = [F.cosine_similarity(*r.field, dim=-1) <= -0.5 for r in (first, second)]
+        opposed = [F.cosine_similarity(r.field[0], r.field[1]) <= -0.5 for r in (first, second)]
         steady = [
             _steady(first.vocabulary, second.vocabulary),
             _steady(*ahead),

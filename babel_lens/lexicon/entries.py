@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rich.console import Group
 from rich.text import Text
@@ -27,6 +27,14 @@ class PushResult:
     stable: dict[str, bool]
     echo: dict[str, float]
     computed_p: float
+
+    @classmethod
+    def of(cls, row: dict[str, Any], regime: int) -> "PushResult":
+        value, p, stable, echo = (
+            dict(zip(TESTS, row[f"push_{key}"][regime], strict=False))
+            for key in ("value", "p", "stable", "echo")
+        )
+        return cls(value, p, stable, echo, row["push_computed_p"][regime])
 
 
 @dataclass(frozen=True)
@@ -94,16 +102,7 @@ def entries_of(
         ids, shares = (dict(zip(LISTS, row[key], strict=True)) for key in ("tokens", "shares"))
         tokens = {name: list(map(spell, items)) for name, items in ids.items()}
         powered = round(row["detectable"], 6) <= header.power
-        battery = {
-            regime: PushResult(
-                *(
-                    dict(zip(TESTS, row[f"push_{key}"][number], strict=False))
-                    for key in ("value", "p", "stable", "echo")
-                ),
-                computed_p=row["push_computed_p"][number],
-            )
-            for number, regime in enumerate(header.regimes)
-        }
+        battery = {regime: PushResult.of(row, n) for n, regime in enumerate(header.regimes)}
         yield Entry(
             id=f"b{boundary}.{index}",
             label=mechanical_label(tokens, shares),

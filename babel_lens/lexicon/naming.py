@@ -170,7 +170,8 @@ class Naming:
         }
         some = spread(values["making"], SKEW_ROWS)
         test = GlossTest(
-            *(Sample(self.cues[name], values[name]) for name in ("making", "unseen")),
+            making=Sample(self.cues["making"], values["making"]),
+            unseen=Sample(self.cues["unseen"], values["unseen"]),
             effects=self.effects(boundary, self.rotated(boundary, axes)),
             third_moment=lambda d: torch.cat(
                 [linear(c, some).pow(3).sum(1) for c in d.split(CHUNK)]

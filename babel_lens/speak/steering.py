@@ -74,6 +74,11 @@ class EditTest:
     def price(self, boundary: int, vector: Tensor) -> Estimate:
         return self.meter.kl(add(self.host.model, boundary, vector, positions=AFTER_FIRST)).estimate
 
+    def costing(self, kl: float, boundary: int, push: Tensor) -> Tensor:
+        """The push, scaled to that price."""
+        size, _ = solve_length(lambda size: self.price(boundary, size * push), DOSE, kl, 0.05)
+        return size * push
+
     def test(self, entry: Entry, readouts: list[Entry], nulls: int) -> EditResult:
         vector, own, b = self.vector(entry), self.contrast(entry), entry.boundary
         pushes = DOSE * torch.cat([vector[None], self.random_vectors(entry, nulls)])
@@ -103,12 +108,7 @@ class EditTest:
     def sample(self, entry: Entry) -> SampledResult:
         vector, b = DOSE * self.vector(entry), entry.boundary
         kl = self.price(b, vector).mean
-        matched = []
-        for push in self.random_vectors(entry, RANDOM_PUSHES):
-            length, _ = solve_length(
-                lambda size, push=push: self.price(b, size * push), DOSE, kl, 0.05
-            )  # type: ignore[misc]
-            matched.append(length * push)
+        matched = [self.costing(kl, b, push) for push in self.random_vectors(entry, RANDOM_PUSHES)]
         turn = torch.arange(SAMPLES)
         pushes = [
             torch.zeros_like(vector).expand(SAMPLES, -1),

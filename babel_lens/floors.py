@@ -38,16 +38,17 @@ class Floor:
     rms: float
 
 
-def solve_length(
+def nearest_length(
     cost: Callable[[float], Estimate], guess: float, anchor: float, tolerance: float
 ) -> tuple[float, Estimate]:
     """Secant steps on log-log axes, where the cost is nearly a line of slope 2."""
     here, slope, previous = math.log(guess), 2.3, None
-    low, high = -math.inf, math.inf
+    low, high, tried = -math.inf, math.inf, []
     for _ in range(SEARCH_STEPS):
         kl = cost(math.exp(here))
+        tried.append((math.exp(here), kl))
         if abs(kl.mean / anchor - 1) <= tolerance:
-            return math.exp(here), kl
+            break
         miss = math.log(max(kl.mean, 1e-9) / anchor)
         low, high = (low, here) if miss > 0 else (here, high)
         if previous:
@@ -56,10 +57,19 @@ def solve_length(
         here -= max(-1.5, min(1.5, miss / slope))
         if not low < here < high:
             here = (low + high) / 2
-    raise BabelError(
-        f"No size of noise costs {anchor} nats on this model; the last one tried cost "
-        f"{kl.mean:.3g}. Lower [floors] anchor in the recipe."
-    )
+    return min(tried, key=lambda pair: abs(pair[1].mean - anchor))
+
+
+def solve_length(
+    cost: Callable[[float], Estimate], guess: float, anchor: float, tolerance: float
+) -> tuple[float, Estimate]:
+    length, kl = nearest_length(cost, guess, anchor, tolerance)
+    if abs(kl.mean / anchor - 1) > tolerance:
+        raise BabelError(
+            f"No size of noise costs {anchor} nats on this model; the nearest cost "
+            f"{kl.mean:.3g}. Lower [floors] anchor in the recipe."
+        )
+    return length, kl
 
 
 class NoiseProbe:

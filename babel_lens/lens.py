@@ -179,7 +179,8 @@ class BabelLens:
         host, lexicon = self._host, self.lexicon
         wanted = self.boundaries if boundary is None else boundary
         wanted = wanted if isinstance(wanted, list | tuple | range) else [wanted]
-        codecs = {int(b): codec for b in wanted if (codec := self.codec(b))}
+        checked = list(map(self.codec, wanted))
+        codecs = dict(zip(map(int, wanted), checked, strict=True))
         tokens = host.tokens(tokens)
         mask = host.mask(mask, tokens)
         embedding, states = host.observe(tokens, mask)

@@ -190,3 +190,8 @@ def test_finished_results_are_returned_and_never_replaced(
         with pytest.raises(bl.BabelError, match="Choose a new folder"):
             job()
     assert bl.verify(out, model=model).passed
+
+
+def test_no_rank_is_below_the_recipes_least():
+    ladder = Ladder.of(100, SETTINGS.ranks.model_copy(update={"least": 0.15}))
+    assert ladder.smallest(lambda rank: 0.01, 1 / torch.arange(1.0, 100), 48) == 16

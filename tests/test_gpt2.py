@@ -10,6 +10,7 @@ from conftest import BRIDGE, left_padded, reference_kl
 
 import babel_lens as bl
 from babel_lens.corpora import Repetition, token_hash
+from babel_lens.fitting.mix import hard_wrap
 from babel_lens.floors import spread_of
 from babel_lens.host import Host, Runner
 from babel_lens.lexicon.pushes import Bank, Pushes
@@ -137,3 +138,12 @@ def test_the_readme_example_runs_and_steers():
         tokens
     ).log_softmax(-1)
     assert entry.named and rise[0, -1, entry.token_ids["promotes"]].mean() > 0.5
+
+
+def test_wrapping_keeps_the_words_and_the_length(gpt2):
+    host = Host(gpt2)
+    row = host.encode(" ".join([SENTENCE] * 4))
+    wrapped = hard_wrap(host, row, 30, "\t")
+    text = gpt2.tokenizer.decode(wrapped)
+    assert len(wrapped) == len(row) and text.count("\n\t") >= 3
+    assert text.split()[:18] == SENTENCE.split() * 2

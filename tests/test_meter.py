@@ -1,7 +1,6 @@
 import pytest
 import torch
 from conftest import (
-    BRIDGE,
     CONTEXT,
     FAMILIES,
     LAYERS,

@@ -1,6 +1,7 @@
 """The compact recipe, from text to codec."""
 
 from functools import cache, cached_property, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -22,9 +23,10 @@ from babel_lens.recipe import Recipe
 from babel_lens.storage import group
 
 GLANCE_BLOCKS = 3
+AMPLE = 0.5  # a closed form this far under its bars, at the lowest rank, is not refined
 # Refinement runs in stages, each at the rank that it is expected to end at: the share of steps
 # done before each stage, and the factor by which KL is then still expected to fall.
-STAGES = [(0.0, 1.35), (0.25, 1.14), (0.6, 1.05)]
+STAGES = [(0.0, 1.7), (0.25, 1.14), (0.6, 1.05)]
 
 
 class CompactFit:
@@ -74,9 +76,10 @@ class CompactFit:
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
         basis = solve_basis(self.moments, boundary, self.recipe.basis, self.host.centred)
         family = Family(basis, len(basis.cost) // 4, self.host.device)
-        rank = self.first_guess(boundary, family)
+        depth = (boundary + 1) / len(self.host.boundaries)
+        rank = self.ladder.predict(basis.cost, int(len(basis.cost) * depth / 3), 1)  # a first guess
         if self.recipe.refine.steps and (
-            rank > self.ladder.lowest or max(self.glance(boundary, family, rank)) > 1
+            rank > self.ladder.lowest or max(self.glance(boundary, family, rank)) > AMPLE
         ):
             family, rank = self.refine(boundary, family, rank)
 
@@ -105,29 +108,22 @@ class CompactFit:
             m.kl(hooks).mean / bar for m, bar in zip(self.glances, self.bars[boundary], strict=True)
         ]
 
-    def first_guess(self, boundary: int, family: Family) -> int:
-        cost, depth = family.basis.cost, (boundary + 1) / len(self.host.boundaries)
-        rank = self.ladder.predict(cost, int(len(cost) * depth / 3), 1)
-        if not self.recipe.refine.steps:
-            return rank
-        load = max(self.glance(boundary, family, rank))
-        return self.ladder.predict(cost, rank, load / STAGES[0][1])
-
     def refine(self, boundary: int, family: Family, rank: int) -> tuple[Family, int]:
-        settings, cost = self.recipe.refine, family.basis.cost
-        self.pool.advance(boundary)
-        family = Family(family.basis, rank, self.host.device)
-        refiner = Refiner(family, self.pool, settings)
-        emphasis = torch.ones(len(self.meters))
+        settings, basis = self.recipe.refine, family.basis
+        emphasis, refiner = torch.ones(len(self.meters)), None
         starts = [round(share * settings.steps) for share, _ in STAGES]
-        for start, end, (_, fall) in zip(
-            starts, [*starts[1:], settings.steps], STAGES, strict=True
+        for (start, end), (_, fall) in zip(
+            pairwise([*starts, settings.steps]), STAGES, strict=True
         ):
             loads = torch.tensor(self.glance(boundary, family, rank)).clamp(min=1e-6)
             # Lean on the regimes that are furthest over their bars.
             emphasis = (emphasis * (loads / loads[0]) ** 1.5).clamp(0.6, 8)
             # Until the last stage, that is expected to close half of their gap to the first.
             load = loads.max() if end == settings.steps else (loads.max() * loads[0]).sqrt()
-            rank = self.ladder.predict(cost, rank, float(load) / fall)
+            rank = self.ladder.predict(basis.cost, rank, float(load) / fall)
+            if refiner is None:
+                self.pool.advance(boundary)
+                family = Family(basis, rank, self.host.device)
+                refiner = Refiner(family, self.pool, settings)
             refiner.run(range(start, end), rank, emphasis.tolist())
         return family, rank

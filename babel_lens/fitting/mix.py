@@ -1,5 +1,6 @@
 """The fit text: the corpus's fit splits, mixed with other text so that a codec is not brittle."""
 
+import textwrap
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,8 @@ SAMPLE_LENGTH = 128  # many short samples cover more topics than a few long ones
 SAMPLE_BATCH = 128
 LONGEST_BLOCK = 1024
 PIECE_TOKENS = 512
+WRAP_EVERY = 3  # samples
+INDENTS = ("", "  ", "\t", "    ", "", "   ", "      ")
 BUILTIN_SPLITS = SplitSettings(block=512, validation=12, holdout=16)
 
 
@@ -86,7 +89,17 @@ def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Te
         return {"tokens": written.cpu()}
 
     steps = track(range(batches), "sampling text")
-    return torch.cat([journal.tensors(f"samples-{n}", partial(batch, n))["tokens"] for n in steps])
+    text = torch.cat([journal.tensors(f"samples-{n}", partial(batch, n))["tokens"] for n in steps])
+    for number, row in enumerate(text[::WRAP_EVERY]):
+        row[:] = hard_wrap(host, row, 60 + number % 20, INDENTS[number % len(INDENTS)])
+    return text
+
+
+def hard_wrap(host: Host, row: Tensor, width: int, indent: str) -> Tensor:
+    """The same text, laid out as in a plain-text file. Models seldom write it so, but read it."""
+    lines = host.tokenizer.decode(row).split("\n")
+    wrapped = textwrap.indent("\n".join(textwrap.fill(line, width) for line in lines), indent)
+    return torch.cat([host.encode(wrapped), row])[: len(row)]
 
 
 def draw_pieces(sources: list[Source], tokens: int, *labels: object) -> list[Piece]:

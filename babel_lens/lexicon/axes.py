@@ -3,7 +3,9 @@ take the one whose coordinates are most independent, and so most often near zero
 
 import warnings
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
 from sklearn.decomposition import FastICA
@@ -14,8 +16,8 @@ from babel_lens.corpora import spread
 from babel_lens.fitting.basis import damped, roots
 from babel_lens.host.kernels import gram, linear
 
-ICA_ROWS = 40_000
-ICA_STEPS = 60
+ICA_ROWS = 30_000
+ICA_STEPS = 40
 SAME_AXIS = 0.9  # correlation
 
 
@@ -28,11 +30,13 @@ def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Te
     standard = centred / scale
     whitener = roots(damped(gram(standard, standard) / len(standard), 1e-6))[1].float()
     white = linear(standard, whitener)
-    ica = FastICA(whiten=False, fun=FUN, max_iter=ICA_STEPS, random_state=seed)
+    # At equal length, a few outlying tokens cannot claim an axis of their own.
+    rows = F.normalize(spread(white, ICA_ROWS), dim=1) * len(scale) ** 0.5
+    ica = FastICA(whiten=False, fun=_skew, max_iter=ICA_STEPS, random_state=seed)
     with warnings.catch_warnings():
         # Axes that are nearly Gaussian never settle. The second seed reports how many do.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        rotation = torch.from_numpy(ica.fit(spread(white, ICA_ROWS).numpy()).components_).float()
+        rotation = torch.from_numpy(ica.fit(rows.numpy()).components_).float()
     skew = linear(white, rotation).pow(3).mean(0)
     rotation = (rotation * torch.where(skew < 0, -1, 1)[:, None])[
         skew.abs().argsort(descending=True, stable=True)
@@ -40,11 +44,13 @@ def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Te
     return rotation @ whitener / scale
 
 
+def _skew(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """FastICA's contrast and its mean slope. A feature is present or absent, so it has one tail."""
+    return values**2, 2 * values.mean(-1)
+
+
 def axes_in_common(mixing: Float[Tensor, "rank rank"], other: Float[Tensor, "rank rank"]) -> int:
     """How many axes of one mixing have a partner in the other."""
     correlation = torch.linalg.solve(mixing.double(), other.double(), left=False).abs().numpy()
     pairs = linear_sum_assignment(correlation, maximize=True)
     return int((correlation[pairs] >= SAME_AXIS).sum())
-
-
-FUN = "logcosh"

@@ -23,7 +23,7 @@ LIST_LENGTH = 10
 NEAR = 24  # tokens
 VOCABULARY = 3000
 MIN_COUNT = 4
-SHRINK = 30  # a cue seen this often keeps half of its mean
+SHRINK = 10  # a cue seen this often keeps half of its mean
 RIDGE = 5
 CHUNK = 512  # directions at a time
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from babel_lens.floors import solve_length
+from babel_lens.floors import nearest_length
 from babel_lens.hooks import add
 from babel_lens.host import Runner
 from babel_lens.host.generation import generate
@@ -49,6 +49,7 @@ class SampledResult:
 
     channel: str
     kl: float
+    random_kl: float  # within 5% of it, unless no random push can cost as much
     concept_rate: dict[str, Estimate]  # share of new tokens that it promotes or is triggered by
     surprisal: dict[str, Estimate]  # of the new tokens under the unedited model, in nats each
     p: float  # that steered samples hold the concept no more often than randomly pushed ones
@@ -74,10 +75,10 @@ class EditTest:
     def price(self, boundary: int, vector: Tensor) -> Estimate:
         return self.meter.kl(add(self.host.model, boundary, vector, positions=AFTER_FIRST)).estimate
 
-    def costing(self, kl: float, boundary: int, push: Tensor) -> Tensor:
-        """The push, scaled to that price."""
-        size, _ = solve_length(lambda size: self.price(boundary, size * push), DOSE, kl, 0.05)
-        return size * push
+    def costing(self, kl: float, boundary: int, push: Tensor) -> tuple[Tensor, float]:
+        """The push, scaled as near to that price as it can get, and what it then costs."""
+        size, cost = nearest_length(lambda size: self.price(boundary, size * push), DOSE, kl, 0.05)
+        return size * push, cost.mean
 
     def test(self, entry: Entry, readouts: list[Entry], nulls: int) -> EditResult:
         vector, own, b = self.vector(entry), self.contrast(entry), entry.boundary
@@ -108,7 +109,8 @@ class EditTest:
     def sample(self, entry: Entry) -> SampledResult:
         vector, b = DOSE * self.vector(entry), entry.boundary
         kl = self.price(b, vector).mean
-        matched = [self.costing(kl, b, push) for push in self.random_vectors(entry, RANDOM_PUSHES)]
+        random = self.random_vectors(entry, RANDOM_PUSHES)
+        matched, costs = zip(*(self.costing(kl, b, push) for push in random), strict=True)
         turn = torch.arange(SAMPLES)
         pushes = [
             torch.zeros_like(vector).expand(SAMPLES, -1),
@@ -137,6 +139,7 @@ class EditTest:
         return SampledResult(
             channel=entry.id,
             kl=kl,
+            random_kl=sum(costs) / len(costs),
             concept_rate=dict(zip(names, map(block_mean, rate), strict=True)),
             surprisal=dict(zip(names, map(block_mean, surprisal), strict=True)),
             p=float(scipy.stats.mannwhitneyu(rate[1], rate[2], alternative="greater").pvalue),

@@ -1,4 +1,4 @@
-"""Gradients through the model. They may be rough, so they use bfloat16 where that is faster."""
+"""Gradients through the model. They may be rough, so they use a short type where that is faster."""
 
 import torch
 from jaxtyping import Float

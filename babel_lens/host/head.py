@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens.host.kernels import linear
+from babel_lens.host.kernels import Affine, linear
 from babel_lens.host.model import Host
 from babel_lens.host.replica import Norm
 
@@ -39,9 +39,10 @@ class Head:
         self.norm = Norm(host, host.model.ln_final)
         rows, bias = host.model.W_U.detach().T, host.model.b_U.detach()
         # Softmax ignores a shift that all logits share; left in, it would eat float32's digits.
-        self.rows = (rows - rows.mean(0)).to(dtype).contiguous()
-        self.bias = (bias - bias.mean()).to(dtype)
-        self._tiles = list(zip(self.rows.split(TILE), self.bias.split(TILE), strict=True))
+        self.rows = (rows - rows.mean(0)).contiguous()
+        self.bias = bias - bias.mean()
+        tiles = zip(self.rows.split(TILE), self.bias.split(TILE), strict=True)
+        self._tiles = [Affine(rows, bias, dtype) for rows, bias in tiles]
 
     def logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
         return linear(normed, self.rows, self.bias).to(normed.dtype)
@@ -68,13 +69,13 @@ class Head:
         for chunk in normed.flatten(0, -2).split(TILE):
             top = chunk.new_full((len(chunk), 1), -torch.inf)
             mass, mean = torch.zeros_like(top), torch.zeros_like(chunk)
-            for rows, bias in self._tiles:
-                logits = linear(chunk, rows, bias).to(chunk.dtype)
+            for tile in self._tiles:
+                logits = tile(chunk).to(chunk.dtype)
                 new_top = torch.maximum(top, logits.amax(-1, keepdim=True))
                 weights, shrink = logits.sub_(new_top).exp_(), (top - new_top).exp()
                 top, mass = new_top, mass * shrink + weights.sum(-1, keepdim=True)
                 if expect:
-                    mean.mul_(shrink).add_(linear(weights, rows.T))
+                    mean.mul_(shrink).add_(tile.transposed(weights))
             totals.append(top + mass.log())
             means.append(mean / mass)
         return torch.cat(totals).view(normed.shape[:-1]), torch.cat(means).view(normed.shape)

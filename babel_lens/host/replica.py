@@ -15,7 +15,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from babel_lens.host.kernels import linear
+from babel_lens.host.kernels import Affine
 from babel_lens.host.model import Host
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -44,15 +44,6 @@ class Norm:
         if self.centred:
             return F.layer_norm(x, x.shape[-1:], self.gain, self.bias, self.eps)
         return F.rms_norm(x, [x.shape[-1]], self.gain, self.eps)
-
-
-class Affine:
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.weight = weight.detach().to(dtype).contiguous()
-        self.bias = None if bias is None else bias.detach().flatten().to(dtype)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -92,16 +83,19 @@ class Block:
         self.norm_attn, self.norm_mlp = Norm(host, source.ln1), Norm(host, source.ln2)
         weights, biases = [attn.W_Q, attn.W_K, attn.W_V], [attn.b_Q, attn.b_K, attn.b_V]
         self.heads = [len(weight) for weight in weights]
-        self.qkv = Affine(
+
+        def affine(weight: Tensor, bias: Tensor | None) -> Affine:
+            return Affine(weight.contiguous(), bias, dtype)
+
+        self.qkv = affine(
             rearrange(torch.cat(weights), "head d_model d_head -> (head d_head) d_model"),
             None if biases[0] is None else torch.cat(biases),
-            dtype,
         )
-        self.attn_out = Affine(attn.W_O.flatten(0, 1).T, attn.b_O, dtype)
-        self.mlp_in = Affine(mlp.W_in.T, mlp.b_in, dtype)
-        self.mlp_out = Affine(mlp.W_out.T, mlp.b_out, dtype)
+        self.attn_out = affine(attn.W_O.flatten(0, 1).T, attn.b_O)
+        self.mlp_in = affine(mlp.W_in.T, mlp.b_in)
+        self.mlp_out = affine(mlp.W_out.T, mlp.b_out)
         gate = _parameter(mlp, "W_gate")
-        self.gate = None if gate is None else Affine(gate.T, None, dtype)
+        self.gate = None if gate is None else affine(gate.T, None)
 
     def __call__(
         self, x: Float[Tensor, "batch pos d_model"], mask: Bool[Tensor, "batch pos"] | None = None

@@ -23,6 +23,7 @@ from babel_lens.textfiles import read_text
 
 RecipeSource = Folder | Mapping[str, Any]
 Share = Annotated[float, Field(ge=0, le=1)]
+Margin = Annotated[float, Field(gt=0, le=1)]
 
 
 class Section(BaseModel):
@@ -69,7 +70,8 @@ class RefineSettings(Section):
 class RankSettings(Section):
     step: PositiveInt
     least: Share
-    margin: Annotated[float, Field(gt=0, le=1)]
+    first_margin: Margin
+    last_margin: Margin
 
 
 class NamingSettings(Section):

@@ -4,6 +4,7 @@ import os
 import random
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,11 +21,11 @@ WORDS = [f"w{i}" for i in range(92)] + ["ship", "café", "<script>", "[red]", "<
 VOCAB = ["<s>", "<unk>", *WORDS]
 RECIPE = {
     "splits": {"block": 32, "validation": 6, "holdout": 6},
-    "floors": {"draws": 1, "tolerance": 0.1, "anchor": 0.1},
+    "floors": {"tolerance": 0.1, "anchor": 0.1},
     "mix": {"sampled": 0.1, "builtin": 0, "openings": ["w1 w2"]},
     "basis": {"tokens": 4096},
     "refine": {"steps": 4, "tokens": 512},
-    "ranks": {"step": 2, "margin": 0.7},
+    "ranks": {"step": 2, "last_margin": 0.7},
     "naming": {"tokens": 6000, "gloss_nulls": 499, "push_nulls": 39, "sites": 4},
     "speak": {"channels": 4, "nulls": 19, "sampled_channels": 1, "decimals": 2},
 }
@@ -51,6 +52,7 @@ def tiny_bridge(family):
         "max_position_embeddings": CONTEXT,
         "bos_token_id": 0,
         "eos_token_id": 0,
+        "tie_word_embeddings": False,  # tied random weights only ever repeat their input
     }
     grouped = {"intermediate_size": 48, "num_key_value_heads": 2}
     config = {
@@ -152,6 +154,13 @@ def reference_kl(model, tokens, hooks, **options):
 def toy_text(seed, words=9000):
     rng = random.Random(seed)
     return "\n".join(" ".join(rng.choices(WORDS, k=10)) for _ in range(words // 10))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def exact_gradients():
+    """So that the tiny codecs are the same whichever short types the processor has."""
+    with mock.patch("babel_lens.fitting.draft.draft_dtype", return_value=torch.float32):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,7 @@ AMPLE = 0.5  # a closed form this far under its bars, at the lowest rank, is not
 # Refinement runs in stages, each at the rank that it is expected to end at: the share of steps
 # done before each stage, and the factor by which KL is then still expected to fall.
 STAGES = [(0.0, 1.7), (0.25, 1.14), (0.6, 1.05)]
+TRUSTED = 0.6, 1.3  # the range of loads from which a rank can be predicted
 
 
 class CompactFit:
@@ -118,9 +119,11 @@ class CompactFit:
             loads = torch.tensor(self.glance(boundary, family, rank)).clamp(min=1e-6)
             # Lean on the regimes that are furthest over their bars.
             emphasis = (emphasis * (loads / loads[0]) ** 1.5).clamp(0.6, 8)
-            # Until the last stage, that is expected to close half of their gap to the first.
-            load = loads.max() if end == settings.steps else (loads.max() * loads[0]).sqrt()
-            rank = self.ladder.predict(basis.cost, rank, float(load) / fall)
+            # That closes most of their gap to the first regime, so the gap counts only by and by.
+            gap = (loads.max() / loads[0]) ** (start / settings.steps / STAGES[-1][0])
+            load = loads[0] * gap
+            # A load far from 1 says little about the rank: training removes most of it.
+            rank = self.ladder.predict(basis.cost, rank, float((load / fall).clamp(*TRUSTED)))
             if refiner is None:
                 self.pool.advance(boundary)
                 family = Family(basis, rank, self.host.device)

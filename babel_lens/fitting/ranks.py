@@ -23,13 +23,14 @@ def measure_bars(
     """Per boundary and regime, the KL to stay under: a margin below the lower floor's interval."""
     anchor, *others = (NoiseProbe(runner, meter, recipe.seed) for meter in meters)
     sizes = anchor.sizes(recipe.floors, journal) if others else []
-    bars = []
+    first, last, bars = recipe.ranks.first_margin, recipe.ranks.last_margin, []
     for b in track(runner.host.boundaries, "validation floors"):
         floors = [Estimate(recipe.floors.anchor)] + [
             journal.step(f"floor-{number}-{b}", Estimate, partial(probe.lower_floor, b, sizes[b]))
             for number, probe in enumerate(others, 1)
         ]
-        bars.append([recipe.ranks.margin * (floor.low or floor.mean) for floor in floors])
+        margin = first + (last - first) * b / runner.host.n_layers
+        bars.append([margin * (floor.low or floor.mean) for floor in floors])
     return bars
 
 

@@ -5,7 +5,6 @@ import warnings
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
 from sklearn.decomposition import FastICA
@@ -30,13 +29,15 @@ def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Te
     standard = centred / scale
     whitener = roots(damped(gram(standard, standard) / len(standard), 1e-6))[1].float()
     white = linear(standard, whitener)
-    # At equal length, a few outlying tokens cannot claim an axis of their own.
-    rows = F.normalize(spread(white, ICA_ROWS), dim=1) * len(scale) ** 0.5
+    # Cut down to the usual length, a few outlying tokens cannot claim an axis of their own.
+    rows = spread(white, ICA_ROWS).renorm(2, 0, len(scale) ** 0.5)
+    rows = rows - rows.mean(0)
     ica = FastICA(whiten=False, fun=_skew, max_iter=ICA_STEPS, random_state=seed)
     with warnings.catch_warnings():
         # Axes that are nearly Gaussian never settle. The second seed reports how many do.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        rotation = torch.from_numpy(ica.fit(rows.numpy()).components_).float()
+        # In float32, their tiny skewness makes FastICA's orthogonalisation overflow.
+        rotation = torch.from_numpy(ica.fit(rows.double().numpy()).components_).float()
     skew = linear(white, rotation).pow(3).mean(0)
     rotation = (rotation * torch.where(skew < 0, -1, 1)[:, None])[
         skew.abs().argsort(descending=True, stable=True)

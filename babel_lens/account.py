@@ -11,7 +11,7 @@ from rich.text import Text
 from babel_lens import storage, tables
 from babel_lens.baselines import principal_axes, random_axes
 from babel_lens.codec import Codec, Provenance
-from babel_lens.corpora import Corpus, token_hash
+from babel_lens.corpora import Corpus, splits_of, token_hash
 from babel_lens.edits import substitute
 from babel_lens.errors import BabelError
 from babel_lens.floors import Floor, NoiseSize, measure_floors
@@ -46,7 +46,7 @@ class Cell:
     first_block_kl: float  # for `verify` to replay
 
     def floor_of(self, kind: FloorKind) -> float:
-        return getattr(self.floor, kind).mean
+        return getattr(self.floor, _known(kind)).mean
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Account(tables.Shown):
         return sum(cell.rank for cell in self.cells) / len(self.cells)
 
     def passed(self, floor: FloorKind = "relative") -> int:
-        return sum(cell.verdict[floor] == "pass" for cell in self.cells)
+        return sum(cell.verdict[_known(floor)] == "pass" for cell in self.cells)
 
     def unexplained_nats(self, floor: FloorKind = "relative") -> float:
         """The sum over cells of the KL above the floor."""
@@ -120,6 +120,12 @@ class Account(tables.Shown):
 KINDS: tuple[FloorKind, FloorKind] = ("relative", "legacy")
 
 
+def _known(kind: FloorKind) -> FloorKind:
+    if kind not in KINDS:
+        raise BabelError(f"There is no floor {kind!r}. Choose 'relative' or 'legacy'.")
+    return kind
+
+
 def judge(kl: float, floor: Floor, gate: Gate) -> dict[FloorKind, Verdict]:
     if not gate.passed:
         return dict.fromkeys(KINDS, "no verdict")
@@ -129,7 +135,7 @@ def judge(kl: float, floor: Floor, gate: Gate) -> dict[FloorKind, Verdict]:
 def draw_up(runner: Runner, codec: Codec, corpus: Corpus, out: Path | None) -> Account:
     """Price every cell, under the splits and floors of the codec's own recipe."""
     host, recipe = runner.host, Recipe.load(codec.header.provenance.recipe)
-    splits = corpus.split(host, recipe.splits)
+    splits = splits_of(corpus, host, recipe.splits)
     provenance = Provenance.of(host, recipe, corpus.name, splits)
     holdouts = codec.unseen_holdouts(splits)
     path = out / f"account-{corpus.name}.json" if out else None

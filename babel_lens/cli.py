@@ -209,7 +209,11 @@ def _open(source: str, model: str | None) -> "bl.BabelLens":
     from babel_lens.codec import Codec, locate
 
     name = model or Codec.load(locate(source)).header.provenance.model
-    return bl.BabelLens.from_pretrained(bl.load_model(name), source)
+    try:
+        loaded = bl.load_model(name)
+    except BabelError as error:
+        raise BabelError(f"{error} If it has moved, give --model.") from error
+    return bl.BabelLens.from_pretrained(loaded, source)
 
 
 def _destination(source: str, out: Path | None) -> Path:

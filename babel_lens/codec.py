@@ -17,6 +17,7 @@ from babel_lens.host.kernels import linear
 from babel_lens.recipe import Recipe
 
 INVERSE_TOLERANCE = 1e-3
+FROZEN_NAMES = ("compact", "paper")  # reserved, so that shipping one never shadows a user's folder
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,7 @@ class Header:
     seen_blocks: list[str]  # a hash of each block that was fitted or chosen on
     validation_kl: list[dict[str, float]]  # per boundary and regime, at the chosen rank
     validation_bar: list[dict[str, float]]
+    later_stages: dict[str, Any]  # the recipe's sections for naming and speaking
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,9 @@ class Codec:
 
     def unseen_holdouts(self, splits: dict[str, Splits]) -> dict[str, Tensor]:
         for name, split in splits.items():
-            if set(map(token_hash, split.holdout)) & set(self.header.seen_blocks):
+            # At every offset: the same text, begun a word later, is cut into other blocks.
+            windows = split.holdout.flatten().unfold(0, split.holdout.shape[1], 1)
+            if set(map(token_hash, windows)) & set(self.header.seen_blocks):
                 raise BabelError(f"The holdout of {name!r} is text that this codec was fitted on.")
         return {name: split.holdout for name, split in splits.items()}
 
@@ -161,8 +165,8 @@ class Codec:
         tensors = storage.by_boundary([codec.pack() for codec in self.boundaries])
         sha256 = storage.write_tensors(folder / "codec.safetensors", tensors)
         ranks = [codec.rank for codec in self.boundaries]
-        storage.write_json(folder / "codec.json", "codec", _File(self.header, ranks, sha256))
-        storage.seal(folder, "codec.json", "codec.safetensors")
+        file = _File(self.header, ranks, sha256)
+        storage.publish(folder / "codec.json", "codec", file, {"codec.safetensors": sha256})
 
     @classmethod
     def load(cls, folder: Path) -> "Codec":
@@ -180,8 +184,14 @@ def locate(source: storage.Folder) -> Path:
     frozen = {
         path.parent.name: path.parent for path in storage.shipped("frozen").glob("*/codec.json")
     }
-    if isinstance(source, str) and source in frozen:
-        return frozen[source]
+    if isinstance(source, str) and source in FROZEN_NAMES:
+        if Path(source, "codec.json").exists():
+            raise BabelError(
+                f"{source!r} is the name of a frozen codec, and of a folder here. Write "
+                f"'./{source}' for the folder, or rename it."
+            )
+        if source in frozen:
+            return frozen[source]
     if not (Path(source) / "codec.json").exists():
         unfinished = (Path(source) / "partial").is_dir()
         advice = (

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import sysconfig
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -150,6 +151,8 @@ class Corpus:
         """Your own text: regime name -> a .txt file, a .jsonl file or a folder of them."""
         if not isinstance(regimes, Mapping) or not regimes or not all(map(str.strip, regimes)):
             raise BabelError("Name at least one regime, as in {'news': 'news.txt'}.")
+        if not all(isinstance(path, str | os.PathLike) for path in regimes.values()):
+            raise BabelError("Give each regime one path. For several files, give their folder.")
         return cls(
             "own", {name: Text(read_documents(Path(path))) for name, path in regimes.items()}
         )
@@ -168,6 +171,12 @@ class Corpus:
                 raise BabelError(f"Regime {name!r}: {error}") from None
         _require_disjoint(splits)
         return splits
+
+
+def splits_of(corpus: Corpus, host: Host, settings: SplitSettings) -> dict[str, Splits]:
+    if not isinstance(corpus, Corpus):
+        raise BabelError("Give a Corpus: Corpus.builtin(), Corpus.paper() or Corpus.from_files().")
+    return corpus.split(host, settings)
 
 
 def _require_disjoint(regimes: dict[str, Splits]) -> None:

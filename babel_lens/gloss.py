@@ -1,7 +1,7 @@
 """A state, read: each channel's z-score at each token."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ class Reading:
     unread: dict[int, Float[Tensor, "batch pos"]]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Gloss(tables.Shown):
     """`z[boundary]` is in standard deviations from each channel's mean."""
 
@@ -44,7 +44,7 @@ class Gloss(tables.Shown):
     mask: Bool[Tensor, "batch pos"]
     z: dict[int, Float[Tensor, "batch pos channel"]]
     lexicon_hash: str
-    _reading: Reading | None = field(default=None, compare=False)
+    _reading: Reading | None = None
 
     def __repr__(self) -> str:
         return f"<Gloss of {int(self.mask.sum())} tokens at boundaries {list(self.z)}>"

@@ -29,7 +29,7 @@ def edit(
     selection = Selection(positions, mask)
 
     def apply(state: Tensor, hook: Any) -> Tensor:
-        place = selection.locate(state.shape[0], state.shape[1], hook)
+        place = selection.locate(state.shape[0], state.shape[1], hook, apply)
         edited = state + change(host.centre(state), place).to(state)
         return torch.where(place.selected.to(state.device)[..., None], edited, state)
 
@@ -49,6 +49,11 @@ def at_positions(
     return values[rows, index.clamp(max=values.shape[1] - 1)] * (index < values.shape[1])[..., None]
 
 
+def at_columns(values: Float[Tensor, "#batch #pos width"], place: Place) -> Tensor:
+    """For values that are laid out like the batch, padding included."""
+    return at_positions(values, place.column * (values.shape[1] > 1))
+
+
 def add(
     model: Model,
     boundary: int,
@@ -57,16 +62,13 @@ def add(
     positions: Positions = None,
     mask: Tensor | None = None,
 ) -> Hooks:
-    """Add one vector everywhere, one per row, or one per position."""
+    """Add one vector everywhere, one per row, or one per column of the batch."""
     host = Host(model)
     require_width(host, vector, "vector", (1, 3))
 
     def change(state: Tensor, place: Place) -> Tensor:
-        if vector.ndim == 1:
-            return vector
-        return at_positions(vector.expand(-1, host.n_ctx, -1) if per_row else vector, place.index)
+        return vector if vector.ndim == 1 else at_columns(vector, place)
 
-    per_row = vector.ndim == 3 and vector.shape[1] == 1
     return edit(host, boundary, change, positions, mask)
 
 
@@ -79,7 +81,14 @@ def replace(
     mask: Tensor | None = None,
 ) -> Hooks:
     """Substitute `function(state)` for the state, both in codec coordinates."""
-    return edit(Host(model), boundary, lambda x, _: function(x.clone()) - x, positions, mask)
+
+    def change(state: Tensor, place: Place) -> Tensor:
+        new = function(state.clone())
+        if not isinstance(new, Tensor) or new.shape != state.shape:
+            raise BabelError(f"The function must return a tensor of shape {list(state.shape)}.")
+        return new - state
+
+    return edit(Host(model), boundary, change, positions, mask)
 
 
 def keep(
@@ -115,7 +124,7 @@ def ablate(
 def noise(
     model: Model,
     boundary: int,
-    length: float | Float[Tensor, "#batch pos"],
+    length: float | Float[Tensor, "#batch #pos"],
     *,
     seed: int = 0,
     positions: Positions = None,
@@ -142,7 +151,7 @@ def noise(
         unit = torch.nn.functional.normalize(
             at_positions(torch.from_numpy(draws), place.index), dim=-1
         )
-        size = at_positions(lengths[..., None], place.index) if lengths.ndim else lengths
+        size = at_columns(lengths[..., None], place) if lengths.ndim else lengths
         return unit.to(state) * size.to(state)
 
     return edit(host, boundary, change, positions, mask)
@@ -155,10 +164,15 @@ def _splitter(
     require_width(host, directions, "directions", (1, 2))
     if mean is not None:
         require_width(host, mean, "mean", (1,))
-    rows = host.centre(torch.atleast_2d(directions)).cpu().double()
-    dual = torch.linalg.pinv(rows, rtol=1e-6)  # the directions need not be independent
+
+    def solve() -> tuple[Tensor, Tensor]:
+        rows = host.centre(torch.atleast_2d(directions)).cpu().double()
+        return rows, torch.linalg.pinv(rows, rtol=1e-6)  # the rows need not be independent
+
+    fixed = None if directions.requires_grad else solve()  # a graph serves one backward pass
 
     def split(state: Tensor) -> tuple[Tensor, Tensor]:
+        rows, dual = fixed or solve()
         offset = state if mean is None else state - host.centre(mean).to(state)
         inside = linear(linear(offset, dual.T.to(state)), rows.T.to(state))
         return inside, offset - inside
@@ -167,6 +181,8 @@ def _splitter(
 
 
 def require_width(host: Host, tensor: Tensor, name: str, ranks: tuple[int, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise BabelError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
     if tensor.ndim not in ranks or tensor.shape[-1] != host.d_model or not tensor.numel():
         raise BabelError(
             f"{name} has shape {list(tensor.shape)}. It needs {' or '.join(map(str, ranks))} "

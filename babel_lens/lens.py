@@ -10,7 +10,7 @@ from torch import Tensor
 from babel_lens import edits
 from babel_lens.account import Account, draw_up
 from babel_lens.codec import BoundaryCodec, Codec, Provenance, locate
-from babel_lens.corpora import Corpus
+from babel_lens.corpora import Corpus, splits_of
 from babel_lens.errors import BabelError
 from babel_lens.fitting.compact import CompactFit
 from babel_lens.gloss import Gloss, Reading
@@ -78,7 +78,7 @@ class BabelLens:
     ) -> "BabelLens":
         """Fit a codec. With `out`, it saves as it goes, and the same call resumes after a kill."""
         runner, settings = Runner(model), Recipe.load(recipe)
-        splits = corpus.split(runner.host, settings.splits)
+        splits = splits_of(corpus, runner.host, settings.splits)
         provenance = Provenance.of(runner.host, settings, corpus.name, splits)
         if out is not None and (Path(out) / "codec.json").exists():
             finished = cls.from_pretrained(model, Path(out))
@@ -140,15 +140,16 @@ class BabelLens:
     ) -> Lexicon:
         """Find readable channels, gloss them and test the glosses. With `out`, it can resume."""
         runner, settings = Runner(self.model), self._recipe(recipe, "naming")
-        splits = corpus.split(self._host, settings.splits)
+        splits = splits_of(corpus, self._host, settings.splits)
         provenance = Provenance.of(self._host, settings, corpus.name, splits, "naming")
         if out is not None:
             BabelLens(self.model, self._codec).save(out)
             if (Path(out) / "lexicon.json").exists():
                 finished = Lexicon._load(self._host, Path(out))
                 provenance.require_same(finished._header.provenance, Path(out) / "lexicon.json")
-                self._adopt(finished)
-                return finished
+                if self._lexicon is None or self._lexicon._hash != finished._hash:
+                    self._adopt(finished)  # otherwise keep ours, which may have unsaved labels
+                return self.lexicon
         journal = Journal(out, "name", (self._codec.hash, provenance.recipe, provenance.splits))
         naming = Naming(runner, self._codec, corpus, splits, settings, journal)
         self._adopt(Lexicon(self._host, *naming.run(provenance)))
@@ -158,9 +159,10 @@ class BabelLens:
         return self.lexicon
 
     def _recipe(self, source: RecipeSource | None, stage: str) -> Recipe:
-        """The codec's own recipe, with a later stage's section taken from `source`."""
-        section = getattr(Recipe.load("compact" if source is None else source), stage)
-        return Recipe.load({**self._codec.header.provenance.recipe, stage: section.model_dump()})
+        """The codec's own recipe, with a later stage's section taken from any `source`."""
+        header = self._codec.header
+        section = getattr(Recipe.load(header.later_stages if source is None else source), stage)
+        return Recipe.load({**header.provenance.recipe, stage: section.model_dump()})
 
     @property
     def lexicon(self) -> Lexicon:
@@ -199,11 +201,15 @@ class BabelLens:
         self, gloss: Gloss, *, positions: Positions = None, mask: Tensor | None = None
     ) -> Hooks:
         """Replace the state by one that is rebuilt from the gloss alone."""
+        if not isinstance(gloss, Gloss):
+            raise BabelError("Give a Gloss: from `read`, `Gloss.from_text` or `Gloss.load`.")
         if gloss.lexicon_hash != self.lexicon._hash:
             raise BabelError(
                 "This gloss was read with another lexicon. Load that one, or read again."
             )
         host, hooks = self._host, []
+        if mask is None and not gloss.mask[:, 0].all():
+            mask = gloss.mask  # read from a left-padded batch, and most likely going back to it
         embedding = host.embed(host.tokens(gloss.tokens))
         for b, z in gloss.z.items():
             if z.shape[-1] != self.rank(b):

@@ -11,6 +11,7 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add
 from babel_lens.host import Hooks, Model, Runner, Tap
+from babel_lens.host.batch import announce
 from babel_lens.host.model import require_finite
 from babel_lens.stats import Estimate, ratio_of_sums
 
@@ -77,7 +78,8 @@ class Meter:
     @torch.no_grad()
     def kl(self, hooks: Hooks) -> Price:
         """The mean is over all real tokens, edited or not."""
-        per_token, _ = self._compare(hooks)
+        with announce(self._mask, grows=False):
+            per_token, _ = self._compare(hooks)
         return Price.of(per_token, self._mask)
 
     @torch.no_grad()

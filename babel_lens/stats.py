@@ -11,6 +11,8 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from babel_lens.errors import BabelError
+
 RESAMPLES = 2000
 
 
@@ -58,5 +60,7 @@ def block_mean(values: ArrayLike) -> Estimate:
 
 def p_value(observed: Float[Tensor, "*tests"], null: Float[Tensor, "#*tests draw"]) -> Tensor:
     """(1 + exceedances) / (draws + 1). Ties count against the observation."""
+    if not null.shape[-1] or null.isnan().any() or observed.isnan().any():
+        raise BabelError("A test has no nulls, or no size. Give nulls, and pushes that are not 0.")
     exceedances = (null >= observed[..., None]).sum(-1)
     return (1 + exceedances).double() / (null.shape[-1] + 1)

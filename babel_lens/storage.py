@@ -59,9 +59,13 @@ def write_bytes(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, kind: str, content: object) -> None:
+def _document(kind: str, content: object) -> bytes:
     document = {"format": FORMAT, "kind": kind, "content": plain(content)}
-    write_bytes(path, json.dumps(document, indent=1).encode() + b"\n")
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+def write_json(path: Path, kind: str, content: object) -> None:
+    write_bytes(path, _document(kind, content))
 
 
 def read_json(path: Path, kind: str, shape: type[T]) -> T:
@@ -117,16 +121,18 @@ def read_manifest(folder: Path) -> dict[str, str]:
     return read_json(folder / MANIFEST, "manifest", dict[str, str])
 
 
-def seal(folder: Path, *names: str) -> None:
-    """Enter finished files in the folder's manifest. Other entries keep their old hashes."""
+def publish(
+    path: Path, kind: str, result: object, companions: dict[str, str] | None = None
+) -> None:
+    """Write a finished result, and list it in the manifest with the hashes of its companions.
+
+    The result comes last, so a kill leaves a job to finish, and never a result that is unlisted.
+    """
+    data, folder = _document(kind, result), path.parent
     entries = read_manifest(folder) if (folder / MANIFEST).exists() else {}
-    entries |= {name: sha256((folder / name).read_bytes()) for name in names}
+    entries |= {path.name: sha256(data), **(companions or {})}
     write_json(folder / MANIFEST, "manifest", dict(sorted(entries.items())))
-
-
-def publish(path: Path, kind: str, result: object) -> None:
-    write_json(path, kind, result)
-    seal(path.parent, path.name)
+    write_bytes(path, data)
 
 
 def group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

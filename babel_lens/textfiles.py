@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+import warnings
 from pathlib import Path
 
 from babel_lens.errors import BabelError
@@ -35,13 +36,16 @@ def read_documents(source: Path) -> str:
     """A .txt file, the "text" fields of a .jsonl file, or all such files under a folder."""
     files = [source]
     if source.is_dir():
-        files = sorted(
+        visible = sorted(
             file
             for file in source.rglob("*")
             if file.is_file()
-            and file.suffix.lower() in SUFFIXES
             and not any(part.startswith(".") for part in file.relative_to(source).parts)
         )
+        files = [file for file in visible if file.suffix.lower() in SUFFIXES]
+        if 0 < len(files) < len(visible):
+            read = f"{len(files)} of the {len(visible)} files in {source}"
+            warnings.warn(f"Reading only {read}: those that are .txt or .jsonl.", stacklevel=2)
     require_small(files, source)
     if not files or files[0].suffix.lower() not in SUFFIXES:
         raise BabelError(f"{source} is not a .txt or .jsonl file, or a folder that holds some.")

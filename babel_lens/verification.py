@@ -19,6 +19,15 @@ from babel_lens.progress import track
 from babel_lens.recipe import Recipe
 
 REPLAY_TOLERANCE = 2e-3
+STORED = (
+    "codec.json",
+    "codec.safetensors",
+    "lexicon.json",
+    "lexicon.safetensors",
+    "labels.json",
+    "account-*.json",
+    "speak-*.json",
+)
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,10 @@ def verify(
     Repetition and the builtin corpus are rebuilt here; other text needs `corpus`.
     """
     folder = locate(source)
-    checks = []
-    for name, expected in storage.read_manifest(folder).items():
+    manifest = storage.read_manifest(folder)
+    found = sorted(path.name for pattern in STORED for path in folder.glob(pattern))
+    checks = [Check(name, False, "not in the manifest") for name in found if name not in manifest]
+    for name, expected in manifest.items():
         path = folder / name
         same = path.is_file() and storage.sha256(path.read_bytes()) == expected
         checks.append(Check(name, same, "SHA-256 matches" if same else "changed or missing"))

@@ -80,3 +80,9 @@ def test_the_papers_rule_needs_two_regimes_of_three():
     stable = torch.zeros(2, 3, 3, dtype=torch.bool)
     stable[0, 0, :] = stable[1, 0, 0] = stable[1, 2, 1] = True
     assert paper_verdict(stable).tolist() == [False, True]
+
+
+def test_a_direction_of_no_length_is_refused_and_not_called_significant(model):
+    directions = torch.stack([torch.randn(D), torch.zeros(D)])
+    with pytest.raises(bl.BabelError, match="is zero"):
+        bl.instruments.battery(model, 1, directions, random_tokens(), nulls=19)

@@ -119,6 +119,21 @@ def test_verify_replays_figures_and_catches_a_false_one(model, corpus, copy):
     assert not bl.verify(copy, model=model, corpus=corpus).passed
 
 
+def test_verify_fails_a_file_that_is_not_in_the_manifest(model, copy):
+    manifest = storage.read_manifest(copy)
+    del manifest["lexicon.safetensors"]
+    storage.write_json(copy / "manifest.json", "manifest", manifest)
+    assert not bl.verify(copy, model=model).passed
+
+
+def test_a_folder_with_a_frozen_codecs_name_is_not_guessed_at(lens, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lens.save("compact")
+    with pytest.raises(bl.BabelError, match=r"Write '\./compact'"):
+        bl.BabelLens.from_pretrained(lens.model, "compact")
+    assert bl.BabelLens.from_pretrained(lens.model, "./compact").rank(1) == lens.rank(1)
+
+
 def test_a_saved_lens_reads_the_same(lens, tmp_path):
     lens.save(tmp_path)
     again = bl.BabelLens.from_pretrained(lens.model, tmp_path)

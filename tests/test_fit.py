@@ -9,9 +9,10 @@ from conftest import RECIPE, D, random_tokens, tiny_model
 
 import babel_lens as bl
 from babel_lens.account import judge
-from babel_lens.corpora import Text
+from babel_lens.corpora import Splits, Text
 from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.compact import CompactFit
+from babel_lens.fitting.mix import apart_from
 from babel_lens.fitting.moments import Moments
 from babel_lens.fitting.ranks import Ladder
 from babel_lens.floors import Floor, solve_length
@@ -125,8 +126,21 @@ def test_the_holdout_has_no_say_in_the_fit(lens, corpus):
     assert other.hash == lens._codec.hash
 
 
-def test_fit_text_is_refused_as_a_holdout(lens, corpus):
-    start = " ".join(corpus.regimes["tales"].text.split()[:1600])
+def test_the_mix_drops_rows_that_are_held_out():
+    rows = random_tokens(4, 128)
+    shifted = rows.flatten()[140:268].view(1, -1)
+    splits = {"x": Splits(rows, validation=shifted, holdout=rows[3:])}
+    assert torch.equal(apart_from(splits, rows), rows[[0, 2]])
+
+
+def test_later_stages_keep_the_recipe_that_the_codec_was_fitted_with(lens):
+    assert lens._recipe(None, "naming").naming == SETTINGS.naming != Recipe.load({}).naming
+    assert lens._recipe({"speak": {"nulls": 21}}, "speak").speak.nulls == 21
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_fit_text_is_refused_as_a_holdout(lens, corpus, offset):
+    start = " ".join(corpus.regimes["tales"].text.split()[offset:1600])
     with pytest.raises(bl.BabelError, match="was fitted on"):
         lens.account(replace(corpus, regimes={"again": Text(start)}))
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from conftest import BRIDGE, CONTEXT, D, left_padded, random_tokens
+from transformers import DynamicCache
 
 import babel_lens as bl
 
@@ -59,6 +60,8 @@ def test_cached_equals_uncached(lens, kind):
         assert torch.allclose(states, their_states, atol=1e-3)
     assert not torch.allclose(states, own_generate(lens.model, tokens, [])[1], atol=1e-2)
     assert torch.equal(ids, bl.generate(lens.model, tokens, hooks, max_new_tokens=NEW))
+    untold = (EDITS | NEED_TOKENS)[kind](lens, None, 0)  # `generate` tells them the mask
+    assert torch.equal(ids, bl.generate(lens.model, tokens, untold, max_new_tokens=NEW))
 
 
 @pytest.mark.parametrize("kind", EDITS | NEED_TOKENS)
@@ -89,6 +92,25 @@ def test_the_last_prompt_position_makes_the_first_new_token(lens):
     )
     assert not torch.equal(last[0], plain[0])
     assert torch.equal(later[0], plain[0]) and not torch.equal(later[1], plain[1])
+
+
+def test_a_list_attached_twice_keeps_its_place(lens):
+    tokens, hooks = PROMPTS[0][None], lens.steer("b3.0", 4, positions=6)
+    twice = own_generate(lens.model, tokens, hooks + hooks)[1]
+    once = own_generate(lens.model, tokens, lens.steer("b3.0", 8, positions=6))[1]
+    assert torch.allclose(twice, once, atol=1e-3)
+
+
+@pytest.mark.skipif(not BRIDGE, reason="the hosts' caches differ")
+def test_a_passing_hook_at_the_same_site_does_not_reset_the_place(model):
+    tokens, cache = PROMPTS[1][None], DynamicCache()
+    hooks = bl.hooks.add(model, 1, VECTOR, positions=6)
+    look = [(hooks[0][0], lambda state, hook: None)]
+    with model.hooks(fwd_hooks=hooks):
+        whole = model(tokens)
+        model(tokens[:, :6], past_key_values=cache, use_cache=True)
+        step = model.run_with_hooks(tokens[:, 6:], fwd_hooks=look, past_key_values=cache)
+    assert torch.allclose(step[0, -1], whole[0, -1], atol=1e-3)
 
 
 def test_a_zero_edit_changes_nothing(lens):

@@ -78,6 +78,41 @@ def test_positions_count_real_tokens_and_spare_padding(model, positions, short, 
     assert [row.nonzero()[:, 0].tolist() for row in edited] == [[2 + p for p in short], long]
 
 
+def test_tensors_are_laid_out_like_the_padded_batch(model):
+    tokens, mask = left_padded([TOKENS[0, :3], TOKENS[1, :5]])
+    lengths = torch.arange(1.0, 11).view(2, 5)
+    unit = vectors() / vectors().norm()
+    for hooks, expected in [
+        (bl.hooks.add(model, 1, lengths[..., None] * unit, mask=mask), lengths),
+        (bl.hooks.noise(model, 1, lengths, mask=mask), lengths),
+        (bl.hooks.noise(model, 1, lengths[:, :1], mask=mask), lengths[:, :1]),
+    ]:
+        change = moved(model, hooks, tokens, attention_mask=mask).norm(dim=-1)
+        assert torch.allclose(change, expected * mask, atol=1e-4)
+
+
+def test_the_meter_and_a_gloss_lend_their_masks(lens):
+    model, (tokens, mask) = lens.model, left_padded([TOKENS[0, :3], TOKENS[1, :5]])
+    meter = bl.Meter(model, tokens, mask=mask)
+    told, untold = (bl.hooks.add(model, 1, vectors(), positions=1, mask=m) for m in (mask, None))
+    assert torch.equal(meter.kl(told).per_token, meter.kl(untold).per_token)
+    with pytest.raises(bl.BabelError, match="mask is wrong"):
+        bl.Meter(model, tokens).kl(told)
+    written, substituted = (
+        moved(model, hooks, tokens, attention_mask=mask)
+        for hooks in (lens.write(lens.read(tokens, 1, mask=mask)), lens.substitute(1, mask=mask))
+    )
+    assert torch.allclose(written, substituted, atol=1e-4)
+
+
+def test_directions_can_be_trained(model):
+    directions = vectors(2).requires_grad_()
+    hooks = bl.hooks.ablate(model, 1, directions)
+    for _ in range(2):
+        loss = model.run_with_hooks(TOKENS, fwd_hooks=hooks).square().sum()
+        assert torch.autograd.grad(loss, directions)[0].norm() > 0
+
+
 def test_hooks_can_be_reused_even_on_one_token(model):
     hooks = bl.hooks.add(model, 1, vectors(), positions=0)
     for tokens in (TOKENS, TOKENS[:1, :1], TOKENS[:2, :1], TOKENS[:1, :7]):
@@ -143,6 +178,10 @@ def test_joined_lists_equal_nested_contexts_and_undo_each_other(model, edits):
         (lambda m: bl.hooks.add(m, 1, vectors(), positions="last"), "Cannot select"),
         (lambda m: bl.hooks.add(m, 1, vectors(), positions="generated"), "Pass mask="),
         (lambda m: bl.hooks.add(m, 1, vectors(), mask=torch.ones(2, 12)), "mask is"),
+        (lambda m: bl.hooks.add(m, 1, vectors(), positions=50), "select no token"),
+        (lambda m: bl.hooks.add(m, 1, vectors(), positions={1, 2}), "Cannot select"),
+        (lambda m: bl.hooks.add(m, 1, vectors().numpy()), "must be a torch.Tensor"),
+        (lambda m: bl.hooks.replace(m, 1, lambda state: state[:1]), "must return"),
         (lambda m: bl.hooks.noise(m, 1, -1.0), "not negative"),
         (lambda m: bl.hooks.noise(torch.nn.Linear(2, 2), 1, 1.0), "TransformerLens model"),
     ],

@@ -58,7 +58,17 @@ def test_a_folder_is_read_in_order_without_hidden_files(tmp_path):
         "d.png": "no",
     }.items():
         saved(tmp_path, name, text)
-    assert bl.Corpus.from_files({"x": tmp_path}).regimes["x"].text == "one\n\ntwo\n\nthree"
+    with pytest.warns(UserWarning, match="only 3 of the 4 files"):
+        assert bl.Corpus.from_files({"x": tmp_path}).regimes["x"].text == "one\n\ntwo\n\nthree"
+
+
+def test_other_mistakes_with_text_are_explained(model, tmp_path):
+    with pytest.raises(bl.BabelError, match="half of a character"):
+        splits_of(model, cut=saved(tmp_path, "cut.jsonl", '{"text": "w1 \\ud83d"}'))
+    with pytest.raises(bl.BabelError, match="Give a Corpus"):
+        bl.BabelLens.fit(model, "builtin")
+    with pytest.raises(bl.BabelError, match="one path"):
+        bl.Corpus.from_files({"x": ["a.txt", "b.txt"]})
 
 
 @pytest.mark.parametrize(

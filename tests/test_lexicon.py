@@ -125,3 +125,17 @@ def test_bad_readings_are_explained(lens):
             lens.read(*arguments)
     with pytest.raises(bl.BabelError, match="Run `name`"):
         bl.BabelLens(lens.model, lens._codec).read("w1")
+
+
+def test_entries_behave_as_members(lens):
+    entry = lens.lexicon["b1.0"]
+    assert entry in lens.lexicon and "b1.0" in lens.lexicon and "b9.0" not in lens.lexicon
+    assert len(lens.steer({entry, lens.lexicon["b2.0"]}, 1)) == 2
+
+
+def test_labels_need_a_source_and_survive_naming_again(model, corpus, folder):
+    lens = bl.BabelLens.from_pretrained(model, folder)
+    with pytest.raises(bl.BabelError, match="who wrote"):
+        lens.lexicon.relabel({"b1.0": "boats"}, source=None)
+    lens.lexicon.relabel({"b1.0": "boats"})
+    assert lens.name(corpus, out=folder)["b1.0"].label == "boats"

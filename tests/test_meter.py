@@ -1,6 +1,7 @@
 import pytest
 import torch
 from conftest import (
+    BRIDGE,
     CONTEXT,
     FAMILIES,
     LAYERS,
@@ -12,7 +13,7 @@ from conftest import (
 )
 
 import babel_lens as bl
-from babel_lens.host import Runner, replica
+from babel_lens.host import Host, Runner, replica
 from babel_lens.meter import Gate
 
 NEVER_FIRES = "blocks.1.attn.hook_result"  # the bridge refuses it itself
@@ -191,3 +192,23 @@ def test_half_precision_and_broken_weights_are_refused():
         broken.blocks[1].mlp.W_out[0, 0] = torch.inf
     with pytest.raises(bl.BabelError, match="Non-finite"):
         bl.Meter(broken, random_tokens())
+
+
+def test_a_hook_that_writes_in_place_does_not_spoil_the_meter(model):
+    def scribble(activation, hook):
+        activation[..., 0] += 1
+
+    meter = bl.Meter(model, random_tokens())
+    site = "blocks.1.ln1.hook_in" if BRIDGE else "blocks.1.hook_attn_out"
+    assert meter.kl([(site, scribble)]).mean > 1e-3
+    assert meter.identity_gate(1).passed
+
+
+def test_stretched_rotations_are_not_copied():
+    model = tiny_model("llama")
+    assert Runner(model).replica
+    if BRIDGE:
+        model.original_model.config.rope_parameters["rope_type"] = "llama3"
+    else:
+        model.cfg.use_NTK_by_parts_rope = True
+    assert replica.replicate(Host(model), torch.float32) is None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from babel_lens.codec import BoundaryCodec, Codec, Header, Provenance
-from babel_lens.corpora import Splits, spread, token_hash
+from babel_lens.corpora import Splits, into_blocks, spread, token_hash
 from babel_lens.edits import substitute
 from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.draft import Draft
@@ -62,15 +62,18 @@ class CompactFit:
             self.journal.tensors(f"boundary-{b}", partial(self.fit_boundary, b))
             for b in track(self.host.boundaries, "boundaries")
         ]
-        seen = [row for s in self.splits.values() for row in torch.cat([s.fit, s.validation])]
+        seen = [source.rows for source in self.sources if source.running]
+        seen += [split.validation for split in self.splits.values()]
+        blocks = torch.cat([into_blocks(rows, self.recipe.splits.block) for rows in seen])
         header = Header(
             provenance=provenance,
             fingerprint=self.host.fingerprint(),
             centred=self.host.centred,
             prepend_bos=False,
-            seen_blocks=[token_hash(row) for row in seen],
+            seen_blocks=[token_hash(row) for row in blocks],
             validation_kl=[dict(zip(self.splits, s["kl"].tolist(), strict=True)) for s in steps],
             validation_bar=[dict(zip(self.splits, bars, strict=True)) for bars in self.bars],
+            later_stages=self.recipe.model_dump(mode="json", include={"naming", "speak"}),
         )
         return Codec(header, [BoundaryCodec.unpack(group(step, "codec")) for step in steps])
 

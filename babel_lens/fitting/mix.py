@@ -18,6 +18,7 @@ SAMPLE_LENGTH = 128  # many short samples cover more topics than a few long ones
 SAMPLE_BATCH = 128
 LONGEST_BLOCK = 1024
 PIECE_TOKENS = 512
+PASSAGE = 64  # tokens
 WRAP_EVERY = 3  # samples
 INDENTS = ("", "  ", "\t", "    ", "", "   ", "      ")
 BUILTIN_SPLITS = SplitSettings(block=512, validation=12, holdout=16)
@@ -53,15 +54,22 @@ def gather_sources(
         builtin = Corpus.builtin().regimes
         for name, part in [("prose", 0.25), ("code", 0.75)]:
             text = builtin[name].split(host, BUILTIN_SPLITS).fit
-            sources.append(
-                Source(into_blocks(text, min(LONGEST_BLOCK, host.n_ctx)), mix.builtin * part)
-            )
+            rows = apart_from(splits, into_blocks(text, min(LONGEST_BLOCK, host.n_ctx)))
+            sources += [Source(rows, mix.builtin * part)] if len(rows) else []
     if mix.sampled:
         tokens = max(recipe.basis.tokens, recipe.refine.steps * recipe.refine.tokens) * mix.sampled
         sources.append(
             Source(sample_text(host, int(tokens), recipe, journal), mix.sampled, running=False)
         )
     return sources
+
+
+def apart_from(splits: dict[str, Splits], rows: Tensor) -> Tensor:
+    """The rows that share no passage with a validation or holdout split."""
+    kept = [blocks for split in splits.values() for blocks in (split.validation, split.holdout)]
+    haystack = b"".join(blocks.numpy().tobytes() for blocks in kept)
+    passages = (into_blocks(row, min(PASSAGE, len(row))).numpy() for row in rows)
+    return rows[[not any(p.tobytes() in haystack for p in row) for row in passages]]
 
 
 def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Tensor:

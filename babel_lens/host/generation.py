@@ -5,6 +5,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from babel_lens.errors import BabelError
+from babel_lens.host.batch import announce
 from babel_lens.host.model import Host, Model
 from babel_lens.host.runner import Hooks
 
@@ -36,8 +37,8 @@ def generate(
     if tokens.shape[1] + max_new_tokens > host.n_ctx:
         raise host.too_long(f"{tokens.shape[1]:,} tokens and {max_new_tokens:,} new ones")
     top_k = top_k and min(top_k, host.n_vocab)
-    with torch.random.fork_rng(), model.hooks(fwd_hooks=hooks or []):
-        torch.manual_seed(seed)
+    with torch.random.fork_rng(), model.hooks(fwd_hooks=hooks or []), announce(real, grows=True):
+        torch.manual_seed(seed % 2**64)
         if host.is_bridge:
             return model.generate(
                 tokens,

@@ -1,6 +1,8 @@
 """What the rest of the package may know about a model: sizes, sites, tokens and identity."""
 
+import re
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
@@ -22,6 +24,8 @@ def load_model(name: str, *, device: str = "cpu") -> Model:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise BabelError(f"PyTorch cannot use the device {device!r} here. Try 'cpu'.") from error
+    if Path(name).is_dir():
+        name = str(Path(name).resolve())  # a codec records it, and may be opened from elsewhere
     try:
         if version("transformer-lens").startswith("3."):
             from transformer_lens import HookedTransformer
@@ -40,6 +44,10 @@ def load_model(name: str, *, device: str = "cpu") -> Model:
 def require_finite(values: Tensor, where: str) -> None:
     if not values.sum().isfinite() and not values.isfinite().all():
         raise BabelError(f"Non-finite activations {where}. Check the weights and the hooks.")
+
+
+def as_mask(mask: Tensor) -> Bool[Tensor, "batch pos"]:
+    return torch.atleast_2d(torch.as_tensor(mask)).bool()
 
 
 class Host:
@@ -102,6 +110,8 @@ class Host:
 
     def encode(self, text: str) -> Int[Tensor, "token"]:
         """A long stream of ids, with no special token added."""
+        if broken := re.search("[\ud800-\udfff]", text):
+            raise BabelError(f"The text holds {broken[0]!a}, half of a character. Remove it.")
         ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return torch.tensor(ids, dtype=torch.long)
 
@@ -151,7 +161,7 @@ class Host:
         """A checked attention mask: True on real tokens."""
         if mask is None:
             return torch.ones_like(tokens, dtype=torch.bool)
-        mask = torch.atleast_2d(mask).to(tokens.device).bool()
+        mask = as_mask(mask).to(tokens.device)
         if mask.shape != tokens.shape or not mask.any(1).all():
             raise BabelError(
                 f"The mask must have the tokens' shape, {list(tokens.shape)}, "

@@ -18,6 +18,13 @@ from torch import Tensor
 from babel_lens.host.kernels import Affine
 from babel_lens.host.model import Host
 
+LONG_RANGE_OPTIONS = (
+    "window_size",
+    "sliding_window",
+    "use_dynamic_ntk_rope",
+    "use_NTK_by_parts_rope",
+    "use_yarn_rope",
+)
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_new": partial(F.gelu, approximate="tanh"),
@@ -153,8 +160,9 @@ class Block:
 def replicate(host: Host, dtype: torch.dtype) -> list[Block] | None:
     """The copy, or None for a layout that it does not cover."""
     config = host.model.original_model.config if host.is_bridge else host.model.cfg
-    # A window would pass a short probe and then differ on long text.
-    if any(getattr(config, key, None) for key in ("window_size", "sliding_window")):
+    # Windows and stretched rotations would pass a short probe, and then differ on long text.
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if rope != "default" or any(getattr(config, key, None) for key in LONG_RANGE_OPTIONS):
         return None
     try:
         with torch.no_grad():

@@ -159,7 +159,7 @@ class Runner:
             edited = state is not trace.states[index]
             if inner:
                 with self.host.model.hooks(fwd_hooks=inner):
-                    state = self._own_block(index, state, trace)
+                    state = self._own_block(index, state.clone(), trace)
             else:
                 state = self.block(index, state, trace) if edited else trace.states[index + 1]
             state = fire(after, state)

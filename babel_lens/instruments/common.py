@@ -48,6 +48,8 @@ def random_like(
     host: Host, vector: Float[Tensor, "d_model"], count: int, rng: torch.Generator
 ) -> Tensor:
     """Random vectors of the same length, at right angles to `vector`."""
+    if count < 1 or not vector.any():
+        raise BabelError("Give at least one null, and a push that is not zero.")
     draws = host.centre(torch.randn(count, len(vector), generator=rng).to(vector))
     unit = F.normalize(vector, dim=0)
     return F.normalize(draws - (draws @ unit)[:, None] * unit, dim=1) * vector.norm()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from babel_lens.errors import BabelError
 from babel_lens.host import Runner
 from babel_lens.instruments.common import require_apart, ridge, top_directions
 from babel_lens.lens import BabelLens
@@ -41,6 +42,8 @@ def dark_ladder(
     """
     runner, codec, earlier = Runner(lens.model), lens.codec(boundary), max(boundary - 1, 0)
     require_apart(runner.host, fit, test)
+    if len(runner.host.tokens(fit)) < 2:
+        raise BabelError("The directions are fitted on pairs of rows, so give at least two.")
     pairs, trace = Pairs(runner, test), runner.record(fit, stop=boundary)
     embedding, previous, state = (
         runner.host.centre(x[:, 1:])

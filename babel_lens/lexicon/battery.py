@@ -193,6 +193,9 @@ def battery(
     states = host.centre(bank.trace.states[boundary][:, 1:]).flatten(0, 1)
     unit = F.normalize(host.centre(torch.atleast_2d(directions)).to(states), dim=1)
     span = torch.eye(host.d_model) if span is None else span
+    require_width(host, span, "span", (2,))
+    if not (states @ unit.T).std(0).all():
+        raise BabelError("A direction is zero, or does not vary on these contexts. Leave it out.")
     random = torch.randn(nulls, len(span), generator=generator(seed, "battery")).to(states)
     random = host.centre(random @ span.to(states))
     probes = Probes.of(readout, unit * sigmas * (states @ unit.T).std(0)[:, None], unit)

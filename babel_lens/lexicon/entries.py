@@ -57,6 +57,9 @@ class Entry(tables.Shown):
     battery: dict[str, PushResult] = field(repr=False)
     evidence_hash: str = field(repr=False)
 
+    def __hash__(self) -> int:
+        return hash(self.evidence_hash)
+
     @property
     def named(self) -> bool:
         return self.verdict == "named"

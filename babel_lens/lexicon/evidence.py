@@ -54,8 +54,8 @@ class _File:
 def save_evidence(folder: Path, header: LexiconHeader, evidence: list[Evidence]) -> None:
     tensors = storage.by_boundary([vars(part) for part in evidence])
     sha256 = storage.write_tensors(folder / "lexicon.safetensors", tensors)
-    storage.write_json(folder / "lexicon.json", "lexicon", _File(header, sha256))
-    storage.seal(folder, "lexicon.json", "lexicon.safetensors")
+    file = _File(header, sha256)
+    storage.publish(folder / "lexicon.json", "lexicon", file, {"lexicon.safetensors": sha256})
 
 
 def load_evidence(folder: Path) -> tuple[LexiconHeader, list[Evidence]]:

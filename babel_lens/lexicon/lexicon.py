@@ -43,6 +43,9 @@ class Entries(tables.Shown):
     def __len__(self) -> int:
         return len(self._by_id)
 
+    def __contains__(self, key: object) -> bool:
+        return (key.id if isinstance(key, Entry) else key) in self._by_id
+
     def __repr__(self) -> str:
         return f"<{len(self)} channels, {sum(entry.named for entry in self)} named>"
 
@@ -147,6 +150,8 @@ class Lexicon(Entries):
 
         Verdicts do not change: they are about the tokens. `lens.save` keeps the labels.
         """
+        if not isinstance(source, str) or source.strip() in ("", MECHANICAL):
+            raise BabelError("source must say who wrote the labels, such as 'model-labelled'.")
         if callable(labels):
             labels = {entry.id: text for entry in self if (text := labels(entry)) is not None}
         elif not isinstance(labels, Mapping):

@@ -12,7 +12,7 @@ from babel_lens import storage
 from babel_lens.account import Account
 from babel_lens.baselines import principal_axes
 from babel_lens.codec import Provenance
-from babel_lens.corpora import Corpus, spread
+from babel_lens.corpora import Corpus, splits_of, spread
 from babel_lens.errors import BabelError
 from babel_lens.gloss import Gloss
 from babel_lens.host import Runner
@@ -33,7 +33,7 @@ GRID_PAIRS = 8  # the headline cell uses the whole holdout
 
 def run_speak_test(lens: BabelLens, corpus: Corpus, recipe: Recipe, out: Path | None) -> SpeakTest:
     runner, lexicon_hash = Runner(lens.model), lens.lexicon._hash
-    splits = corpus.split(runner.host, recipe.splits)
+    splits = splits_of(corpus, runner.host, recipe.splits)
     provenance = Provenance.of(runner.host, recipe, corpus.name, splits, "speak")
     path = out / f"speak-{corpus.name}.json" if out else None
     if path and path.exists():

@@ -42,7 +42,7 @@ for name, axis in axes.items():
     jobs[f"listeners {name}"] = partial(instruments.listeners, lens, B, 3 * axis, short)
 for regime, split in splits.items():
     fit, test = spread(split.fit, 24)[:, :192], spread(split.holdout, 4)[:, :192]
-    for b in lens.boundaries[:-1]:
+    for b in lens.boundaries[:-1] if regime == "prose" else (2, 6, 10):
         jobs[f"seam {regime} b{b}"] = partial(instruments.seam, lens, b, fit, test)
 fit = spread(prose.fit, 48)[:, :256]
 jobs["dark_ladder"] = partial(instruments.dark_ladder, lens, B, fit, prose.holdout[:, :256])

@@ -116,6 +116,7 @@ def test_the_frozen_lexicon_and_speak_test(frozen):
     assert counts["named"] >= counts["channels"] / 2
     strongest = sorted(frozen.lexicon.filter(named=True), key=lambda entry: -entry.score)[:200]
     assert {entry.label_source for entry in strongest} == {"model-labelled"}
+    assert frozen.lexicon.search("ship")[0].named
     speak = bl.SpeakTest.load(FROZEN / "speak-paper.json")
     assert speak.lexicon_hash == frozen.lexicon._hash
     assert all(speak.summary()[tier] for tier in ("reconstruct", "transplant", "edit"))

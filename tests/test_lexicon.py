@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from conftest import CONTEXT, VOCAB, random_tokens
 
 import babel_lens as bl
 from babel_lens.host import Host
+from babel_lens.lexicon.lexicon import Entries
 
 AWKWARD = ["<script>alert(1)</script>", "[red]x[/red]", "=1+1", "two\nlines # b1.0=9", "\x1b[2J"]
 
@@ -45,6 +47,18 @@ def test_readings_are_z_scores_and_trigger_tokens_raise_them(lens):
         z[torch.isin(tokens[:, 1:], torch.tensor(entry.token_ids["on"]))][:, entry.index].mean()
         > 0.7
     )
+
+
+def test_a_word_that_is_in_no_list_finds_its_neighbours(lens):
+    def about(entry, ids):
+        tokens = {name: [] for name in entry.tokens}
+        lists = {"on": ids, "promotes": ids}
+        return replace(entry, verdict="named", tokens=tokens, token_ids=lists)
+
+    topics = [list(range(10 + 5 * topic, 14 + 5 * topic)) for topic in range(4)]
+    entries = Entries(lens._host, list(map(about, lens.lexicon, topics)))
+    for topic in range(4):  # each topic's fifth word
+        assert entries.search(VOCAB[14 + 5 * topic])[0].id == f"b0.{topic}"
 
 
 def test_search_filter_and_lookup(lens):

@@ -16,6 +16,7 @@ from babel_lens.errors import BabelError
 from babel_lens.host import Host
 from babel_lens.lexicon.entries import MECHANICAL, Entry, entries_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, load_evidence, save_evidence
+from babel_lens.lexicon.search import akin, mentioning
 from babel_lens.textfiles import read_text
 
 SHOWN = 40
@@ -34,8 +35,8 @@ class Label:
 class Entries(tables.Shown):
     """Some of a lexicon's entries, in order. Index it by number, or by id or label."""
 
-    def __init__(self, entries: list[Entry]) -> None:
-        self._by_id = {entry.id: entry for entry in entries}
+    def __init__(self, host: Host, entries: list[Entry]) -> None:
+        self._host, self._by_id = host, {entry.id: entry for entry in entries}
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._by_id.values())
@@ -55,7 +56,7 @@ class Entries(tables.Shown):
     def __getitem__(self, key: slice) -> "Entries": ...
     def __getitem__(self, key: int | str | Entry | slice) -> "Entry | Entries":
         if isinstance(key, slice):
-            return Entries(list(self)[key])
+            return Entries(self._host, list(self)[key])
         if not isinstance(key, str | Entry):
             return list(self)[key]
         name = key.strip() if isinstance(key, str) else key.id
@@ -83,33 +84,23 @@ class Entries(tables.Shown):
         named: bool | None = None,
     ) -> "Entries":
         return Entries(
+            self._host,
             [
                 entry
                 for entry in self
                 if boundary in (None, entry.boundary)
                 and named in (None, entry.named)
                 and (test is None or test(entry))
-            ]
+            ],
         )
 
     def search(self, word: str) -> "Entries":
-        """Entries with the word in their label or tokens: named ones first, then the best match."""
-        word = word.strip().casefold() or word
-        in_label = re.compile(rf"(?<!\w){re.escape(word)}s?(?!\w)")
+        """Entries with the word in their label or tokens: named ones first, then the best match.
 
-        def relevance(entry: Entry) -> float:
-            total = float(
-                entry.label_source != MECHANICAL and bool(in_label.search(entry.label.casefold()))
-            )
-            for name, weight in [("on", 1), ("promotes", 1), ("near", 0.3), ("after", 0.3)]:
-                for place, token in enumerate(entry.tokens[name]):
-                    if (token.strip().casefold() or token) == word:
-                        total += weight * (1 if token.startswith(" ") else 0.5) / (2 + place)
-            return total
-
-        found = [(entry.named, relevance(entry), entry.score, entry) for entry in self if word]
-        found.sort(key=lambda row: row[:3], reverse=True)
-        return Entries([row[3] for row in found if row[1]])
+        If there are none, and the word is one token, the named entries with the most like it.
+        """
+        entries = list(self)
+        return Entries(self._host, mentioning(entries, word) or akin(self._host, entries, word))
 
     def summary(self) -> dict[str, object]:
         verdicts = Counter(entry.verdict for entry in self)
@@ -138,10 +129,10 @@ class Lexicon(Entries):
     """Every channel of a codec."""
 
     def __init__(self, host: Host, header: LexiconHeader, evidence: list[Evidence]) -> None:
-        self._host, self._header, self._evidence = host, header, evidence
+        self._header, self._evidence = header, evidence
         spell = cache(lambda token: host.spell([token])[0])
         super().__init__(
-            [e for b, part in enumerate(evidence) for e in entries_of(header, b, part, spell)]
+            host, [e for b, part in enumerate(evidence) for e in entries_of(header, b, part, spell)]
         )
         self._hash = storage.digest([entry.evidence_hash for entry in self])
 

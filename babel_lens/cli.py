@@ -13,7 +13,7 @@ from babel_lens.errors import BabelError
 
 DEMO_SENTENCE = "The old captain knew the storm would sink his"
 DEMO_PROMPT = "Yesterday we went to see the"
-DEMO_CHANNEL = "b6.0"
+DEMO_CHANNEL = "b6.112"  # the military
 
 app = typer.Typer(
     help="Read, price and edit a language model's residual stream.",
@@ -55,7 +55,7 @@ def demo(
     results = {
         "account": priced,
         "reading": lens.read(DEMO_SENTENCE, 6),
-        "steering": compare_steering(lens, DEMO_PROMPT, [DEMO_CHANNEL], 5, 30, 0.7, 0),
+        "steering": compare_steering(lens, DEMO_PROMPT, [DEMO_CHANNEL], 8, 24, 0.7, 0),
     }
     if as_json:
         print(json.dumps({key: result.to_dict() for key, result in results.items()}, indent=1))

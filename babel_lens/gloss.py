@@ -23,6 +23,7 @@ LEGEND = """\
 layer    how many of the model's blocks the token has passed through
 channel  one direction of the model's state; the most active are listed
 z        how far it is above its usual value, in standard deviations
+what     a summary, or the tokens that set it off: 'on: a b -> c' is high on a and b, and promotes c
 verdict  'named' if its trigger words predicted it on unseen text; if not, the label is a guess
 unread   the share of the state that no channel holds"""
 

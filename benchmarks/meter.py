@@ -37,13 +37,15 @@ def operations(boundary):
     return tokens.numel() * ((model.cfg.n_layers - boundary) * block + 2 * d * vocab)
 
 
-plain(lens.substitute(6)), meter.kl(lens.substitute(6))  # warm up
+def sweep(path):
+    path(lens.substitute(6))  # warm up
+    return [timed(path, lens.substitute(b)) for b in lens.boundaries]
+
+
 slow_total = fast_total = 0.0
-for b in lens.boundaries:
-    (expected, slow), (price, fast) = (
-        timed(plain, lens.substitute(b)),
-        timed(meter.kl, lens.substitute(b)),
-    )
+for b, (expected, slow), (price, fast) in zip(
+    lens.boundaries, sweep(plain), sweep(meter.kl), strict=True
+):
     slow_total, fast_total = slow_total + slow, fast_total + fast
     print(
         f"b{b:<2} plain {slow:.2f} s  meter {fast:.2f} s  {slow / fast:.1f}x  "

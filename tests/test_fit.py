@@ -88,13 +88,12 @@ def test_the_account_is_the_meters_and_beats_a_random_subspace(lens, corpus, fol
     splits = corpus.split(Host(lens.model), SETTINGS.splits)
     assert account.passed() == account.passed("legacy") == len(account.cells) == 8
     assert account.mean_rank < D - 1
-    assert sum(c.pca.mean for c in account.cells) < sum(c.random.mean for c in account.cells)
     for cell in account.cells:
         meter = bl.Meter(lens.model, splits[cell.regime].holdout, fast=False)
         assert cell.kl.mean == pytest.approx(
             meter.kl(lens.substitute(cell.boundary)).mean, abs=1e-4
         )
-        assert cell.kl.mean < cell.random.mean
+        assert cell.kl.mean < cell.random.mean and cell.pca.mean < cell.random.mean
         # Both regimes are the same toy language, so fresh noise must cost about the anchor.
         assert cell.floor.legacy.mean == pytest.approx(0.1, rel=0.35)
 

@@ -230,7 +230,7 @@ def test_the_three_tiers(lens, corpus, folder, tmp_path):
         result == bl.SpeakTest.load(out / "speak-own.json") == lens.speak(corpus, RECIPE, out=out)
     )
     cells = bl.Account.load(out / "account-own.json").cells
-    assert [c.kl.mean for c in result.text] == pytest.approx([c.kl.mean for c in cells], abs=3e-3)
+    assert [c.kl.mean for c in result.text] == pytest.approx([c.kl.mean for c in cells], abs=1e-3)
     assert result.abridgements[2].kl.mean > result.abridgements[0].kl.mean
     for cell in result.transplants:
         assert cell.codec.pooled.mean > 0.5 + max(

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from babel_lens import hooks, instruments
+    from babel_lens import extensions, hooks, instruments
     from babel_lens.account import Account
     from babel_lens.corpora import Corpus
     from babel_lens.errors import BabelError
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from babel_lens.host.generation import generate
     from babel_lens.lens import BabelLens
     from babel_lens.meter import Meter
+    from babel_lens.sae.pricing import compare
+    from babel_lens.sae.results import Comparison
+    from babel_lens.sae.splice import sae_hooks
     from babel_lens.speak.results import SpeakTest
     from babel_lens.verification import verify
 
@@ -23,28 +26,36 @@ _HOMES = {
     "Account": "account",
     "BabelError": "errors",
     "BabelLens": "lens",
+    "Comparison": "sae.results",
     "Corpus": "corpora",
     "Gloss": "gloss",
     "Meter": "meter",
     "SpeakTest": "speak.results",
+    "compare": "sae.pricing",
+    "extensions": "extensions",
     "generate": "host.generation",
     "hooks": "hooks",
     "instruments": "instruments",
     "load_model": "host",
+    "sae_hooks": "sae.splice",
     "verify": "verification",
 }
 __all__ = [
     "Account",
     "BabelError",
     "BabelLens",
+    "Comparison",
     "Corpus",
     "Gloss",
     "Meter",
     "SpeakTest",
+    "compare",
+    "extensions",
     "generate",
     "hooks",
     "instruments",
     "load_model",
+    "sae_hooks",
     "verify",
 ]
 

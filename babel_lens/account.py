@@ -1,33 +1,26 @@
 """The account: each cell's price beside its floors and baselines."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from rich.console import Group
 from rich.text import Text
 
-from babel_lens import storage, tables
-from babel_lens.baselines import principal_axes, random_axes
-from babel_lens.codec import Codec, Provenance
-from babel_lens.corpora import Corpus, splits_of, token_hash
-from babel_lens.edits import substitute
+from babel_lens import plots, storage, tables
+from babel_lens.codec import Provenance
 from babel_lens.errors import BabelError
-from babel_lens.floors import Floor, NoiseSize, measure_floors
-from babel_lens.hooks import keep
-from babel_lens.host import Runner
-from babel_lens.journal import Journal
-from babel_lens.meter import Gate, Meter
-from babel_lens.progress import track
-from babel_lens.recipe import Recipe
+from babel_lens.floors import Floor, NoiseSize
+from babel_lens.meter import Gate
 from babel_lens.stats import Estimate
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 FloorKind = Literal["relative", "legacy"]
 Verdict = Literal["pass", "fail", "no verdict"]
+
+PAPER_CORRIDOR_SHARE = 14 / 35
+BETAS = 0, 0.25, 0.5, 0.75, 1
+SCALES = 0.9, 0.8
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,7 @@ class Account(tables.Shown):
 
     @classmethod
     def load(cls, path: storage.Folder) -> "Account":
-        return storage.read_json(Path(path), "account", cls)
+        return storage.read_any(Path(path), {"account": Account, "paper account": PaperAccount})
 
     @property
     def mean_rank(self) -> float:
@@ -81,10 +74,51 @@ class Account(tables.Shown):
             figures[f"unexplained_nats_{kind}"] = self.unexplained_nats(kind)
         return figures
 
-    def plot(self) -> "Figure":
-        from babel_lens.plots import account_heatmap
+    def plot(self, kind: str = "cells", *, regime: str | None = None) -> plots.Figure:
+        """All "cells", or one regime's "ranks" beside baselines or a paper codec's "grains"."""
+        regime = next(iter(self.holdout_shape)) if regime is None else regime
+        if regime not in self.holdout_shape:
+            raise BabelError(f"There is no regime {regime!r}, only {list(self.holdout_shape)}.")
+        return plots.choose(kind, self._plots(regime))
 
-        return account_heatmap(self)
+    def _plots(self, regime: str) -> dict[str, Callable[[], plots.Figure]]:
+        return {"cells": self._plot_cells, "ranks": lambda: self._plot_ranks(regime)}
+
+    def _plot_cells(self) -> plots.Figure:
+        grid = [[c for c in self.cells if c.regime == regime] for regime in self.holdout_shape]
+
+        def describe(cell: Cell) -> list[str]:
+            return [
+                f"{cell.regime}, boundary {cell.boundary}, rank {cell.rank}",
+                f"KL {cell.kl}",
+                f"floor {cell.floor.relative}",
+                f"legacy floor {cell.floor.legacy}",
+                f"PCA {cell.pca.mean:.3f}, random {cell.random.mean:.3f}",
+            ]
+
+        digits = len(grid[0]) <= 16  # more would not fit their cells
+        return plots.heatmap(
+            f"{self.provenance.model}: KL in nats. "
+            f"{self.passed()} of {len(self.cells)} cells are under their floor (blue)",
+            ("boundary", [str(cell.boundary) for cell in grid[0]]),
+            ("regime", list(self.holdout_shape)),
+            "KL / floor",
+            [[cell.kl.mean / cell.floor.relative.mean for cell in row] for row in grid],
+            text=[[f"{cell.kl.mean:.3f}" for cell in row] for row in grid] if digits else None,
+            hover=[list(map(describe, row)) for row in grid],
+            limits=(0, 2),
+        )
+
+    def _plot_ranks(self, regime: str) -> plots.Figure:
+        cells = [cell for cell in self.cells if cell.regime == regime]
+        series = {
+            "codec": [(cell.rank, cell.kl) for cell in cells],
+            "floor": [(cell.rank, cell.floor.relative) for cell in cells],
+            "PCA": [(cell.rank, cell.pca) for cell in cells],
+            "random": [(cell.rank, cell.random) for cell in cells],
+        }
+        title = f"KL against rank on {regime}: one point for each boundary"
+        return plots.lines(title, "rank", "KL in nats", series, log_y=True, joined=False)
 
     def __rich__(self) -> Group:
         columns = ["regime", "b", "rank", "KL [95%]", "floor", "legacy", "verdict", "PCA", "random"]
@@ -132,58 +166,104 @@ def judge(kl: float, floor: Floor, gate: Gate) -> dict[FloorKind, Verdict]:
     return {kind: "pass" if kl <= getattr(floor, kind).mean else "fail" for kind in KINDS}
 
 
-def draw_up(runner: Runner, codec: Codec, corpus: Corpus, out: Path | None) -> Account:
-    """Price every cell, under the splits and floors of the codec's own recipe."""
-    host, recipe = runner.host, Recipe.load(codec.header.provenance.recipe)
-    splits = splits_of(corpus, host, recipe.splits)
-    provenance = Provenance.of(host, recipe, corpus.name, splits)
-    holdouts = codec.unseen_holdouts(splits)
-    path = out / f"account-{corpus.name}.json" if out else None
-    if path and path.exists():
-        finished = Account.load(path)
-        provenance.require_same(finished.provenance, path)
-        if finished.codec_hash != codec.hash:
-            raise BabelError(f"{path} is about another codec. Choose a new folder.")
-        return finished
+@dataclass(frozen=True)
+class GrainCell:
+    """What a paper codec adds to a cell. The ladder and the controls use a few holdout blocks."""
 
-    hashes = [token_hash(blocks) for blocks in holdouts.values()]
-    floor_steps = Journal(
-        out, "floors", (codec.header.fingerprint, hashes, recipe.floors, recipe.seed)
-    )
-    floors = measure_floors(runner, holdouts, recipe.floors, recipe.seed, floor_steps)
-    steps = Journal(out, "account", (codec.hash, provenance.splits))
-    pca = steps.tensors("pca", partial(principal_axes, runner, splits))
+    grain: str
+    ladder: dict[str, float]  # KL at each grain
+    open_kl: float  # at doors+token; on the whole holdout unless it is plainly over the floor
+    corridor: int
+    fold: int
+    rotated: float | None  # the chosen grain, after a random change of basis inside its span
+    random: float | None  # the same, with random axes in place of the corridor and the fold
 
-    def price(regime: str, meter: Meter, gate_meter: Meter, b: int) -> Cell:
-        rank, floor = codec.boundaries[b].rank, floors.regimes[regime][b]
-        kl, gate = meter.kl(substitute(host, b, codec.boundaries[b])), gate_meter.identity_gate(b)
-        baselines = [
-            pca["axes"][b, :rank],
-            random_axes(rank, host.d_model, recipe.seed, "baseline", b),
+
+@dataclass(frozen=True)
+class PaperAccount(Account):
+    grains: list[GrainCell]  # in the order of `cells`
+    ladder_blocks: int
+
+    def opened(self, floor: FloorKind = "relative") -> int:
+        """The stricter count: cells that pass on the doors and the token term alone."""
+        pairs = zip(self.cells, self.grains, strict=True)
+        return sum(found.open_kl <= cell.floor_of(floor) for cell, found in pairs)
+
+    def within_allowance(self, corridor_share: float = 1) -> int:
+        """Cells whose fold, and that share of the corridor, take up a twelfth of the width at most.
+
+        That is the paper's 64 unnamed dimensions. It charges 14 of the corridor's 35.
+        """
+        charged = [round(corridor_share * g.corridor) + g.fold for g in self.grains]
+        return sum(count <= self.d_model / 12 for count in charged)
+
+    def summary(self) -> dict[str, object]:
+        return super().summary() | {
+            "opened": self.opened(),
+            "within_allowance": self.within_allowance(),
+            "within_papers_allowance": self.within_allowance(PAPER_CORRIDOR_SHARE),
+            "passed_by_beta": {beta: self.passed_between(beta) for beta in BETAS},
+            "passed_by_scale": {scale: self.passed_between(1, scale) for scale in SCALES},
+        }
+
+    def _plots(self, regime: str) -> dict[str, Callable[[], plots.Figure]]:
+        return super()._plots(regime) | {"grains": lambda: self._plot_grains(regime)}
+
+    def _plot_grains(self, regime: str) -> plots.Figure:
+        pairs = [(c, g) for c, g in zip(self.cells, self.grains, strict=True) if c.regime == regime]
+        steps = list(dict.fromkeys(grain for _, found in pairs for grain in found.ladder))
+        rows = [[(found.ladder.get(step), cell) for cell, found in pairs] for step in steps]
+        return plots.heatmap(
+            f"The ladder of grains on {regime}: KL in nats, blue under the floor",
+            ("boundary", [str(cell.boundary) for cell, _ in pairs]),
+            ("grain", steps),
+            "KL / floor",
+            [[kl and kl / cell.floor.relative.mean for kl, cell in row] for row in rows],
+            text=[["" if kl is None else f"{kl:.2f}" for kl, _ in row] for row in rows],
+            limits=(0, 2),
+            row_height=30,
+        )
+
+    def passed_between(self, beta: float, scale: float = 1) -> int:
+        """Cells under scale x legacy x (relative / legacy)^beta."""
+        floors = [(cell.floor_of("legacy"), cell.floor_of("relative")) for cell in self.cells]
+        return sum(
+            cell.gate.passed and cell.kl.mean <= scale * legacy * (relative / legacy) ** beta
+            for cell, (legacy, relative) in zip(self.cells, floors, strict=True)
+        )
+
+    def __rich__(self) -> Group:
+        pairs, figures = list(zip(self.cells, self.grains, strict=True)), self.summary()
+        steps = list(dict.fromkeys(grain for found in self.grains for grain in found.ladder))
+        ladder = [
+            [c.regime, c.boundary, g.grain, *(g.ladder.get(step, "") for step in steps)]
+            for c, g in pairs
         ]
-        kept = [
-            meter.kl(keep(host.model, b, axes, mean=pca["mean"][b])).estimate for axes in baselines
+        bases = [
+            [c.regime, c.boundary, g.ladder[g.grain], g.rotated, g.random]
+            for c, g in pairs
+            if g.rotated is not None
         ]
-        verdict, first = judge(kl.mean, floor, gate), float(kl.per_token[0].mean())
-        return Cell(regime, b, rank, kl.estimate, floor, verdict, gate, kept[0], kept[1], first)
-
-    cells = []
-    for number, (regime, blocks) in enumerate(holdouts.items()):
-        meters = Meter(runner, blocks), Meter(runner, blocks[:1])
-        for b in track(host.boundaries, f"account, {regime}"):
-            cells.append(steps.step(f"cell-{number}-{b}", Cell, partial(price, regime, *meters, b)))
-        del meters  # one regime's clean states at a time
-    account = Account(
-        provenance=provenance,
-        codec_hash=codec.hash,
-        d_model=host.d_model,
-        parameters=sum(part.parameters for part in codec.boundaries),
-        holdout_shape={name: (len(b), b.shape[1]) for name, b in holdouts.items()},
-        noise=floors.sizes,
-        cells=cells,
-    )
-    if path:
-        storage.publish(path, "account", account)
-        steps.close()
-        floor_steps.close()
-    return account
+        notes = [
+            f"{figures['opened']} cells pass on the doors and the token term alone.",
+            f"{figures['within_allowance']} keep corridor and fold within {self.d_model // 12} "
+            f"dimensions; {figures['within_papers_allowance']} if, as in the paper, only two "
+            "fifths of the corridor count.",
+            f"Passing from the legacy floor (0) to the relative (1): {figures['passed_by_beta']}.",
+            f"Passing a share of the relative floor: {figures['passed_by_scale']}.",
+        ]
+        names = [step.replace("+", " +").replace("-", " ") for step in steps]
+        return Group(
+            super().__rich__(),
+            tables.table(
+                f"KL at each grain, on {self.ladder_blocks} blocks",
+                ["regime", "b", "chosen", *names],
+                ladder,
+            ),
+            tables.table(
+                "A change of basis, and random axes after the doors",
+                ["regime", "b", "KL", "rotated", "random"],
+                bases,
+            ),
+            Text("\n".join(notes)),
+        )

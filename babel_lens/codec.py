@@ -1,97 +1,21 @@
-"""The codec: what is read at a boundary, how it is written back, and a guess at the rest."""
+"""A whole codec, what it was made from, and its files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens import storage
-from babel_lens.corpora import Splits, token_hash
+from babel_lens.boundary import BoundaryCodec
+from babel_lens.construction import Construction, Layout
+from babel_lens.corpora import Splits, into_blocks, token_hash
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
-from babel_lens.host.kernels import linear
 from babel_lens.recipe import Recipe
 
-INVERSE_TOLERANCE = 1e-3
 FROZEN_NAMES = ("compact", "paper")  # reserved, so that shipping one never shadows a user's folder
-
-
-@dataclass(frozen=True)
-class BoundaryCodec:
-    """c = R (h - mean) and h' = mean + W c + (I - W R) y, with R W = I.
-
-    y is the token term, an affine map of the token's embedding. It fills in only the dark part:
-    what is not read.
-    States and embeddings are in codec coordinates: centred, on a LayerNorm model.
-    """
-
-    mean: Float[Tensor, "d_model"]
-    read: Float[Tensor, "rank d_model"]
-    write: Float[Tensor, "d_model rank"]
-    token_weight: Float[Tensor, "d_model d_model"]
-    token_bias: Float[Tensor, "d_model"]
-
-    def __post_init__(self) -> None:
-        k, d = self.read.shape
-        shapes = [tuple(tensor.shape) for tensor in vars(self).values()]
-        if shapes != [(d,), (k, d), (d, k), (d, d), (d,)]:
-            raise BabelError(f"A codec's tensors do not fit together: {shapes}.")
-        if not all(tensor.isfinite().all() for tensor in vars(self).values()):
-            raise BabelError("A codec's tensors hold NaN or infinity.")
-        error = (self.read @ self.write).cpu() - torch.eye(k)
-        if error.abs().max() > INVERSE_TOLERANCE:
-            raise BabelError("A codec's write map is not the inverse of its read map.")
-
-    @property
-    def rank(self) -> int:
-        return len(self.read)
-
-    @property
-    def parameters(self) -> int:
-        return sum(tensor.numel() for tensor in vars(self).values())
-
-    def encode(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... rank"]:
-        return linear(state - self.mean, self.read)
-
-    def decode(
-        self, coordinates: Float[Tensor, "... rank"], embedding: Float[Tensor, "... d_model"]
-    ) -> Float[Tensor, "... d_model"]:
-        guess = linear(embedding, self.token_weight, self.token_bias)
-        return self.mean + guess + linear(coordinates - linear(guess, self.read), self.write)
-
-    def reconstruct(
-        self, state: Float[Tensor, "... d_model"], embedding: Float[Tensor, "... d_model"]
-    ) -> Float[Tensor, "... d_model"]:
-        return self.decode(self.encode(state), embedding)
-
-    def rotate(
-        self, mixing: Float[Tensor, "rank rank"], centre: Float[Tensor, "rank"]
-    ) -> "BoundaryCodec":
-        """New coordinates, mixing @ (c - centre). Reconstructions are unchanged."""
-        mixing, write = mixing.cpu().double(), self.write.cpu().double()
-        return replace(
-            self,
-            mean=self.mean + (write @ centre.cpu().double()).to(self.mean),
-            read=(mixing @ self.read.cpu().double()).to(self.read),
-            write=torch.linalg.solve(mixing, write, left=False).to(self.write).contiguous(),
-        )
-
-    def to(self, device: torch.device | str) -> "BoundaryCodec":
-        return BoundaryCodec(*(tensor.to(device) for tensor in vars(self).values()))
-
-    def pack(self) -> dict[str, Tensor]:
-        """The token weight is most of a file, so it is stored in float16 where that is exact."""
-        half = self.token_weight.half()
-        exact = torch.equal(half.float(), self.token_weight)
-        return vars(self) | ({"token_weight": half} if exact else {})
-
-    @classmethod
-    def unpack(cls, tensors: dict[str, Tensor]) -> "BoundaryCodec":
-        return cls(**{name: tensor.float() for name, tensor in tensors.items()})
 
 
 @dataclass(frozen=True)
@@ -133,6 +57,28 @@ class Header:
     validation_bar: list[dict[str, float]]
     later_stages: dict[str, Any]  # the recipe's sections for naming and speaking
 
+    @classmethod
+    def of(
+        cls,
+        host: Host,
+        recipe: Recipe,
+        provenance: Provenance,
+        seen: list[Tensor],
+        kl: list[list[float]],
+        bars: list[list[float]],
+    ) -> "Header":
+        blocks = [row for rows in seen for row in into_blocks(rows, recipe.splits.block)]
+        return cls(
+            provenance=provenance,
+            fingerprint=host.fingerprint(),
+            centred=host.centred,
+            prepend_bos=False,
+            seen_blocks=list(map(token_hash, blocks)),
+            validation_kl=[dict(zip(provenance.splits, row, strict=True)) for row in kl],
+            validation_bar=[dict(zip(provenance.splits, row, strict=True)) for row in bars],
+            later_stages=recipe.model_dump(mode="json", include={"naming", "speak"}),
+        )
+
 
 @dataclass(frozen=True)
 class _File:
@@ -142,15 +88,36 @@ class _File:
 
 
 @dataclass(frozen=True)
+class _PaperFile(_File):
+    layout: Layout
+
+
+@dataclass(frozen=True)
 class Codec:
     header: Header
     boundaries: list[BoundaryCodec]
+    construction: Construction | None = None  # of the paper recipe; `boundaries` follow from it
+
+    @classmethod
+    def constructed(cls, header: Header, construction: Construction) -> "Codec":
+        boundaries = range(len(header.validation_kl))
+        return cls(header, [construction.codec(b, "fold") for b in boundaries], construction)
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self._tensors())
+
+    def _tensors(self) -> list[Tensor]:
+        if self.construction:  # as stored: what is computed from them varies in the last bit
+            return [tensor for _, tensor in sorted(self.construction.tensors.items())]
+        return [tensor for codec in self.boundaries for tensor in vars(codec).values()]
 
     @cached_property
     def hash(self) -> str:
         """Ties accounts and lexicons to the very tensors that they describe."""
-        tensors = [tensor for codec in self.boundaries for tensor in vars(codec).values()]
-        return storage.digest([storage.sha256(t.cpu().numpy().tobytes()) for t in tensors])
+        parts: list[object] = [storage.sha256(t.cpu().numpy().tobytes()) for t in self._tensors()]
+        parts += [self.construction.layout.grains] if self.construction else []
+        return storage.digest(parts)
 
     def unseen_holdouts(self, splits: dict[str, Splits]) -> dict[str, Tensor]:
         for name, split in splits.items():
@@ -162,16 +129,23 @@ class Codec:
 
     def save(self, folder: Path) -> None:
         """The JSON is written last: a folder that has it holds a whole codec."""
-        tensors = storage.by_boundary([codec.pack() for codec in self.boundaries])
+        paper, ranks = self.construction, [codec.rank for codec in self.boundaries]
+        tensors = (
+            paper.tensors if paper else storage.by_boundary([b.pack() for b in self.boundaries])
+        )
         sha256 = storage.write_tensors(folder / "codec.safetensors", tensors)
-        ranks = [codec.rank for codec in self.boundaries]
-        file = _File(self.header, ranks, sha256)
-        storage.publish(folder / "codec.json", "codec", file, {"codec.safetensors": sha256})
+        kind, file = "codec", _File(self.header, ranks, sha256)
+        if paper:
+            kind, file = "paper codec", _PaperFile(self.header, ranks, sha256, paper.layout)
+        storage.publish(folder / "codec.json", kind, file, {"codec.safetensors": sha256})
 
     @classmethod
     def load(cls, folder: Path) -> "Codec":
-        file = storage.read_json(folder / "codec.json", "codec", _File)
+        kinds: dict[str, type[_File]] = {"codec": _File, "paper codec": _PaperFile}
+        file = storage.read_any(folder / "codec.json", kinds)
         tensors = storage.read_tensors(folder / "codec.safetensors", file.sha256)
+        if isinstance(file, _PaperFile):
+            return cls.constructed(file.header, Construction(file.layout, tensors))
         boundaries = [
             BoundaryCodec.unpack(storage.group(tensors, f"b{boundary}"))
             for boundary in range(len(file.ranks))

@@ -8,12 +8,29 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from babel_lens.codec import BoundaryCodec
+from babel_lens.boundary import BoundaryCodec
+from babel_lens.construction import GRAINS, Construction
 from babel_lens.errors import BabelError
 from babel_lens.hooks import at_positions, edit
 from babel_lens.host import Hooks, Host, Tap
 from babel_lens.host.model import EMBED_SITE
 from babel_lens.positions import Place, Positions
+
+
+def tapped(sites: list[str]) -> tuple[Hooks, Callable[[Tensor], list[Tensor]]]:
+    """Hooks that look at `sites`, and a way for a later hook to get what they saw."""
+    taps = [Tap() for _ in sites]
+
+    def take(activation: Tensor) -> list[Tensor]:
+        seen = [x for tap in taps if (x := tap.take()) is not None and x.shape == activation.shape]
+        if len(seen) < len(taps):
+            raise BabelError(
+                "This edit needs the tokens, but hook_embed did not fire in this pass. It does not "
+                "under start_at_layer, or in HookedTransformer.generate: use babel_lens.generate."
+            )
+        return seen
+
+    return list(zip(sites, taps, strict=True)), take
 
 
 def edit_with_tokens(
@@ -22,20 +39,18 @@ def edit_with_tokens(
     change: Callable[[Tensor, Tensor, Place], Tensor],
     positions: Positions,
     mask: Tensor | None,
+    earlier: int | None = None,
 ) -> Hooks:
-    """An edit that also needs each token's embedding, which a first hook picks up on the way."""
-    tap = Tap()
+    """An edit that also needs each token's embedding, which a first hook picks up on the way.
+
+    With `earlier`, that boundary's state in the same pass is put beside the embedding.
+    """
+    taps, take = tapped([EMBED_SITE] if earlier is None else [EMBED_SITE, host.site(earlier)])
 
     def with_embedding(state: Tensor, place: Place) -> Tensor:
-        embedding = tap.take()
-        if embedding is None or embedding.shape != state.shape:
-            raise BabelError(
-                "This edit needs the tokens, but hook_embed did not fire in this pass. It does not "
-                "under start_at_layer, or in HookedTransformer.generate: use babel_lens.generate."
-            )
-        return change(state, host.centre(embedding).to(state), place)
+        return change(state, torch.cat([host.centre(x).to(state) for x in take(state)], -1), place)
 
-    return [(EMBED_SITE, tap), *edit(host, boundary, with_embedding, positions, mask)]
+    return taps + edit(host, boundary, with_embedding, positions, mask)
 
 
 def substitute(
@@ -50,6 +65,40 @@ def substitute(
         return codec.reconstruct(state.to(here), embedding.to(here)).to(state) - state
 
     return edit_with_tokens(host, boundary, change, positions, mask)
+
+
+def run_rung(
+    host: Host,
+    boundary: int,
+    codec: BoundaryCodec,
+    source: int,
+    student: Callable[[Tensor], Tensor],
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    """Substitute, with a student's guess at the dark part in place of the token term's."""
+
+    def change(state: Tensor, inputs: Tensor, place: Place) -> Tensor:
+        here = codec.mean.device
+        guess = student(inputs.to(here))
+        return codec.complete(codec.encode(state.to(here)), guess).to(state) - state
+
+    return edit_with_tokens(host, boundary, change, positions, mask, earlier=source)
+
+
+def substitute_grain(
+    host: Host,
+    boundary: int,
+    construction: Construction,
+    grain: str,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    codec = construction.codec(boundary, grain).to(host.device)
+    if GRAINS[grain].guess != "rung":
+        return substitute(host, boundary, codec, positions, mask)
+    rung, source = construction.rung(boundary, host.device), construction.layout.rung_source
+    return run_rung(host, boundary, codec, source, rung, positions, mask)
 
 
 def without_padding(values: Tensor, mask: Tensor) -> Tensor:

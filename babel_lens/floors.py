@@ -87,6 +87,10 @@ class NoiseProbe:
         return spread_of(self.meter.state(boundary))
 
     def sizes(self, settings: FloorSettings, journal: Journal) -> list[NoiseSize]:
+        """Each search starts from the last one's result, so one worker does them all."""
+        return journal.share([partial(self._search_all, settings, journal)], "floors")[0]
+
+    def _search_all(self, settings: FloorSettings, journal: Journal) -> list[NoiseSize]:
         sizes: list[NoiseSize] = []
 
         def search(boundary: int) -> NoiseSize:
@@ -139,10 +143,6 @@ def measure_floors(
             sizes = probe.sizes(settings, journal)
             regimes[name] = [anchored(size, settings) for size in sizes]
             continue
-        regimes[name] = [
-            journal.step(
-                f"floor-{number}-{b}", Floor, partial(probe.floor, b, sizes[b], settings.draws)
-            )
-            for b in track(runner.host.boundaries, f"floors, {name}")
-        ]
+        jobs = [partial(probe.floor, b, size, settings.draws) for b, size in enumerate(sizes)]
+        regimes[name] = journal.steps(f"floor-{number}", Floor, jobs, f"floors, {name}")
     return Floors(sizes, regimes)

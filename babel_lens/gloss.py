@@ -1,5 +1,6 @@
 """A state, read: each channel's z-score at each token."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import glosstext, tables
+from babel_lens import glosstext, plots, tables
+from babel_lens.errors import BabelError
 from babel_lens.storage import Folder, write_bytes
 from babel_lens.textfiles import read_text
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 ACTIVE = 2.0  # sigmas
 SHOWN_TOKENS = 200
+PLOTTED_TOKENS = 24
 LEGEND = """\
 layer    how many of the model's blocks the token has passed through
 channel  one direction of the model's state; the most active are listed
@@ -115,6 +118,42 @@ class Gloss(tables.Shown):
             for row, column, position in self._places()
         ]
         return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
+
+    def plot(self, *, row: int = 0, start: int = 1) -> plots.Figure:
+        """Layers by tokens, for up to 24 tokens from `start`: each cell's most active channel."""
+        columns = [c for r, c, position in self._places() if r == row and position >= start]
+        if not columns:
+            raise BabelError(f"Row {row} of this gloss has no token from position {start} on.")
+        columns, layers = columns[:PLOTTED_TOKENS], sorted(self.z, reverse=True)
+        words = [self._word(int(self.tokens[row, column])) for column in columns]
+        grid = [[self._active(b, row, column, 5) for column in columns] for b in layers]
+
+        def brief(channel: dict[str, Any]) -> list[str]:
+            name = tables.visible(channel.get("label", channel["id"]))
+            return textwrap.wrap(name, 13, max_lines=3, placeholder="…")
+
+        def listing(word: str, b: int, active: list[dict[str, Any]]) -> list[str]:
+            lines = [f"{word!r} at layer {b}"]
+            for c in active:
+                doubt = "" if c.get("verdict", "named") == "named" else f" ({c['verdict']})"
+                lines.append(f"{c['id']}  {c['z']:+.1f}  {c.get('label', '')}{doubt}")
+            return lines
+
+        return plots.heatmap(
+            "The most active channel at each token and layer. Hover for more",
+            ("token", [textwrap.wrap(repr(word), 12) for word in words]),
+            ("layer", list(map(str, layers))),
+            "sigmas above its mean",
+            [[cell[0]["z"] if cell else 0 for cell in cells] for cells in grid],
+            text=[[brief(cell[0]) if cell else "" for cell in cells] for cells in grid],
+            hover=[
+                [listing(word, b, cell) for word, cell in zip(words, cells, strict=True)]
+                for b, cells in zip(layers, grid, strict=True)
+            ],
+            limits=(ACTIVE, 12),
+            diverging=False,
+            row_height=50,
+        ).update_layout(width=max(700, 170 + 88 * len(columns)), xaxis_tickangle=0)
 
     def __rich__(self) -> Group:
         rows: list[list[object]] = []

@@ -4,7 +4,7 @@ Every one takes `positions` and `mask`. Positions count real tokens from the sta
 negative ones count back from the end of its prompt. Padding is never edited.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,23 +17,29 @@ from babel_lens.host import Hooks, Host, Model
 from babel_lens.host.kernels import linear
 from babel_lens.positions import Place, Positions, Selection
 
-__all__ = ["ablate", "add", "keep", "noise", "replace"]
+__all__ = ["ablate", "add", "door", "keep", "noise", "replace"]
 
-Change = Callable[[Tensor, Place], Tensor]  # centred state -> what to add to it
+Change = Callable[[Tensor, Place], Tensor]  # state -> what to add to it
 
 
 def edit(
     host: Host, boundary: int, change: Change, positions: Positions, mask: Tensor | None
 ) -> Hooks:
+    """Add a change to the state at a boundary. It is worked out in codec coordinates."""
+    site = host.site(boundary)
+    return edit_at(site, lambda state, place: change(host.centre(state), place), positions, mask)
+
+
+def edit_at(site: str, change: Change, positions: Positions, mask: Tensor | None) -> Hooks:
     """The one hook that all the others are made of."""
     selection = Selection(positions, mask)
 
     def apply(state: Tensor, hook: Any) -> Tensor:
         place = selection.locate(state.shape[0], state.shape[1], hook, apply)
-        edited = state + change(host.centre(state), place).to(state)
+        edited = state + change(state, place).to(state)
         return torch.where(place.selected.to(state.device)[..., None], edited, state)
 
-    return [(host.site(boundary), apply)]
+    return [(site, apply)]
 
 
 def at_positions(
@@ -119,6 +125,35 @@ def ablate(
     host = Host(model)
     split = _splitter(host, directions, mean)
     return edit(host, boundary, lambda x, _: -split(x)[0], positions, mask)
+
+
+def door(
+    model: Model,
+    group: str | Sequence[str],
+    directions: Float[Tensor, "k d_model"],
+    *,
+    means: Mapping[str, Float[Tensor, "d_model"]] | None = None,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    """Confine a group's writes to the span of `directions`, around each one's mean, or zero.
+
+    The group is "attention", "mlp" (all but the first and last), their "union", "front" (the first
+    MLP), or a list of `hook_attn_out` and `hook_mlp_out` names. `means` is keyed by those names.
+    """
+    host, hooks = Host(model), []
+    split, sites = _splitter(host, directions, None), host.writers(group)
+
+    def outside(mean: Tensor) -> Change:
+        return lambda write, _: -split(host.centre(write - mean.to(write)))[1]
+
+    for site in sites:
+        if means is not None and site not in means:
+            raise BabelError(f"means has no entry for {site}. Give one for each write, or none.")
+        mean = torch.zeros(host.d_model) if means is None else means[site]
+        require_width(host, mean, "mean", (1,))
+        hooks += edit_at(site, outside(mean), positions, mask)
+    return hooks
 
 
 def noise(

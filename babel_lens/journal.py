@@ -1,12 +1,15 @@
-"""Resuming long jobs."""
+"""Resuming long jobs, and sharing their steps between workers."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from torch import Tensor
 
+from babel_lens import workers
+from babel_lens.progress import track
 from babel_lens.storage import (
     Folder,
     digest,
@@ -44,9 +47,35 @@ class Journal:
     def tensors(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         saved = self.recall(name)
         if saved is None:
-            saved = compute()
+            saved = {key: tensor.cpu() for key, tensor in compute().items()}
             self.keep(name, saved)
         return saved
+
+    def steps(
+        self, name: str, shape: type[T], jobs: Sequence[Callable[[], T]], label: str
+    ) -> list[T]:
+        """Numbered steps, shared between the workers."""
+        named = [partial(self.step, f"{name}-{n}", shape, job) for n, job in enumerate(jobs)]
+        return self.share(named, label)
+
+    def tensor_steps(
+        self, name: str, jobs: Sequence[Callable[[], dict[str, Tensor]]], label: str
+    ) -> list[dict[str, Tensor]]:
+        named = [partial(self.tensors, f"{name}-{n}", job) for n, job in enumerate(jobs)]
+        return self.share(named, label)
+
+    def share(self, steps: Sequence[Callable[[], T]], label: str) -> list[T]:
+        """Run steps of this journal. Each worker takes its turn, and then reads the others'."""
+        if self.folder is not None and workers.count() > 1:
+            for step in track(workers.own(steps), label):
+                step()
+            workers.wait()
+        return [step() for step in track(steps, label)]
+
+    def names(self, prefix: str) -> list[str]:
+        """Of the tensor steps that have been kept."""
+        found = self.folder.glob(f"{prefix}*.safetensors") if self.folder else []
+        return sorted(path.stem for path in found)
 
     def keep(self, name: str, tensors: dict[str, Tensor]) -> None:
         if self.folder is not None:

@@ -1,18 +1,24 @@
 """A codec, bound to the model that it was fitted on."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens import edits
-from babel_lens.account import Account, draw_up
-from babel_lens.codec import BoundaryCodec, Codec, Provenance, locate
-from babel_lens.corpora import Corpus, splits_of
+from babel_lens import edits, workers
+from babel_lens.account import Account
+from babel_lens.accounting import draw_up
+from babel_lens.boundary import BoundaryCodec
+from babel_lens.codec import Codec, Provenance, locate
+from babel_lens.construction import Construction, Part
+from babel_lens.corpora import Corpus, Splits, splits_of
 from babel_lens.errors import BabelError
 from babel_lens.fitting.compact import CompactFit
+from babel_lens.fitting.paper import PaperFit
 from babel_lens.gloss import Gloss, Reading
 from babel_lens.host import Hooks, Host, Model, Runner
 from babel_lens.journal import Journal
@@ -86,10 +92,11 @@ class BabelLens:
             return finished
         inputs = runner.host.fingerprint(), provenance.recipe, list(provenance.splits.items())
         journal = Journal(out, "fit", inputs)
-        lens = cls(model, CompactFit(runner, splits, settings, journal).run(provenance))
+        fitter = PaperFit if settings.paper else CompactFit
+        lens = cls(model, fitter(runner, splits, settings, journal).run(provenance))
         if out is not None:
-            lens.save(out)
-            journal.close()
+            workers.once(partial(lens.save, out), journal.close)
+            lens._home = Path(out)
         return lens
 
     def save(self, folder: Folder) -> None:
@@ -116,20 +123,48 @@ class BabelLens:
         self._host.site(boundary)
         return self._parts[int(boundary)]
 
-    def rank(self, boundary: int) -> int:
-        """How many real numbers are read per token."""
-        return self.codec(boundary).rank
+    def rank(self, boundary: int, *, regime: str | None = None) -> int:
+        """How many real numbers are read per token. A paper codec may need fewer in one regime."""
+        if regime is None or self._codec.construction is None:
+            return self.codec(boundary).rank
+        return self._codec.construction.rank(self.grain(boundary, regime))
+
+    def _construction(self, boundary: int) -> Construction:
+        self._host.site(boundary)
+        if self._codec.construction is None:
+            raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
+        return self._codec.construction
+
+    def grain(self, boundary: int, regime: str | None) -> str:
+        """How a paper codec reconstructs a cell."""
+        return self._construction(boundary).grain_of(int(boundary), regime)
+
+    def axes(self, boundary: int, part: Part) -> Float[Tensor, "axis d_model"]:
+        """A paper codec's "core", "doors", "corridor" or "fold", as orthonormal rows."""
+        paper = self._construction(boundary)
+        return paper.axes(int(boundary))[paper.rows(part)].to(self._host.device)
 
     def substitute(
         self,
         boundary: int,
         *,
         regime: str | None = None,
+        grain: str | None = None,
         positions: Positions = None,
         mask: Tensor | None = None,
     ) -> Hooks:
-        """Replace the state by its reconstruction. A compact codec is the same in every regime."""
-        return edits.substitute(self._host, boundary, self.codec(boundary), positions, mask)
+        """Replace the state by its reconstruction.
+
+        A compact codec is the same in every regime. A paper codec needs the regime, or a grain.
+        """
+        if self._codec.construction is None and grain is None:
+            return edits.substitute(self._host, boundary, self.codec(boundary), positions, mask)
+        paper, grain = self._construction(boundary), grain or self.grain(boundary, regime)
+        return edits.substitute_grain(self._host, int(boundary), paper, grain, positions, mask)
+
+    def splits(self, corpus: Corpus) -> dict[str, Splits]:
+        """Each regime's `fit`, `validation` and `holdout` token ids, under this codec's recipe."""
+        return splits_of(corpus, self._host, self._recipe(None, "naming").splits)
 
     def account(self, corpus: Corpus, *, out: Folder | None = None) -> Account:
         """Price every cell on the corpus's holdouts. With `out`, it is saved and can resume."""
@@ -143,7 +178,7 @@ class BabelLens:
         splits = splits_of(corpus, self._host, settings.splits)
         provenance = Provenance.of(self._host, settings, corpus.name, splits, "naming")
         if out is not None:
-            BabelLens(self.model, self._codec).save(out)
+            workers.once(partial(BabelLens(self.model, self._codec).save, out))
             if (Path(out) / "lexicon.json").exists():
                 finished = Lexicon._load(self._host, Path(out))
                 provenance.require_same(finished._header.provenance, Path(out) / "lexicon.json")
@@ -154,8 +189,7 @@ class BabelLens:
         naming = Naming(runner, self._codec, corpus, splits, settings, journal)
         self._adopt(Lexicon(self._host, *naming.run(provenance)))
         if out is not None:
-            self.save(out)
-            journal.close()
+            workers.once(partial(self.save, out), journal.close)
         return self.lexicon
 
     def _recipe(self, source: RecipeSource | None, stage: str) -> Recipe:
@@ -312,6 +346,12 @@ class BabelLens:
         return run_speak_test(
             self, corpus, self._recipe(recipe, "speak"), None if out is None else Path(out)
         )
+
+    def report(self, path: Folder, *results: "Account | SpeakTest") -> Path:
+        """Write one HTML page that opens offline, by default of the results in its folder."""
+        from babel_lens.report import write_report  # it is built on this class
+
+        return write_report(self, Path(path), results)
 
     def __repr__(self) -> str:
         return f"BabelLens({self._host.name}, ranks={[part.rank for part in self._parts]})"

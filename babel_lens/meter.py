@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from babel_lens import plots
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add
 from babel_lens.host import Hooks, Model, Runner, Tap
@@ -40,6 +41,13 @@ class Price:
 
     def __str__(self) -> str:
         return f"{self.estimate} nats"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def plot(self) -> plots.Figure:
+        series = {"KL": enumerate(self.per_token.mean(0).tolist())}
+        return plots.lines(f"The edit costs {self}", "column", "KL in nats, over the rows", series)
 
 
 @dataclass(frozen=True)

@@ -1,58 +1,153 @@
-"""Figures. They are returned, never shown."""
+"""The one look that every figure has. Figures are returned, never shown.
+
+Every text is escaped here, so callers pass tokens and labels as they are.
+"""
 
 import html
-from typing import TYPE_CHECKING
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
 import plotly.graph_objects as go
+from plotly.graph_objects import Figure
 
+from babel_lens.errors import BabelError
+from babel_lens.stats import Estimate
 from babel_lens.tables import visible
 
-if TYPE_CHECKING:
-    from babel_lens.account import Account
+__all__ = ["Figure"]
+
+# Okabe and Ito's palette, which every common kind of colour blindness can tell apart.
+COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#666666"]
+SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "star", "cross"]
+DIVERGING = [(0, "#56B4E9"), (0.5, "#F7F7F7"), (1, "#E69F00")]
+RISING = [(0, "#F7F7F7"), (1, "#E69F00")]
+TITLE_WIDTH = 72  # characters
+
+Value = float | Estimate
+Lines = str | Sequence[str]
 
 
-def label(text: str) -> str:
-    """Plotly reads labels as HTML."""
-    return html.escape(visible(text), quote=False)
+def label(text: Lines) -> str:
+    """Plotly reads labels as HTML, and as LaTeX between dollar signs."""
+    lines = [text] if isinstance(text, str) else text
+    return "<br>".join(html.escape(visible(s), quote=False).replace("$", "&#36;") for s in lines)
 
 
-def account_heatmap(account: "Account") -> go.Figure:
-    regimes = list(account.holdout_shape)
-    grid = [[cell for cell in account.cells if cell.regime == regime] for regime in regimes]
-    share = np.array([[cell.kl.mean / cell.floor.relative.mean for cell in row] for row in grid])
-    hover = [
-        [
-            f"{label(cell.regime)}, boundary {cell.boundary}, rank {cell.rank}<br>KL {cell.kl}"
-            f"<br>floor {cell.floor.relative}<br>legacy floor {cell.floor.legacy}"
-            f"<br>PCA {cell.pca.mean:.3f}, random {cell.random.mean:.3f}"
-            for cell in row
-        ]
-        for row in grid
-    ]
-    heatmap = go.Heatmap(
-        z=share,
-        x=[f"{cell.boundary}<br>({cell.rank})" for cell in grid[0]],
-        y=[label(regime) for regime in regimes],
-        text=[[f"{cell.kl.mean:.3f}" for cell in row] for row in grid],
-        texttemplate="%{text}",
-        hovertext=hover,
-        hoverinfo="text",
-        colorscale="RdBu_r",
-        zmin=0,
-        zmax=2,
-        xgap=2,
-        ygap=2,
-        colorbar={"title": "KL / floor"},
-    )
-    title = (
-        f"{label(account.provenance.model)}: KL in nats. "
-        f"{account.passed()} of {len(account.cells)} cells are under their floor (blue)"
-    )
-    return go.Figure(heatmap).update_layout(
-        title=title,
+def choose(kind: str, figures: Mapping[str, Callable[[], Figure]]) -> Figure:
+    if kind not in figures:
+        raise BabelError(f"There is no plot {kind!r}. Choose one of {list(figures)}.")
+    return figures[kind]()
+
+
+def styled(figure: Figure, title: str, height: int = 430) -> Figure:
+    lines = textwrap.wrap(visible(title), TITLE_WIDTH)
+    return figure.update_layout(
         template="simple_white",
-        height=200 + 50 * len(regimes),
-        xaxis={"title": "boundary (rank)", "type": "category"},
-        yaxis={"autorange": "reversed", "type": "category"},
+        colorway=COLOURS,
+        title={"text": label(lines), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 28}},
+        title_font_size=15,
+        height=height,
+        margin={"t": 50 + 20 * len(lines), "l": 70, "r": 30, "b": 55},
+        hoverlabel={"align": "left", "namelength": -1},
     )
+
+
+def points(values: Iterable[Value]) -> dict[str, Any]:
+    """Heights, with error bars where there are intervals."""
+    found = [v if isinstance(v, Estimate) else Estimate(v) for v in values]
+    above = [None if e.high is None else e.high - e.mean for e in found]
+    below = [None if e.low is None else e.mean - e.low for e in found]
+    bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
+    return {"y": [e.mean for e in found], "error_y": bars}
+
+
+def _axis(title: str, log: bool = False) -> dict[str, Any]:
+    ticks = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if log else {}
+    return {"title": label(title), **ticks}
+
+
+def _finish(figure: Figure, title: str, levels: Mapping[str, float] | None) -> Figure:
+    for (name, level), dash in zip((levels or {}).items(), ["dash", "dot"], strict=False):
+        line = {"dash": dash, "color": "black", "width": 1}
+        figure.add_hline(level, line=line, opacity=1, name=label(name), showlegend=True)
+    return styled(figure, title).update_layout(showlegend=len(figure.data) > 1 or bool(levels))
+
+
+def lines(
+    title: str,
+    x: str,
+    y: str,
+    series: Mapping[str, Iterable[tuple[float, Value]]],
+    *,
+    log_x: bool = False,
+    log_y: bool = False,
+    joined: bool = True,
+    levels: Mapping[str, float] | None = None,
+) -> Figure:
+    figure = Figure(layout={"xaxis": _axis(x, log_x), "yaxis": _axis(y, log_y)})
+    for number, (name, pairs) in enumerate(series.items()):
+        pairs = sorted(pairs, key=lambda pair: pair[0])
+        figure.add_scatter(
+            x=[at for at, _ in pairs],
+            **points(value for _, value in pairs),
+            name=label(name),
+            mode="lines+markers" if joined else "markers",
+            marker={"symbol": SYMBOLS[number % len(SYMBOLS)], "size": 8 if len(pairs) < 60 else 3},
+        )
+    return _finish(figure, title, levels)
+
+
+def bars(
+    title: str,
+    x: str,
+    y: str,
+    series: Mapping[str, Mapping[str, Value]],
+    *,
+    log_y: bool = False,
+    stacked: bool = False,
+    levels: Mapping[str, float] | None = None,
+) -> Figure:
+    figure = Figure(layout={"xaxis": _axis(x) | {"type": "category"}, "yaxis": _axis(y, log_y)})
+    for name, values in series.items():
+        names = [label(textwrap.wrap(visible(key), 22) or key) for key in values]
+        figure.add_bar(x=names, **points(values.values()), name=label(name))
+    return _finish(figure, title, levels).update_layout(barmode="stack" if stacked else "group")
+
+
+def heatmap(
+    title: str,
+    x: tuple[str, Sequence[Lines]],
+    y: tuple[str, Sequence[Lines]],
+    scale: str,
+    z: Sequence[Sequence[float | None]],
+    *,
+    text: Sequence[Sequence[Lines]] | None = None,
+    hover: Sequence[Sequence[Lines]] | None = None,
+    limits: tuple[float, float] | None = None,
+    diverging: bool = True,
+    row_height: int = 44,
+) -> Figure:
+    """`x` and `y` are each an axis's title and its ticks. The first row is at the top."""
+
+    def axis(name: str, ticks: Sequence[Lines]) -> dict[str, Any]:
+        places = {"tickvals": list(range(len(ticks))), "ticktext": list(map(label, ticks))}
+        return _axis(name) | places | {"showline": False, "ticks": ""}
+
+    cells = go.Heatmap(
+        z=z,
+        colorscale=DIVERGING if diverging else RISING,
+        colorbar={"title": {"text": label(scale), "side": "right"}, "thickness": 14},
+        hoverongaps=False,
+        xgap=1,
+        ygap=1,
+    )
+    if limits:
+        cells.update(zmin=limits[0], zmax=limits[1])
+    if text:
+        cells.update(text=[list(map(label, row)) for row in text], texttemplate="%{text}")
+        cells.update(textfont={"size": 11, "color": "black"})
+    if hover:
+        cells.update(hovertext=[list(map(label, row)) for row in hover], hoverinfo="text")
+    layout = {"xaxis": axis(*x), "yaxis": axis(*y) | {"autorange": "reversed"}}
+    return styled(Figure(cells, layout), title, max(300, 190 + row_height * len(z)))

@@ -74,6 +74,30 @@ class RankSettings(Section):
     last_margin: Margin
 
 
+class PaperSettings(Section):
+    width: PositiveInt
+    depth: PositiveInt
+    core: PositiveInt
+    doors: PositiveInt
+    corridor: PositiveInt
+    small_fold: PositiveInt
+    fold: PositiveInt
+    core_door: PositiveInt
+    rung_source: NonNegativeInt
+    rungs: tuple[PositiveInt, ...]
+    rung_tokens: PositiveInt
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.core + self.doors + self.corridor + self.fold >= self.width:
+            raise ValueError("core, doors, corridor and fold must add up to less than width")
+        if self.small_fold > self.fold or not self.core <= self.core_door <= self.width:
+            raise ValueError("small_fold must not exceed fold, nor core exceed core_door")
+        if not all(self.rung_source < boundary <= self.depth for boundary in self.rungs):
+            raise ValueError("rungs must come after rung_source, and no later than depth")
+        return self
+
+
 class NamingSettings(Section):
     tokens: PositiveInt
     q: Annotated[float, Field(gt=0, lt=1)]
@@ -105,18 +129,21 @@ class Recipe(Section):
     ranks: RankSettings
     naming: NamingSettings
     speak: SpeakSettings
+    paper: PaperSettings | None = None  # recipes/paper.toml explains it, and supplies its keys
 
     def record(self, *stages: str) -> dict[str, Any]:
         """The keys that fitting depends on, and those of the later stages named."""
-        return self.model_dump(mode="json", exclude={"naming", "speak"} - set(stages))
+        later = {"naming", "speak"} - set(stages)
+        return self.model_dump(mode="json", exclude=later, exclude_none=True)
 
     @classmethod
     def load(cls, source: RecipeSource) -> "Recipe":
         """A shipped recipe by name, a TOML file, or the same keys as a dictionary."""
-        keys = _read("compact")
-        for name, value in (source if isinstance(source, Mapping) else _read(source)).items():
-            is_section = isinstance(keys.get(name), dict) and isinstance(value, Mapping)
-            keys[name] = {**keys[name], **value} if is_section else value
+        keys, own = _read("compact"), source if isinstance(source, Mapping) else _read(source)
+        for layer in [_read("paper") if "paper" in own else {}, own]:
+            for name, value in layer.items():
+                is_section = isinstance(keys.get(name), dict) and isinstance(value, Mapping)
+                keys[name] = {**keys[name], **value} if is_section else value
         try:
             return cls.model_validate(keys)
         except ValidationError as error:
@@ -139,5 +166,6 @@ def _explain(error: ValidationError) -> str:
     where = [str(part) for part in problem["loc"]]
     if problem["type"] != "extra_forbidden":
         return f"{'.'.join(where)}: {problem['msg']}."
-    known = _read("compact")[where[0]] if len(where) > 1 else _read("compact")
+    sections = _read("paper") | _read("compact")
+    known = sections[where[0]] if len(where) > 1 else sections
     return f"the key {'.'.join(where)!r} is unknown. The keys there are: {', '.join(known)}."

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
@@ -69,6 +70,11 @@ def write_json(path: Path, kind: str, content: object) -> None:
 
 
 def read_json(path: Path, kind: str, shape: type[T]) -> T:
+    return read_any(path, {kind: shape})
+
+
+def read_any(path: Path, shapes: Mapping[str, type[T]]) -> T:
+    """A file of any of these kinds."""
     try:
         document = json.loads(path.read_bytes())
         newer, found, content = document["format"] > FORMAT, document["kind"], document["content"]
@@ -81,10 +87,10 @@ def read_json(path: Path, kind: str, shape: type[T]) -> T:
             f"{path} has format {document['format']}, and this release reads up to {FORMAT}. "
             "Upgrade babel-lens."
         )
-    if found != kind:
-        raise BabelError(f"{path} holds {found!r}, not {kind!r}.")
+    if str(found) not in shapes:
+        raise BabelError(f"{path} holds {found!r}, not {next(iter(shapes))!r}.")
     try:
-        return TypeAdapter(shape).validate_python(content)
+        return TypeAdapter(shapes[found]).validate_python(content)
     except ValidationError as error:
         first = error.errors()[0]
         raise damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error

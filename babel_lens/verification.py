@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Group
 from rich.text import Text
 
-from babel_lens import storage, tables
+from babel_lens import plots, storage, tables
 from babel_lens.account import Account
 from babel_lens.codec import Codec, locate
 from babel_lens.corpora import Corpus, token_hash
@@ -19,6 +19,7 @@ from babel_lens.progress import track
 from babel_lens.recipe import Recipe
 
 REPLAY_TOLERANCE = 2e-3
+WORDS = {True: "ok", False: "FAILED", None: "skipped"}
 STORED = (
     "codec.json",
     "codec.safetensors",
@@ -27,6 +28,7 @@ STORED = (
     "labels.json",
     "account-*.json",
     "speak-*.json",
+    "compare-*.json",
 )
 
 
@@ -48,9 +50,12 @@ class Verification(tables.Shown):
     def summary(self) -> dict[str, object]:
         return {"passed": self.passed}
 
+    def plot(self) -> plots.Figure:
+        counts = {word: sum(c.passed is key for c in self.checks) for key, word in WORDS.items()}
+        return plots.bars("Checks of a stored codec", "result", "checks", {"checks": counts})
+
     def __rich__(self) -> Group:
-        words = {True: "ok", False: "FAILED", None: "skipped"}
-        rows = [[check.what, words[check.passed], check.detail] for check in self.checks]
+        rows = [[check.what, WORDS[check.passed], check.detail] for check in self.checks]
         verdict = Text("Verified." if self.passed else "Not verified.")
         return Group(tables.table("Checks", ["what", "result", "detail"], rows), verdict)
 

@@ -29,6 +29,10 @@ RECIPE = {
     "naming": {"tokens": 6000, "gloss_nulls": 499, "push_nulls": 39, "sites": 4},
     "speak": {"channels": 4, "nulls": 19, "sampled_channels": 1, "decimals": 2},
 }
+PAPER_RECIPE = RECIPE | {
+    "paper": {"width": D, "depth": LAYERS, "core": 2, "doors": 14, "corridor": 3, "core_door": 8}
+    | {"small_fold": 2, "fold": 6, "rung_source": 1, "rungs": [2], "rung_tokens": 4096}
+}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -200,6 +204,20 @@ def folder(model, corpus, tmp_path_factory):
 @pytest.fixture(scope="session")
 def lens(model, folder):
     return bl.BabelLens.from_pretrained(model, folder)
+
+
+@pytest.fixture(scope="session")
+def paper_folder(model, corpus, tmp_path_factory):
+    out = tmp_path_factory.mktemp("paper codec")
+    lens = bl.BabelLens.fit(model, corpus, PAPER_RECIPE, out=out)
+    lens.account(corpus, out=out)
+    lens.name(corpus, out=out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def paper_lens(model, paper_folder):
+    return bl.BabelLens.from_pretrained(model, paper_folder)
 
 
 @pytest.fixture(scope="session")

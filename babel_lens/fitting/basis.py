@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.codec import BoundaryCodec
+from babel_lens.boundary import BoundaryCodec
 from babel_lens.fitting.moments import Moments
 from babel_lens.host.kernels import linear
 from babel_lens.recipe import BasisSettings
@@ -35,34 +35,51 @@ class Basis:
     token_whitener: Float[Tensor, "d_model d_model"]
 
 
-def solve_basis(moments: Moments, boundary: int, settings: BasisSettings, centred: bool) -> Basis:
+@dataclass(frozen=True)
+class TokenFit:
+    """A ridge fit of the state to the token's embedding, in float64."""
+
+    mean: Float[Tensor, "d_model"]
+    token_mean: Float[Tensor, "d_model"]
+    weight: Float[Tensor, "d_model d_model"]
+    token_covariance: Float[Tensor, "d_model d_model"]
+    covariance: Float[Tensor, "d_model d_model"]
+    left: Float[Tensor, "d_model d_model"]  # the covariance of what the fit leaves
+
+
+def fit_token_term(moments: Moments, boundary: int, ridge: float) -> TokenFit:
     n, d = moments.uu[-1, -1], moments.hh.shape[-1]
     token_mean, mean = moments.uu[-1, :d] / n, moments.uh[boundary, -1] / n
     ee = moments.uu[:d, :d] / n - token_mean.outer(token_mean)
     eh = moments.uh[boundary, :d] / n - token_mean.outer(mean)
     hh = moments.hh[boundary] / n - mean.outer(mean)
-    weight = torch.linalg.solve(damped(ee, settings.ridge), eh).T
+    weight = torch.linalg.solve(damped(ee, ridge), eh).T
     left = hh - weight @ eh - (weight @ eh).T + weight @ ee @ weight.T
+    return TokenFit(mean, token_mean, weight, ee, hh, left)
 
-    # The all-ones direction is not part of a centred stream, so work in a basis without it.
-    space = (
-        torch.linalg.qr(torch.eye(d).double() - 1 / d).Q[:, :-1]
-        if centred
-        else torch.eye(d).double()
-    )
+
+def stream_axes(d_model: int, centred: bool) -> Float[Tensor, "d_model axis"]:
+    """Orthonormal columns. The all-ones direction is not part of a centred stream."""
+    identity = torch.eye(d_model, dtype=torch.float64)
+    return torch.linalg.qr(identity - 1 / d_model).Q[:, :-1] if centred else identity
+
+
+def solve_basis(moments: Moments, boundary: int, settings: BasisSettings, centred: bool) -> Basis:
+    fit, n = fit_token_term(moments, boundary, settings.ridge), moments.uu[-1, -1]
+    space = stream_axes(len(fit.mean), centred)
     root, inverse_root = roots(
         damped(space.T @ moments.fisher[boundary] @ space / n, settings.damping)
     )
-    cost, axes = torch.linalg.eigh(root @ space.T @ left @ space @ root)
+    cost, axes = torch.linalg.eigh(root @ space.T @ fit.left @ space @ root)
     cost, axes = cost.flip(0), axes.flip(1)
     parts = (
-        mean,
+        fit.mean,
         axes.T @ root @ space.T,
         space @ inverse_root @ axes,
         cost.clamp(min=1e-9 * cost[0].item()),
-        weight,
-        token_mean,
-        roots(damped(ee, 0.1))[1],
+        fit.weight,
+        fit.token_mean,
+        roots(damped(fit.token_covariance, 0.1))[1],
     )
     return Basis(*(part.float() for part in parts))
 

@@ -6,19 +6,19 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from babel_lens.codec import BoundaryCodec, Codec, Header, Provenance
-from babel_lens.corpora import Splits, into_blocks, spread, token_hash
+from babel_lens.boundary import BoundaryCodec
+from babel_lens.codec import Codec, Header, Provenance
+from babel_lens.corpora import Splits, spread
 from babel_lens.edits import substitute
 from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.draft import Draft
-from babel_lens.fitting.mix import draw_pieces, gather_sources
+from babel_lens.fitting.mix import draw_pieces, gather_sources, text_seen
 from babel_lens.fitting.moments import gather_moments
 from babel_lens.fitting.ranks import Ladder, measure_bars
 from babel_lens.fitting.refine import Pool, Refiner
 from babel_lens.host import Runner
 from babel_lens.journal import Journal
 from babel_lens.meter import Meter
-from babel_lens.progress import track
 from babel_lens.recipe import Recipe
 from babel_lens.storage import group
 
@@ -58,23 +58,10 @@ class CompactFit:
         ]
 
     def run(self, provenance: Provenance) -> Codec:
-        steps = [
-            self.journal.tensors(f"boundary-{b}", partial(self.fit_boundary, b))
-            for b in track(self.host.boundaries, "boundaries")
-        ]
-        seen = [source.rows for source in self.sources if source.running]
-        seen += [split.validation for split in self.splits.values()]
-        blocks = torch.cat([into_blocks(rows, self.recipe.splits.block) for rows in seen])
-        header = Header(
-            provenance=provenance,
-            fingerprint=self.host.fingerprint(),
-            centred=self.host.centred,
-            prepend_bos=False,
-            seen_blocks=[token_hash(row) for row in blocks],
-            validation_kl=[dict(zip(self.splits, s["kl"].tolist(), strict=True)) for s in steps],
-            validation_bar=[dict(zip(self.splits, bars, strict=True)) for bars in self.bars],
-            later_stages=self.recipe.model_dump(mode="json", include={"naming", "speak"}),
-        )
+        jobs = [partial(self.fit_boundary, b) for b in self.host.boundaries]
+        steps = self.journal.tensor_steps("boundary", jobs, "boundaries")
+        seen, kl = text_seen(self.sources, self.splits), [step["kl"].tolist() for step in steps]
+        header = Header.of(self.host, self.recipe, provenance, seen, kl, self.bars)
         return Codec(header, [BoundaryCodec.unpack(group(step, "codec")) for step in steps])
 
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:

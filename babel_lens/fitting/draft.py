@@ -7,7 +7,7 @@ from torch import Tensor
 from babel_lens.host import Runner, Trace
 from babel_lens.host.head import Head
 from babel_lens.host.kernels import draft_dtype
-from babel_lens.host.replica import replicate
+from babel_lens.host.replica import WriteEdit, replicate
 
 
 class Draft:
@@ -19,14 +19,17 @@ class Draft:
             self._blocks = runner.replica and replicate(host, dtype)
             self._head = runner.head and Head(host, dtype)
 
-    def tail(self, state: Tensor, boundary: int, trace: Trace) -> Tensor:
+    def tail(
+        self, state: Tensor, boundary: int, trace: Trace, edit: WriteEdit | None = None
+    ) -> Tensor:
         """The last state, from the one at a boundary."""
         for index in range(boundary, self.runner.host.n_layers):
-            state = (
-                self._blocks[index](state)
-                if self._blocks
-                else self.runner.block(index, state, trace)
-            )
+            if self._blocks:
+                state = self._blocks[index](state, None, edit)
+            elif edit:
+                state = self.runner.edited_block(index, state, trace, edit)
+            else:
+                state = self.runner.block(index, state, trace)
         return state
 
     def sampled_log_prob(

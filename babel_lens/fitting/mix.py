@@ -10,7 +10,6 @@ from torch import Tensor
 from babel_lens.corpora import Corpus, Splits, into_blocks
 from babel_lens.host import Host
 from babel_lens.journal import Journal
-from babel_lens.progress import track
 from babel_lens.recipe import Recipe, SplitSettings
 from babel_lens.stats import derive_seed, generator
 
@@ -64,6 +63,11 @@ def gather_sources(
     return sources
 
 
+def text_seen(sources: list[Source], splits: dict[str, Splits]) -> list[Tensor]:
+    """All that a fit may learn from or choose on, apart from the model's own samples."""
+    return [s.rows for s in sources if s.running] + [s.validation for s in splits.values()]
+
+
 def apart_from(splits: dict[str, Splits], rows: Tensor) -> Tensor:
     """The rows that share no passage with a validation or holdout split."""
     kept = [blocks for split in splits.values() for blocks in (split.validation, split.holdout)]
@@ -96,8 +100,8 @@ def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Te
             )
         return {"tokens": written.cpu()}
 
-    steps = track(range(batches), "sampling text")
-    text = torch.cat([journal.tensors(f"samples-{n}", partial(batch, n))["tokens"] for n in steps])
+    jobs = [partial(batch, number) for number in range(batches)]
+    text = torch.cat([s["tokens"] for s in journal.tensor_steps("samples", jobs, "sampling text")])
     for number, row in enumerate(text[::WRAP_EVERY]):
         row[:] = hard_wrap(host, row, 60 + number % 20, INDENTS[number % len(INDENTS)])
     return text

@@ -1,11 +1,13 @@
 """One pass over the fit text that gathers second moments at every boundary at once."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens import workers
 from babel_lens.fitting.draft import Draft
 from babel_lens.fitting.mix import Piece
 from babel_lens.host.kernels import gram
@@ -31,25 +33,52 @@ class Moments:
         shapes = [(d + 1, d + 1), (boundaries, d + 1, d), (boundaries, d, d), (boundaries, d, d)]
         return cls(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
 
-    def update(self, embedding: Tensor, states: list[Tensor], gradients: list[Tensor]) -> None:
+    def update(
+        self, embedding: Tensor, states: list[Tensor], gradients: Sequence[Tensor] = ()
+    ) -> None:
         u = torch.nn.functional.pad(embedding.flatten(0, -2), (0, 1), value=1)
         self.uu += gram(u, u)
-        for boundary, (state, gradient) in enumerate(zip(states, gradients, strict=True)):
-            h, g = state.flatten(0, -2), gradient.flatten(0, -2)
+        for boundary, state in enumerate(states):
+            h = state.flatten(0, -2)
             self.uh[boundary] += gram(u, h)
             self.hh[boundary] += gram(h, h)
+        for boundary, gradient in enumerate(gradients):
+            g = gradient.flatten(0, -2)
             # Each token of a piece counts alike, however steep the model is on that kind of text.
             g = g / g.square().sum(-1).mean().sqrt().clamp(min=1e-20)
             self.fisher[boundary] += gram(g, g)
 
 
+def accumulate(
+    journal: Journal, name: str, sums: dict[str, Tensor], count: int, add: Callable[[int], None]
+) -> None:
+    """Have `add` put each of `count` pieces into `sums`, which start at zero, exactly once.
+
+    Each worker of each run keeps its own running sums, and notes which pieces they hold. So a rerun
+    with any number of workers goes on from all of them.
+    """
+    earlier, done = journal.names(f"{name}-"), set()
+    for step in earlier:
+        done |= set(journal.tensors(step, dict)["pieces"].tolist())
+    workers.wait()  # nobody writes before all have seen the same files
+    own = workers.own([number for number in range(count) if number not in done])
+    for turn, number in enumerate(track(own, name), 1):
+        add(number)
+        if turn % SAVE_EVERY == 0 or turn == len(own):
+            journal.keep(f"{name}-{own[0]}", sums | {"pieces": torch.tensor(own[:turn])})
+    workers.add_up(list(sums.values()))
+    for step in earlier:
+        saved = journal.tensors(step, dict)
+        for key, total in sums.items():
+            total += saved[key]
+
+
 def gather_moments(draft: Draft, pieces: list[Piece], seed: int, journal: Journal) -> Moments:
     """The Fisher matrix is the second moment of the gradient of log p(a sampled next token)."""
     runner, host = draft.runner, draft.runner.host
-    saved = journal.recall("moments")
-    done = int(saved.pop("done")) if saved else 0
-    moments = Moments(**saved) if saved else Moments.empty(len(host.boundaries), host.d_model)
-    for number in track(range(done, len(pieces)), "moments"):
+    moments = Moments.empty(len(host.boundaries), host.d_model)
+
+    def add(number: int) -> None:
         trace = runner.start(pieces[number].tokens)
         with torch.enable_grad():
             states = [trace.states[0].clone().requires_grad_()]
@@ -60,7 +89,7 @@ def gather_moments(draft: Draft, pieces: list[Piece], seed: int, journal: Journa
         for boundary, state in enumerate(states):
             require_finite(state, f"at {host.site(boundary)}")
         centred = [host.centre(state.detach()) for state in states]
-        moments.update(host.centre(trace.embedding), centred, list(gradients))
-        if (number + 1) % SAVE_EVERY == 0 or number + 1 == len(pieces):
-            journal.keep("moments", vars(moments) | {"done": torch.tensor(number + 1)})
+        moments.update(host.centre(trace.embedding), centred, gradients)
+
+    accumulate(journal, "moments", vars(moments), len(pieces), add)
     return moments

@@ -12,7 +12,6 @@ from babel_lens.floors import NoiseProbe
 from babel_lens.host import Runner
 from babel_lens.journal import Journal
 from babel_lens.meter import Meter
-from babel_lens.progress import track
 from babel_lens.recipe import RankSettings, Recipe
 from babel_lens.stats import Estimate
 
@@ -23,12 +22,12 @@ def measure_bars(
     """Per boundary and regime, the KL to stay under: a margin below the lower floor's interval."""
     anchor, *others = (NoiseProbe(runner, meter, recipe.seed) for meter in meters)
     sizes = anchor.sizes(recipe.floors, journal) if others else []
+    regimes = [[Estimate(recipe.floors.anchor)] * len(runner.host.boundaries)]
+    for number, probe in enumerate(others, 1):
+        jobs = [partial(probe.lower_floor, b, size) for b, size in enumerate(sizes)]
+        regimes.append(journal.steps(f"floor-{number}", Estimate, jobs, "validation floors"))
     first, last, bars = recipe.ranks.first_margin, recipe.ranks.last_margin, []
-    for b in track(runner.host.boundaries, "validation floors"):
-        floors = [Estimate(recipe.floors.anchor)] + [
-            journal.step(f"floor-{number}-{b}", Estimate, partial(probe.lower_floor, b, sizes[b]))
-            for number, probe in enumerate(others, 1)
-        ]
+    for b, floors in enumerate(zip(*regimes, strict=True)):
         margin = first + (last - first) * b / runner.host.n_layers
         bars.append([margin * (floor.low or floor.mean) for floor in floors])
     return bars

@@ -50,6 +50,9 @@ class Head:
     def forecast(self, normed: Float[Tensor, "... d_model"]) -> Forecast:
         return Forecast(normed, *self._sweep(normed, expect=True))
 
+    def log_total(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "..."]:
+        return self._sweep(normed, expect=False)[0]
+
     def kl(self, *, clean: Forecast, edited: Float[Tensor, "... d_model"]) -> Float[Tensor, "..."]:
         """KL(clean || edited) per token, from the edited run's normed last state."""
         return clean.kl_to(Forecast(edited, *self._sweep(edited, expect=False)))

@@ -35,7 +35,8 @@ def linear(
 ) -> Float[Tensor, "... d_out"]:
     """`F.linear`, in the weight's precision."""
     x = x.to(weight.dtype)
-    if ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() and not weight.requires_grad:
+    plain = x.is_cpu and x.dtype == torch.float32 and not weight.requires_grad
+    if ONEDNN and plain and x.numel() and weight.numel():
         return _Frozen.apply(
             x.contiguous(),
             lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""),

@@ -1,6 +1,7 @@
 """What the rest of the package may know about a model: sizes, sites, tokens and identity."""
 
 import re
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -44,6 +45,10 @@ def load_model(name: str, *, device: str = "cpu") -> Model:
 def require_finite(values: Tensor, where: str) -> None:
     if not values.sum().isfinite() and not values.isfinite().all():
         raise BabelError(f"Non-finite activations {where}. Check the weights and the hooks.")
+
+
+def write_sites(block: int) -> tuple[str, str]:
+    return f"blocks.{block}.hook_attn_out", f"blocks.{block}.hook_mlp_out"
 
 
 def as_mask(mask: Tensor) -> Bool[Tensor, "batch pos"]:
@@ -96,6 +101,23 @@ class Host:
         if boundary == self.n_layers:
             return f"blocks.{int(boundary) - 1}.hook_resid_post"
         return f"blocks.{int(boundary)}.hook_resid_pre"
+
+    def writers(self, group: str | Sequence[str]) -> list[str]:
+        """The hook names of a group of attention and MLP writes."""
+        attention, mlps = zip(*map(write_sites, range(self.n_layers)), strict=True)
+        groups = {
+            "attention": attention,
+            "mlp": mlps[1:-1],
+            "union": attention + mlps[1:-1],
+            "front": mlps[:1],
+        }
+        sites = list(groups.get(group, [group]) if isinstance(group, str) else group)
+        if not sites or len(set(sites) & {*attention, *mlps}) < len(sites):
+            raise BabelError(
+                f"{group!r} is no group of this model's writes. Give one of {list(groups)}, or "
+                f"distinct names such as {attention[0]!r} and {mlps[0]!r}."
+            )
+        return sites
 
     def centre(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """A state in codec coordinates, which are the same for raw and processed weights."""

@@ -16,7 +16,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens.host.kernels import Affine
-from babel_lens.host.model import Host
+from babel_lens.host.model import Host, write_sites
+
+WriteEdit = Callable[[str, Tensor], Tensor]  # (hook name, what a module writes) -> what is added
 
 LONG_RANGE_OPTIONS = (
     "window_size",
@@ -84,6 +86,7 @@ class Block:
     def __init__(self, host: Host, index: int, dtype: torch.dtype) -> None:
         cfg, source = host.model.cfg, host.model.blocks[index]
         attn, mlp = source.attn, source.mlp
+        self.sites = write_sites(index)
         self.parallel = bool(cfg.parallel_attn_mlp)
         self.rotary = Rotary.of(host)
         self.activation = ACTIVATIONS[cfg.act_fn]
@@ -105,7 +108,10 @@ class Block:
         self.gate = None if gate is None else affine(gate.T, None)
 
     def __call__(
-        self, x: Float[Tensor, "batch pos d_model"], mask: Bool[Tensor, "batch pos"] | None = None
+        self,
+        x: Float[Tensor, "batch pos d_model"],
+        mask: Bool[Tensor, "batch pos"] | None = None,
+        edit: WriteEdit | None = None,
     ) -> Float[Tensor, "batch pos d_model"]:
         steps = torch.arange(x.shape[1], device=x.device)
         q, k, v = self._project(x, steps[None])  # rotary attention sees only distances
@@ -115,7 +121,7 @@ class Block:
             # A pad attends to itself, so that no row of the softmax is empty.
             allowed = (steps <= steps[:, None]) & mask[:, None, None] | (steps == steps[:, None])
             mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=allowed)
-        return self._write(x, self.attn_out(mixed.transpose(1, 2).flatten(2)))
+        return self._write(x, self.attn_out(mixed.transpose(1, 2).flatten(2)), edit)
 
     def memory(self, x: Float[Tensor, "batch pos d_model"]) -> tuple[Tensor, Tensor]:
         """The keys and values of a clean pass."""
@@ -147,14 +153,15 @@ class Block:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         return q, k, v
 
-    def _write(self, x: Tensor, attention: Tensor) -> Tensor:
-        middle = x + attention
+    def _write(self, x: Tensor, attention: Tensor, edit: WriteEdit | None = None) -> Tensor:
+        middle = x + (edit(self.sites[0], attention) if edit else attention)
         normed = self.norm_mlp(x if self.parallel else middle)
         hidden = self.mlp_in(normed)
         hidden = (
             self.activation(self.gate(normed)) * hidden if self.gate else self.activation(hidden)
         )
-        return middle + self.mlp_out(hidden)
+        write = self.mlp_out(hidden)
+        return middle + (edit(self.sites[1], write) if edit else write)
 
 
 def replicate(host: Host, dtype: torch.dtype) -> list[Block] | None:

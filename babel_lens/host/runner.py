@@ -12,8 +12,8 @@ from torch import Tensor
 
 from babel_lens.errors import BabelError
 from babel_lens.host.head import Head
-from babel_lens.host.model import EMBED_SITE, Host, Model, require_finite
-from babel_lens.host.replica import Block, replicate
+from babel_lens.host.model import EMBED_SITE, Host, Model, require_finite, write_sites
+from babel_lens.host.replica import Block, WriteEdit, replicate
 
 Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]
 
@@ -105,6 +105,26 @@ class Runner:
         chunks = zip(state.split(rows), trace.mask.split(rows), strict=True)
         return torch.cat([self.replica[index](*chunk) for chunk in chunks])
 
+    def edited_block(self, index: int, state: Tensor, trace: Trace, edit: WriteEdit) -> Tensor:
+        """A block whose attention and MLP writes pass through `edit`, the whole batch at once."""
+        if self.replica is not None:
+            return self.replica[index](state, trace.mask, edit)
+        hooks = [(s, lambda write, hook, s=s: edit(s, write)) for s in write_sites(index)]
+        with self.host.model.hooks(fwd_hooks=hooks):
+            return self._own_block(index, state, trace)
+
+    def record_writes(
+        self, tokens: Tensor, stop: int | None = None
+    ) -> tuple[Trace, dict[str, Float[Tensor, "batch pos d_model"]]]:
+        """A clean pass, and what each attention and MLP wrote in it."""
+        trace, writes = self.start(tokens), dict[str, Tensor]()
+        with torch.no_grad():
+            for index in range(self.host.n_layers if stop is None else stop):
+                state = self.edited_block(index, trace.states[-1], trace, writes.setdefault)
+                require_finite(state, f"at {self.host.site(index + 1)}")
+                trace.states.append(state)
+        return trace, writes
+
     def _own_block(self, index: int, state: Tensor, trace: Trace) -> Tensor:
         args, kwargs = trace.block_arguments
         output = self.host.model.blocks[index](state, *args, **kwargs)
@@ -182,10 +202,20 @@ class Runner:
 
     def _agrees(self, what: str, compute: Callable[[], Tensor], expected: Tensor) -> bool:
         mask = self._probe[0].mask
+        return self.agrees(what, lambda: compute()[mask], expected[mask])
+
+    def agrees(
+        self,
+        what: str,
+        compute: Callable[[], Tensor],
+        expected: Tensor,
+        tolerance: float = PROBE_TOLERANCE,
+    ) -> bool:
+        """Whether a fast path gives what the plain one did. If not, the user is told."""
         try:
             with torch.no_grad():
-                error = (compute() - expected)[mask].norm(dim=-1) / expected[mask].norm(dim=-1)
-            if error.max() <= PROBE_TOLERANCE:
+                error = (compute() - expected).norm(dim=-1) / expected.norm(dim=-1)
+            if error.max() <= tolerance:
                 return True
         except (AttributeError, KeyError, TypeError, RuntimeError):
             pass  # an architecture that this path does not know

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from rich.console import Group
+from rich.text import Text
 from torch import Tensor
 
+from babel_lens import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Runner
 from babel_lens.instruments.common import require_apart, ridge, top_directions
@@ -23,13 +26,36 @@ class Step:
 
 
 @dataclass(frozen=True)
-class DarkLadder:
+class DarkLadder(tables.Shown):
     boundary: int
     payloads: dict[str, Step]
     ranks: dict[int, Step]  # the codec's transplant, plus that many dark directions
     random: dict[int, Step]  # random dark directions instead, scaled to the same length per token
     rank_needed: int  # the first on the ladder with a gap share of 0.8
     verdict: str  # the paper's: low-rank up to 8, mid up to 32, and diffuse above
+
+    def plot(self) -> plots.Figure:
+        ladders = {"strongest dark directions": self.ranks, "random ones": self.random}
+        return plots.lines(
+            f"The dark remainder at boundary {self.boundary} is {self.verdict}",
+            "dark directions added to the transplant",
+            "share of the remaining gap closed",
+            {k: [(r, step.gap_share) for r, step in v.items()] for k, v in ladders.items()},
+            log_x=True,
+            levels={"enough": ENOUGH},
+        )
+
+    def __rich__(self) -> Group:
+        steps = self.payloads | {
+            f"and {rank} {kind} directions": step
+            for kind, ladder in [("dark", self.ranks), ("random dark", self.random)]
+            for rank, step in ladder.items()
+        }
+        rows = [[name, step.closure.pooled, step.gap_share] for name, step in steps.items()]
+        return Group(
+            tables.table(f"Boundary {self.boundary}", ["moved", "closure", "gap share"], rows),
+            Text(f"{self.verdict}: {self.rank_needed} directions close {ENOUGH} of the gap."),
+        )
 
 
 def dark_ladder(

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
+from rich.console import Group
+from rich.text import Text
 from torch import Tensor
 
+from babel_lens import plots, tables
 from babel_lens.hooks import add, require_width
 from babel_lens.host import Runner
 from babel_lens.instruments.common import random_like
@@ -30,7 +33,7 @@ def round_trip(lens: BabelLens, tokens: str | Tensor) -> list[float]:
 
 
 @dataclass(frozen=True)
-class OffSpan:
+class OffSpan(tables.Shown):
     """By dose, in nats, averaged over both signs. The rest is at the largest dose."""
 
     kl: dict[int, float]
@@ -39,6 +42,18 @@ class OffSpan:
     p: float
     verdict: str  # the paper's: structured, manifold-bound or saturating
     null_saturated: bool  # if so, a ratio near 1 may only mean that both pushes broke the model
+
+    def plot(self) -> plots.Figure:
+        series = {"the axis": self.kl.items(), "random pushes": self.null_kl.items()}
+        return plots.lines(f"Far along one axis: {self.verdict}", "sigmas", "KL in nats", series)
+
+    def __rich__(self) -> Group:
+        rows = [[dose, kl, self.null_kl[dose]] for dose, kl in self.kl.items()]
+        doubt = " Random pushes break the model too." * self.null_saturated
+        return Group(
+            tables.table("KL in nats", ["sigmas", "axis", "random"], rows),
+            Text(f"{self.verdict}: ratio {self.ratio:.2f}, p = {self.p:.3f}.{doubt}"),
+        )
 
 
 def off_span(

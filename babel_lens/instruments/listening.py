@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
+from rich.console import Group
+from rich.text import Text
 from torch import Tensor
 
+from babel_lens import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.hooks import require_width
 from babel_lens.host import Runner
@@ -16,14 +19,29 @@ from babel_lens.shifts import Shifts
 from babel_lens.stats import generator, p_value
 
 LEVEL = 0.05
+SHOWN = 12
 
 
 @dataclass(frozen=True)
-class Listeners:
+class Listeners(tables.Shown):
     found: dict[str, float]  # channel -> its mean response, in its own deviations
     null95: float  # of the largest response to a random dark push, over every later channel
     control: float  # the response read for a planted channel, which must beat null95
     verdict: str  # silent, concentrated (1 to 3), broadcast, or underpowered if the control failed
+
+    def _strongest(self) -> dict[str, float]:
+        return dict(list(self.found.items())[:SHOWN]) | {"planted control": self.control}
+
+    def plot(self) -> plots.Figure:
+        sizes = {"response": {name: abs(z) for name, z in self._strongest().items()}}
+        title, levels = f"Who hears the push: {self.verdict}", {"random, 95%": self.null95}
+        return plots.bars(title, "channel", "size of response in sigmas", sizes, levels=levels)
+
+    def __rich__(self) -> Group:
+        return Group(
+            tables.table("", ["channel", "response in sigmas"], self._strongest().items()),
+            Text(f"{self.verdict}: {len(self.found)} beat random pushes' {self.null95:.3f}."),
+        )
 
 
 def listeners(

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 
+from rich.console import Group
 from torch import Tensor
 
+from babel_lens import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Runner
 from babel_lens.host.generation import generate
@@ -24,10 +26,25 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Narration:
+class Narration(tables.Shown):
     steps: list[Step]
     forecast_r2: dict[int, float]  # by starting boundary: the median over channels, on new tokens
     copy_r2: dict[int, float]  # of forecasting that the blocks write nothing
+
+    def plot(self) -> plots.Figure:
+        series = {"forecast": self.forecast_r2.items(), "copying": self.copy_r2.items()}
+        title = "Forecasting the channels several blocks ahead"
+        return plots.lines(title, "starting boundary", "median R²", series)
+
+    def __rich__(self) -> Group:
+        steps = [
+            [repr(s.token), *map(" ".join, (s.active, s.forecast, s.outcome))] for s in self.steps
+        ]
+        scores = [[b, r2, self.copy_r2[b]] for b, r2 in self.forecast_r2.items()]
+        return Group(
+            tables.table("", ["token", "highest now", "forecast", "outcome"], steps),
+            tables.table("Median R²", ["from boundary", "forecast", "copying"], scores),
+        )
 
 
 def narrate(

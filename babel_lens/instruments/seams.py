@@ -1,11 +1,15 @@
 """The grammar: how well do one boundary's channels predict the next one's?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+from rich.console import Group
+from rich.text import Text
 from torch import Tensor
 
+from babel_lens import plots, tables
+from babel_lens.construction import Part
 from babel_lens.hooks import add
 from babel_lens.host import Runner
 from babel_lens.instruments.common import (
@@ -26,7 +30,7 @@ MLP_STEPS = 200
 
 
 @dataclass(frozen=True)
-class Seam:
+class Seam(tables.Shown):
     """KL in nats once the channels at boundary + 1 are replaced by each prediction of them."""
 
     boundary: int
@@ -40,11 +44,42 @@ class Seam:
     median_r2: float
     certified: bool  # linear is within the anchor and beats both copy and ablate
 
+    def _prices(self) -> dict[str, float]:
+        names = "linear", "mlp", "copy", "ablate", "rotated", "jittered", "rederived"
+        return {name: getattr(self, name) for name in names}
 
-def seam(lens: BabelLens, boundary: int, fit: Tensor, test: Tensor, *, seed: int = 0) -> Seam:
-    """Fit on `fit`, and price on `test`. Position 0 keeps its true state."""
+    def plot(self) -> plots.Figure:
+        title = f"Predicting the channels of boundary {self.boundary + 1} from the one before"
+        return plots.bars(title, "predictor", "KL in nats", {"KL": self._prices()})
+
+    def __rich__(self) -> Group:
+        verdict = "certified" if self.certified else "not certified"
+        return Group(
+            tables.table(f"Seam {self.boundary}", ["predictor", "KL"], self._prices().items()),
+            Text(f"The linear map is {verdict}. Its median R² is {self.median_r2:.2f}."),
+        )
+
+
+def seam(
+    lens: BabelLens,
+    boundary: int,
+    fit: Tensor,
+    test: Tensor,
+    *,
+    part: Part | None = None,
+    seed: int = 0,
+) -> Seam:
+    """Fit on `fit`, and price on `test`. Position 0 keeps its true state.
+
+    With `part`, only those channels of a paper codec are used. The paper uses its "core".
+    """
     runner, before, after = Runner(lens.model), lens.codec(boundary), lens.codec(boundary + 1)
     require_apart(runner.host, fit, test)
+    if part:
+        rows = lens._construction(boundary).rows(part)
+        before, after = (
+            replace(c, read=c.read[rows], write=c.write[:, rows]) for c in (before, after)
+        )
     meter, rng = Meter(runner, test), generator(seed, "seam", boundary)
     fit_in, fit_out = states_after_first(runner, fit, [boundary, boundary + 1])
     test_in, test_out = (meter.state(b)[:, 1:] for b in (boundary, boundary + 1))

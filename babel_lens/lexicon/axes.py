@@ -45,6 +45,12 @@ def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Te
     return rotation @ whitener / scale
 
 
+def standardising(centred: Float[Tensor, "token rank"]) -> Float[Tensor, "rank rank"]:
+    """A mixing that keeps each axis, at unit variance and pointing towards its long tail."""
+    sign = torch.where(centred.pow(3).mean(0) < 0, -1, 1)
+    return torch.diag(sign / centred.std(0).clamp(min=1e-12))
+
+
 def _skew(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """FastICA's contrast and its mean slope. A feature is present or absent, so it has one tail."""
     return values**2, 2 * values.mean(-1)

@@ -9,12 +9,15 @@ field         the size of what the next block writes in response
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
+from rich.console import Group
 from torch import Tensor
 
+from babel_lens import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.hooks import require_width
 from babel_lens.host import Model, Runner
@@ -63,7 +66,7 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(tables.Shown):
     """One regime's results, at one sigma. At the last boundary only the first test exists."""
 
     value: Float[Tensor, "n test"]
@@ -71,6 +74,22 @@ class Outcome:
     stable: Bool[Tensor, "n test"]  # beats its null and its own noise, and holds at two sigmas
     echo: Float[Tensor, "n 2"]  # of the vocabulary and intermediate tests
     computed_p: Float[Tensor, "n"]  # of the vocabulary test, with the echo taken out
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: tensor.tolist() for name, tensor in vars(self).items()}
+
+    def plot(self) -> plots.Figure:
+        series = {test: enumerate(p) for test, p in zip(TESTS, self.p.T.tolist(), strict=True)}
+        title, levels = "Each direction against random pushes", {f"p = {LEVEL}": LEVEL}
+        return plots.lines(title, "direction", "p", series, log_y=True, joined=False, levels=levels)
+
+    def __rich__(self) -> Group:
+        rows = [
+            [n, test, float(self.value[n, t]), float(self.p[n, t]), "yes" * bool(self.stable[n, t])]
+            for n in range(len(self.p))
+            for t, test in enumerate(TESTS)
+        ]
+        return Group(tables.table("", ["direction", "test", "response", "p", "stable"], rows))
 
 
 class Battery:

@@ -3,15 +3,20 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rich.console import Group
 from rich.text import Text
 
-from babel_lens import storage, tables
+from babel_lens import plots, storage, tables
 from babel_lens.lexicon.battery import TESTS, paper_verdict
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.glossing import LISTS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from babel_lens.lens import BabelLens
 
 MECHANICAL = "mechanical"
 Verdict = Literal["named", "no gloss", "underpowered"]
@@ -56,6 +61,9 @@ class Entry(tables.Shown):
     shares: dict[str, float] = field(repr=False)  # of the channel's variance, by list of tokens
     battery: dict[str, PushResult] = field(repr=False)
     evidence_hash: str = field(repr=False)
+    null: tuple[float, ...] = field(
+        default=(), repr=False
+    )  # percentiles of random directions' scores
 
     def __hash__(self) -> int:
         return hash(self.evidence_hash)
@@ -66,6 +74,14 @@ class Entry(tables.Shown):
 
     def summary(self) -> dict[str, object]:
         return {"named": self.named}
+
+    def plot(
+        self, lens: "BabelLens | None" = None, text: "str | Tensor | None" = None
+    ) -> plots.Figure:
+        """Its evidence and its null; with the lens, also its dose curve, measured on `text`."""
+        from babel_lens.lexicon.card import card, dose_curve  # they are built on this class
+
+        return card(self, None if lens is None else dose_curve(lens, self, text))
 
     def __rich__(self) -> Group:
         lists = [[k, self.shares[k], " ".join(map(repr, v))] for k, v in self.tokens.items()]
@@ -99,6 +115,7 @@ def entries_of(
 ) -> Iterator[Entry]:
     names = [name for name in vars(evidence) if name not in ("mixing", "centre", "null")]
     columns = {name: getattr(evidence, name).tolist() for name in names}
+    null = tuple(evidence.null.tolist())
     paper_named = paper_verdict(evidence.push_stable).tolist()
     for index in range(len(evidence.p)):
         row = {name: column[index] for name, column in columns.items()}
@@ -124,4 +141,5 @@ def entries_of(
             shares=shares,
             battery=battery,
             evidence_hash=storage.digest([header.codec_hash, boundary, index, row]),
+            null=null,
         )

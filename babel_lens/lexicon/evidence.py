@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -44,6 +45,16 @@ class Evidence:
     push_echo: Float[Tensor, "channel regime 2"]
     push_computed_p: Float[Tensor, "channel regime"]
 
+    def pack(self) -> dict[str, Tensor]:
+        """A mixing that only scales the axes is stored as its diagonal."""
+        scales = self.mixing.diagonal()
+        return vars(self) | ({"mixing": scales} if torch.equal(scales.diag(), self.mixing) else {})
+
+    @classmethod
+    def unpack(cls, tensors: dict[str, Tensor]) -> "Evidence":
+        mixing = tensors["mixing"]
+        return cls(**tensors | {"mixing": mixing.diag() if mixing.ndim == 1 else mixing})
+
 
 @dataclass(frozen=True)
 class _File:
@@ -52,7 +63,7 @@ class _File:
 
 
 def save_evidence(folder: Path, header: LexiconHeader, evidence: list[Evidence]) -> None:
-    tensors = storage.by_boundary([vars(part) for part in evidence])
+    tensors = storage.by_boundary([part.pack() for part in evidence])
     sha256 = storage.write_tensors(folder / "lexicon.safetensors", tensors)
     file = _File(header, sha256)
     storage.publish(folder / "lexicon.json", "lexicon", file, {"lexicon.safetensors": sha256})
@@ -62,4 +73,4 @@ def load_evidence(folder: Path) -> tuple[LexiconHeader, list[Evidence]]:
     file = storage.read_json(folder / "lexicon.json", "lexicon", _File)
     tensors = storage.read_tensors(folder / "lexicon.safetensors", file.sha256)
     boundaries = range(len(file.header.axes_recovered))
-    return file.header, [Evidence(**storage.group(tensors, f"b{b}")) for b in boundaries]
+    return file.header, [Evidence.unpack(storage.group(tensors, f"b{b}")) for b in boundaries]

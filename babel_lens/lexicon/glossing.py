@@ -96,6 +96,9 @@ class Glosses:
     cues: Int[Tensor, "n cue"]  # LISTS, one after another
     weights: Float[Tensor, "n cue"]
 
+    def __getitem__(self, chosen: Tensor) -> "Glosses":
+        return Glosses(self.cues[chosen], self.weights[chosen])
+
     def score(self, signals: Signals) -> Float[Tensor, "n"]:
         """The correlation of prediction and value; 0 where no cue occurs."""
         agreement = (self.weights * signals.sums.gather(1, self.cues)).sum(1)

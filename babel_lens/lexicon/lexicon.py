@@ -11,16 +11,17 @@ from typing import Any, overload
 from rich.console import Group
 from rich.text import Text
 
-from babel_lens import storage, tables
+from babel_lens import plots, storage, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
-from babel_lens.lexicon.entries import MECHANICAL, Entry, entries_of
+from babel_lens.lexicon.entries import MECHANICAL, Entry, Verdict, entries_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, load_evidence, save_evidence
 from babel_lens.lexicon.search import akin, mentioning
 from babel_lens.textfiles import read_text
 
 SHOWN = 40
 LONGEST_LABEL = 200
+VERDICTS: tuple[Verdict, ...] = ("named", "no gloss", "underpowered")
 
 Labels = Callable[[Entry], str | None] | Mapping[str, str] | storage.Folder
 
@@ -83,6 +84,8 @@ class Entries(tables.Shown):
         boundary: int | None = None,
         named: bool | None = None,
     ) -> "Entries":
+        if boundary is not None:
+            self._host.site(boundary)
         return Entries(
             self._host,
             [
@@ -106,13 +109,19 @@ class Entries(tables.Shown):
         verdicts = Counter(entry.verdict for entry in self)
         return {
             "channels": len(self),
-            **{verdict: verdicts[verdict] for verdict in ("named", "no gloss", "underpowered")},
+            **{verdict: verdicts[verdict] for verdict in VERDICTS},
             "holm": sum(entry.holm for entry in self),
             "paper_named": sum(entry.paper_named for entry in self),
         }
 
     def to_dict(self) -> dict[str, Any]:
         return self.summary() | {"entries": [entry.to_dict() for entry in self]}
+
+    def plot(self) -> plots.Figure:
+        boundaries = sorted({entry.boundary for entry in self})
+        return _plot_verdicts(
+            [{"boundary": b, **self.filter(boundary=b).summary()} for b in boundaries]
+        )
 
     def __rich__(self) -> Group:
         columns = ["id", "label", "verdict", "r", "q", "Holm", "paper's rule"]
@@ -198,6 +207,9 @@ class Overview(tables.Shown):
         keys = [key for key in self.boundaries[0] if key != "boundary"]
         return {key: sum(row[key] for row in self.boundaries) for key in keys}
 
+    def plot(self) -> plots.Figure:
+        return _plot_verdicts(self.boundaries)
+
     def __rich__(self) -> Group:
         rows = [list(row.values()) for row in self.boundaries] + [["all", *self.summary().values()]]
         notes = (
@@ -207,6 +219,13 @@ class Overview(tables.Shown):
             f"{self.controls} random directions per boundary, those with p <= 0.05."
         )
         return Group(tables.table("Lexicon", list(self.boundaries[0]), rows), Text(notes))
+
+
+def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:
+    series = {
+        verdict: {str(row["boundary"]): row[verdict] for row in counts} for verdict in VERDICTS
+    }
+    return plots.bars("Channels by verdict", "boundary", "channels", series, stacked=True)
 
 
 def _stored_labels(folder: Path) -> dict[str, Label]:

@@ -5,30 +5,25 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from babel_lens.codec import BoundaryCodec, Codec, Provenance
-from babel_lens.corpora import Corpus, Repetition, Splits, spread
-from babel_lens.errors import BabelError
-from babel_lens.fitting.mix import gather_sources
+from babel_lens import workers
+from babel_lens.boundary import BoundaryCodec
+from babel_lens.codec import Codec, Provenance
+from babel_lens.corpora import Corpus, Splits
 from babel_lens.host import Runner
 from babel_lens.host.kernels import linear
-from babel_lens.host.runner import CHUNK_TOKENS
 from babel_lens.journal import Journal
 from babel_lens.lexicon import adjudication
-from babel_lens.lexicon.adjudication import GlossTest, random_directions, rank_p
-from babel_lens.lexicon.axes import axes_in_common, readable_mixing
+from babel_lens.lexicon.adjudication import random_directions, rank_p
+from babel_lens.lexicon.axes import axes_in_common, readable_mixing, standardising
 from babel_lens.lexicon.battery import Battery, Probes
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
-from babel_lens.lexicon.glossing import CHUNK, LISTS, Cues, Sample, common_tokens
-from babel_lens.lexicon.pushes import Bank, Pushes
-from babel_lens.progress import track
+from babel_lens.lexicon.glossing import LISTS
+from babel_lens.lexicon.texts import Texts
 from babel_lens.readout import Readout
 from babel_lens.recipe import Recipe
 from babel_lens.stats import derive_seed, generator
 
 CONTROLS = 200
-EFFECT_SITES = 3  # per context
-SKEW_ROWS = 16_384
-MIN_WORDS = 20
 
 
 class Naming:
@@ -44,75 +39,37 @@ class Naming:
         self.runner, self.host, self.readout = runner, runner.host, Readout(runner)
         self.codec, self.recipe, self.settings, self.journal = codec, recipe, recipe.naming, journal
         self.regimes = list(splits)
-        self.texts = self.choose_texts(corpus, splits)
-        self.vocabulary = common_tokens(self.texts["making"])
-        if len(self.vocabulary) < MIN_WORDS:
-            raise BabelError("Too few tokens recur in this text to name anything. Use more text.")
-        # A quarter of a block holds two periods of the repetition regime.
-        self.banks = [
-            Bank(runner, spread(split.fit, self.settings.sites)[:, : recipe.splits.block // 4])
-            for split in splits.values()
-        ]
-
-    def choose_texts(self, corpus: Corpus, splits: dict[str, Splits]) -> dict[str, list[Tensor]]:
-        """The first two thirds of each source make glosses, and the last third tests them."""
-        random = [isinstance(regime, Repetition) for regime in corpus.regimes.values()]
-        sources = gather_sources(self.host, splits, self.recipe, self.journal)
-        sources = [s for s in sources if s.regime is None or not random[s.regime]]
-        texts: dict[str, list[Tensor]] = {"making": [], "unseen": []}
-        for name, budget in [
-            ("making", self.settings.tokens),
-            ("unseen", self.settings.tokens * 2 // 3),
-        ]:
-            left = budget
-            for source in reversed(sources):  # the first regime makes up what the others lack
-                rows = source.rows
-                if not source.running:
-                    rows = rows[torch.randperm(len(rows), generator=generator(self.recipe.seed))]
-                cut = 2 * len(rows) // 3
-                wanted = left if source is sources[0] else int(budget * source.share)
-                part = spread(
-                    rows[:cut] if name == "making" else rows[cut:], max(1, wanted // rows.shape[1])
-                )
-                texts[name] += [part] if len(part) else []
-                left -= part.numel()
-        return texts
+        self.texts = Texts(runner, corpus, splits, recipe, journal)
 
     def read_text(self, name: str) -> dict[str, Tensor]:
         """Every boundary's coordinates on a text, without position 0."""
         parts = [part.to(self.host.device) for part in self.codec.boundaries]
-        batches = [
-            b
-            for rows in self.texts[name]
-            for b in rows.split(max(1, CHUNK_TOKENS // rows.shape[1]))
-        ]
         columns: list[list[Tensor]] = [[] for _ in parts]
-        for batch in track(batches, f"reading the {name} text"):
+        for batch in self.texts.batches(name):
             for column, part, state in zip(
                 columns, parts, self.runner.record(batch).states, strict=True
             ):
                 column.append(part.encode(self.host.centre(state[:, 1:])).flatten(0, 1).cpu())
         return {str(boundary): torch.cat(column) for boundary, column in enumerate(columns)}
 
+    def coordinates_of(self, name: str) -> dict[str, Tensor]:
+        return self.journal.tensors(name, partial(self.read_text, name))
+
     @cached_property
     def coordinates(self) -> dict[str, dict[str, Tensor]]:
-        return {n: self.journal.tensors(n, partial(self.read_text, n)) for n in self.texts}
-
-    @cached_property
-    def cues(self) -> dict[str, Cues]:
-        return {name: Cues(rows, self.vocabulary) for name, rows in self.texts.items()}
+        return {name: self.coordinates_of(name) for name in self.texts.rows}
 
     def run(self, provenance: Provenance) -> tuple[LexiconHeader, list[Evidence]]:
-        results = []
-        for b in track(self.host.boundaries, "glosses"):
-            result = self.journal.tensors(f"axes-{b}", partial(self.find_axes, b))
-            results.append(
-                result | self.journal.tensors(f"glosses-{b}", partial(self.test_glosses, b, result))
-            )
-        for b in track(self.host.boundaries, "battery"):
-            results[b] |= self.journal.tensors(
-                f"battery-{b}", partial(self.run_battery, b, results[b])
-            )
+        journal, boundaries = self.journal, self.host.boundaries
+        if workers.count() > 1:  # rather than let each read both texts for itself
+            journal.share([partial(self.coordinates_of, name) for name in self.texts.rows], "texts")
+        jobs = [partial(self.gloss, b) for b in boundaries]
+        results = journal.tensor_steps("glosses", jobs, "glosses")
+        jobs = [partial(self.run_battery, b, results[b]) for b in boundaries]
+        for result, pushes in zip(
+            results, journal.tensor_steps("battery", jobs, "battery"), strict=True
+        ):
+            result |= pushes
 
         q, p = self.settings.q, torch.cat([result["p"] for result in results])
         adjusted = adjudication.false_discovery(p)
@@ -137,7 +94,7 @@ class Naming:
             q=q,
             power=self.settings.power,
             text_tokens={
-                name: sum(rows.numel() for rows in text) for name, text in self.texts.items()
+                name: sum(rows.numel() for rows in text) for name, text in self.texts.rows.items()
             },
             axes_recovered=[int(result["recovered"]) for result in results],
             controls=CONTROLS,
@@ -145,9 +102,17 @@ class Naming:
         )
         return header, evidence
 
+    def gloss(self, boundary: int) -> dict[str, Tensor]:
+        axes = self.find_axes(boundary)
+        return axes | self.test_glosses(boundary, axes)
+
     def find_axes(self, boundary: int) -> dict[str, Tensor]:
+        """A paper codec keeps its own axes: they are the objects that its claims are about."""
         coordinates = self.coordinates["making"][str(boundary)]
         centre = coordinates.mean(0)
+        if self.codec.construction:
+            mixing = standardising(coordinates - centre)
+            return {"mixing": mixing, "centre": centre, "recovered": torch.tensor(len(mixing))}
         seeds = [derive_seed(self.recipe.seed, "axes", run) for run in range(2)]
         mixing, other = (readable_mixing(coordinates - centre, seed) for seed in seeds)
         return {
@@ -168,15 +133,7 @@ class Naming:
             name: linear(columns[str(boundary)] - axes["centre"], axes["mixing"])
             for name, columns in self.coordinates.items()
         }
-        some = spread(values["making"], SKEW_ROWS)
-        test = GlossTest(
-            making=Sample(self.cues["making"], values["making"]),
-            unseen=Sample(self.cues["unseen"], values["unseen"]),
-            effects=self.effects(boundary, self.rotated(boundary, axes)),
-            third_moment=lambda d: torch.cat(
-                [linear(c, some).pow(3).sum(1) for c in d.split(CHUNK)]
-            ),
-        )
+        test = self.texts.gloss_test(boundary, values, self.rotated(boundary, axes).write.T)
         rng, channels = (
             generator(self.recipe.seed, "glosses", boundary),
             torch.eye(len(test.effects)),
@@ -184,9 +141,7 @@ class Naming:
         null, score = test.random_scores(self.settings.gloss_nulls, rng), test.scores(channels)
         glosses = test.glosses(channels)
         return {
-            "tokens": self.vocabulary[glosses.cues % len(self.vocabulary)]
-            .unflatten(1, (len(LISTS), -1))
-            .int(),
+            "tokens": self.texts.tokens_of(glosses).int(),
             "weights": glosses.weights.unflatten(1, (len(LISTS), -1)),
             "shares": glosses.shares(test.making.along(channels)),
             "score": score,
@@ -196,29 +151,14 @@ class Naming:
             "planted_p": rank_p(test.planted_scores(rng), null),
         }
 
-    def effects(self, boundary: int, codec: BoundaryCodec) -> Tensor:
-        """What one sigma of each channel does to the common tokens' logits, at ordinary sites."""
-        bank, lengths = self.banks[0], codec.write.norm(dim=0)
-        contexts, width = bank.trace.tokens.shape
-        rng, total = generator(self.recipe.seed, "effects"), torch.zeros_like(codec.read)
-        for position in torch.randint(1, width, (EFFECT_SITES, contexts, 1), generator=rng):
-            for sign in (1, -1):
-                amount = sign * lengths.expand(contexts, -1)
-                pushes = Pushes(
-                    (codec.write / lengths).T, position.to(lengths.device).expand_as(amount), amount
-                )
-                for part in bank.batches(codec.rank):
-                    total[part] += sign * self.readout.norm(
-                        bank.run(boundary, pushes[part])[-1]
-                    ).mean(0)
-        return linear(total / (2 * EFFECT_SITES), self.readout.rows[self.vocabulary]).cpu()
-
     def run_battery(self, boundary: int, axes: dict[str, Tensor]) -> dict[str, Tensor]:
         codec = self.rotated(boundary, axes)
         rng = generator(self.recipe.seed, "battery", boundary)
         probes = Probes.of(self.readout, codec.write.T, codec.read)
         outcomes = []
-        for bank in self.banks:  # each regime has its own nulls, so that they are separate tests
+        for (
+            bank
+        ) in self.texts.banks:  # each regime has its own nulls, so that they are separate tests
             mix = random_directions(self.settings.push_nulls, codec.rank, rng).to(codec.read)
             nulls = Probes.of(self.readout, mix @ codec.write.T, mix @ codec.read)
             battery = Battery(

@@ -5,7 +5,7 @@ token each.
 """
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from babel_lens.host import Hooks, Runner, Tap
 from babel_lens.host.runner import CHUNK_TOKENS
+
+PROBE_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,26 @@ class Bank:
         size = max(1, CHUNK_TOKENS // len(self.trace.tokens))
         return [slice(start, start + size) for start in range(0, count, size)]
 
-    @torch.no_grad()
     def run(self, boundary: int, pushes: Pushes) -> list[Float[Tensor, "context push d_model"]]:
         """The pushed token's state at this boundary and at each later one."""
+        return (self.run_packed if self.can_pack else self.run_plain)(boundary, pushes)
+
+    @cached_property
+    def can_pack(self) -> bool:
+        """Whether a packed push ends where the model's own pass does."""
+        if self.runner.replica is None:
+            return False
+        small = Bank(self.runner, self.trace.tokens[:1, :PROBE_TOKENS])
+        state = small.trace.states[0][0, -1:]
+        position = torch.full((1, 1), small.trace.tokens.shape[1] - 1, device=state.device)
+        push = Pushes(state.flip(1) / state.norm(), position, state.norm().view(1, 1))
+        plain = small.run_plain(0, push)[-1]
+        return self.runner.agrees("Packing pushes", lambda: small.run_packed(0, push)[-1], plain)
+
+    @torch.no_grad()
+    def run_packed(self, boundary: int, pushes: Pushes) -> list[Tensor]:
         blocks = self.runner.replica
-        if blocks is None:
-            return self.run_plain(boundary, pushes)
+        assert blocks
         first = 0 if pushes.snap else boundary
         states = [self.clean(first, pushes.position) + (0 if pushes.snap else pushes.change())]
         edit = (lambda write: write + pushes.change(write)) if pushes.snap else None

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.baselines import random_axes
-from babel_lens.codec import BoundaryCodec
+from babel_lens.boundary import BoundaryCodec
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add, noise
 from babel_lens.host import Hooks, Runner

@@ -13,7 +13,7 @@ TOP_K = 40
 
 
 @dataclass(frozen=True)
-class Comparison(tables.Shown):
+class Steered(tables.Shown):
     prompt: str
     channels: dict[str, str]  # id -> label
     sigmas: float
@@ -36,7 +36,7 @@ def compare_steering(
     count: int,
     temperature: float,
     seed: int,
-) -> Comparison:
+) -> Steered:
     hooks = lens.steer(channels, sigmas)
     texts = [
         generate(
@@ -52,6 +52,6 @@ def compare_steering(
     ]
     plain, steered = (lens._host.tokenizer.decode(text[0, -count:]) for text in texts)
     labels = {entry.id: entry.label for entry in lens._entries(channels)}
-    return Comparison(
+    return Steered(
         prompt, labels, sigmas, plain, steered, Meter(lens.model, texts[0]).kl(hooks).mean
     )

@@ -6,13 +6,14 @@ from pathlib import Path
 from rich.console import Group
 from rich.text import Text
 
-from babel_lens import storage, tables
+from babel_lens import plots, storage, tables
 from babel_lens.codec import Provenance
 from babel_lens.speak.closure import TransplantCell
 from babel_lens.speak.steering import LEVEL, EditResult, SampledResult
 from babel_lens.stats import Estimate
 
 MARGIN = 0.15  # by which a transplant must beat noise, as in the paper
+ARMS = ("codec", "noise", "unrelated", "pca", "random")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,50 @@ class SpeakTest(tables.Shown):
             "seen_in_samples": sum(result.p <= LEVEL for result in self.sampled),
         }
 
+    def plot(self, kind: str = "transplants") -> plots.Figure:
+        """The grid of "transplants", the matrix of "edits", or the cost of going through "text"."""
+        figures = {
+            "transplants": self._plot_transplants,
+            "edits": self._plot_edits,
+            "text": self._plot_text,
+        }
+        return plots.choose(kind, figures)
+
+    def _plot_transplants(self) -> plots.Figure:
+        closures = [[getattr(cell, arm).pooled for arm in ARMS] for cell in self.transplants]
+        return plots.heatmap(
+            "Share of the gap between two contexts that a transplant closes",
+            ("what is moved", ARMS),
+            ("cell", [f"{cell.regime} b{cell.boundary}" for cell in self.transplants]),
+            "pooled closure",
+            [[closure.mean for closure in row] for row in closures],
+            text=[[f"{closure.mean:.2f}" for closure in row] for row in closures],
+            hover=[list(map(str, row)) for row in closures],
+            limits=(-1, 1),
+            row_height=30,
+        )
+
+    def _plot_edits(self) -> plots.Figure:
+        names = [edit.channel for edit in self.edits]
+        top = max((abs(value) for edit in self.edits for value in edit.row), default=1)
+        return plots.heatmap(
+            "What three sigmas of each channel do to each channel's tokens",
+            ("tokens of", names),
+            ("channel pushed", names),
+            "logits",
+            [edit.row for edit in self.edits],
+            limits=(-top, top),
+            row_height=15,
+        ).update_layout(xaxis_tickangle=-90, xaxis_tickfont_size=10, yaxis_tickfont_size=10)
+
+    def _plot_text(self) -> plots.Figure:
+        series = {
+            regime: [(c.boundary, c.kl.mean / c.floor) for c in self.text if c.regime == regime]
+            for regime in self.provenance.splits
+        }
+        title = "The cost of rebuilding the state from a gloss's text"
+        return plots.lines(title, "boundary", "KL / lower floor", series, levels={"floor": 1})
+
     def __rich__(self) -> Group:
         figures = self.summary()
         one, two, three = (
@@ -79,7 +124,6 @@ class SpeakTest(tables.Shown):
             f"3 edit         {three}  {figures['steering']} of {len(self.edits)} channels steer "
             f"their own vocabulary, {figures['beyond_echo']} beyond their echo",
         ]
-        arms = ("codec", "noise", "unrelated", "pca", "random")
         conditions = ("plain", "steered", "random")
         return Group(
             tables.table(
@@ -89,14 +133,14 @@ class SpeakTest(tables.Shown):
             ),
             tables.table(
                 "Share of the gap that a transplant closes",
-                ["regime", "b", "codec, paper's statistic", "codec, pooled", *arms[1:]],
+                ["regime", "b", "codec, paper's statistic", "codec, pooled", *ARMS[1:]],
                 [
                     [
                         c.regime,
                         c.boundary,
                         c.codec.paper,
                         c.codec.pooled,
-                        *(getattr(c, a).pooled.mean for a in arms[1:]),
+                        *(getattr(c, a).pooled.mean for a in ARMS[1:]),
                     ]
                     for c in self.transplants
                 ],

@@ -1,6 +1,8 @@
 """The edit test: does pushing a channel move the vocabulary that its entry says it promotes?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import scipy.stats
 import torch
@@ -12,7 +14,6 @@ from babel_lens.hooks import add
 from babel_lens.host import Runner
 from babel_lens.host.generation import generate
 from babel_lens.lens import BabelLens
-from babel_lens.lexicon.entries import Entry
 from babel_lens.meter import Meter
 from babel_lens.shifts import Shifts
 from babel_lens.stats import Estimate, block_mean, derive_seed, generator, p_value
@@ -24,6 +25,19 @@ SAMPLES = 24  # per condition
 RANDOM_PUSHES = 4
 NEW_TOKENS = 24
 AFTER_FIRST = slice(1, None)
+
+
+class Channel(Protocol):
+    """What the test needs of a lexicon's entry."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def boundary(self) -> int: ...
+    @property
+    def index(self) -> int: ...
+    @property
+    def token_ids(self) -> dict[str, list[int]]: ...
 
 
 @dataclass(frozen=True)
@@ -56,19 +70,30 @@ class SampledResult:
 
 
 class EditTest:
-    def __init__(self, lens: BabelLens, runner: Runner, tokens: Tensor, seed: int) -> None:
+    """Pushes are the lens's channels or, if there are any, the rows of `writes`."""
+
+    def __init__(
+        self,
+        lens: BabelLens,
+        runner: Runner,
+        tokens: Tensor,
+        seed: int,
+        writes: Tensor | None = None,
+    ) -> None:
+        self.writes = writes
         self.lens, self.host, self.tokens, self.seed = lens, runner.host, tokens, seed
         self.shifts, self.meter = Shifts(runner, tokens), Meter(runner, tokens)
 
-    def vector(self, entry: Entry) -> Tensor:
-        return self.lens.codec(entry.boundary).write[:, entry.index]
+    def vector(self, entry: Channel) -> Tensor:
+        writes = self.lens.codec(entry.boundary).write.T if self.writes is None else self.writes
+        return writes[entry.index]
 
-    def random_vectors(self, entry: Entry, count: int) -> Tensor:
+    def random_vectors(self, entry: Channel, count: int) -> Tensor:
         write = self.lens.codec(entry.boundary).write
         mix = torch.randn(count, write.shape[1], generator=generator(self.seed, "edit", entry.id))
         return F.normalize(mix.to(write) @ write.T, dim=1) * self.vector(entry).norm()
 
-    def contrast(self, entry: Entry) -> Tensor:
+    def contrast(self, entry: Channel) -> Tensor:
         ends = (torch.tensor(entry.token_ids[name]) for name in ("promotes", "suppresses"))
         return self.shifts.readout.contrast(*ends)
 
@@ -80,7 +105,7 @@ class EditTest:
         size, cost = nearest_length(lambda size: self.price(boundary, size * push), DOSE, kl, 0.05)
         return size * push, cost.mean
 
-    def test(self, entry: Entry, readouts: list[Entry], nulls: int) -> EditResult:
+    def test(self, entry: Channel, readouts: Sequence[Channel], nulls: int) -> EditResult:
         vector, own, b = self.vector(entry), self.contrast(entry), entry.boundary
         pushes = DOSE * torch.cat([vector[None], self.random_vectors(entry, nulls)])
         moved, direct = (
@@ -106,7 +131,7 @@ class EditTest:
             dose_kl={dose: self.price(b, dose * vector).mean for dose in DOSES},
         )
 
-    def sample(self, entry: Entry) -> SampledResult:
+    def sample(self, entry: Channel) -> SampledResult:
         vector, b = DOSE * self.vector(entry), entry.boundary
         kl = self.price(b, vector).mean
         random = self.random_vectors(entry, RANDOM_PUSHES)

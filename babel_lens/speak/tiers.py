@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from babel_lens import storage
+from babel_lens import storage, workers
 from babel_lens.account import Account
 from babel_lens.baselines import principal_axes
 from babel_lens.codec import Provenance
@@ -61,8 +61,7 @@ def run_speak_test(lens: BabelLens, corpus: Corpus, recipe: Recipe, out: Path | 
         *tiers.edits(),
     )
     if path:
-        storage.publish(path, "speak", result)
-        journal.close()
+        workers.once(partial(storage.publish, path, "speak", result), journal.close)
     return result
 
 

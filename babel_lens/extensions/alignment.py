@@ -1,0 +1,70 @@
+"""Vocabulary alignment: does the model treat directions that point at tokens as special?"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.extensions.interface import Bench, Finding
+from babel_lens.shifts import Shifts
+from babel_lens.stats import generator
+
+
+def rotated_copy(
+    directions: Float[Tensor, "n d_model"], random: Float[Tensor, "n d_model"]
+) -> Float[Tensor, "n d_model"]:
+    """The same lengths and angles, in a random subspace at right angles to all of `directions`."""
+    count = len(directions)
+    frame, triangle = torch.linalg.qr(torch.cat([directions, random]).T.double())
+    return (frame[:, count:] @ triangle[:count, :count]).T.to(directions)
+
+
+@dataclass(frozen=True)
+class VocabularyAlignment:
+    """Push along each token's unembedding, and along rotated copies, after the first position.
+
+    Pushes are `size` times as long as the typical state. The null of each measure is the copies'.
+
+    gain                how far the normed last state moves, per unit of push
+    reachable rank      the entropy rank of those moves
+    conditioning        their least singular value over their largest
+    label preservation  the share of pushes that raise their own token most, of those given
+    """
+
+    token_ids: Sequence[int]
+    contexts: Int[Tensor, "row pos"]
+    size: float = 0.1
+    copies: int = 19
+
+    def __call__(self, bench: Bench) -> Iterator[Finding]:
+        host = bench._runner.host
+        ids, contexts = host.tokens(torch.as_tensor(self.token_ids))[0], host.tokens(self.contexts)
+        if not 2 <= len(ids.unique()) == len(ids) < host.d_model // 2:
+            raise BabelError(f"Give from 2 to {host.d_model // 2 - 1} different token ids.")
+        if contexts.shape[1] < 2 or self.copies < 1 or not self.size > 0:
+            raise BabelError("Give contexts of two tokens or more, a copy, and a positive size.")
+        shifts, states = Shifts(bench._runner, contexts), bench.states(contexts)[:, 1:]
+        rows = shifts.readout.rows[ids]
+        aligned = host.centre(shifts.readout.unnormed(rows))
+        aligned *= self.size * states.norm(dim=-1).median() / aligned.norm(dim=1).mean()
+
+        def measure(pushes: Tensor) -> Tensor:
+            moves = shifts.odd(bench.boundary, pushes)[:, -1].mean(1)
+            values = torch.linalg.svdvals(moves)
+            entropy = torch.special.entr(values / values.sum()).sum()
+            kept = (moves @ rows.T).argmax(1).cpu() == torch.arange(len(ids))
+            found = (
+                moves.norm() / pushes.norm(),
+                entropy.exp(),
+                values[-1] / values[0],
+                kept.float().mean(),
+            )
+            return torch.tensor(list(map(float, found)))
+
+        draws = torch.randn(self.copies, *rows.shape, generator=generator(bench.seed, "copies"))
+        null = torch.stack([measure(rotated_copy(aligned, host.centre(d.to(rows)))) for d in draws])
+        names = "gain", "reachable rank", "conditioning", "label preservation"
+        yield from map(Finding, names, measure(aligned), null.T)

@@ -1,0 +1,200 @@
+"""A test is a function from a `Bench` to findings. `run` adds p-values, corrections and a table."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from jaxtyping import Float
+from rich.console import Group
+from rich.text import Text
+from torch import Tensor
+
+from babel_lens import plots, storage, tables
+from babel_lens.corpora import token_hash
+from babel_lens.errors import BabelError
+from babel_lens.host import Hooks, Model, Runner
+from babel_lens.lens import BabelLens
+from babel_lens.lexicon.adjudication import false_discovery
+from babel_lens.meter import Meter, Price
+from babel_lens.progress import track
+from babel_lens.stats import Estimate, p_value
+
+SHOWN = 60
+PLOTTED = 7  # subjects, as lines over the boundaries
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What a test is given. Clean passes are shared by all tests and boundaries of a run."""
+
+    boundary: int
+    seed: int
+    _runner: Runner
+    _lens: BabelLens | None
+    _meters: dict[object, Meter]
+
+    @property
+    def model(self) -> Model:
+        return self._runner.host.model
+
+    @property
+    def lens(self) -> BabelLens:
+        if self._lens is None:
+            raise BabelError("This test needs a codec. Run it on a BabelLens, not on a model.")
+        return self._lens
+
+    def states(
+        self, tokens: str | Tensor, *, mask: Tensor | None = None
+    ) -> Float[Tensor, "batch pos d_model"]:
+        """The clean states at this boundary, in codec coordinates."""
+        return self._meter(tokens, mask).state(self.boundary)
+
+    def price(self, tokens: str | Tensor, hooks: Hooks, *, mask: Tensor | None = None) -> Price:
+        return self._meter(tokens, mask).kl(hooks)
+
+    def _meter(self, source: str | Tensor, given: Tensor | None) -> Meter:
+        tokens = self._runner.host.tokens(source)
+        mask = self._runner.host.mask(given, tokens)
+        key = tokens.shape, token_hash(tokens), token_hash(mask)
+        if key not in self._meters:
+            self._meters[key] = Meter(self._runner, tokens, mask=mask)
+        return self._meters[key]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One measurement. With a `null` of values that chance gives, larger counts as stronger."""
+
+    subject: str
+    value: float | Tensor | Estimate
+    null: Sequence[float] | Tensor | None = None
+    notes: Mapping[str, float | str] = field(default_factory=dict)
+
+
+Test = Callable[[Bench], Iterable[Finding]]
+
+
+@dataclass(frozen=True)
+class Result:
+    test: str
+    boundary: int
+    subject: str
+    value: Estimate
+    null_median: float | None
+    p: float | None
+    q: float | None  # Benjamini-Hochberg, over all of this test's findings at all boundaries
+    notes: dict[str, float | str]
+
+    @classmethod
+    def of(cls, test: str, boundary: int, found: Finding) -> "Result":
+        if not isinstance(found, Finding):
+            raise BabelError(f"The test {test!r} gave {type(found).__name__}, not a Finding.")
+        value = found.value if isinstance(found.value, Estimate) else Estimate(float(found.value))
+        if not math.isfinite(value.mean):
+            raise BabelError(f"The test {test!r} gave {value.mean} for {found.subject!r}.")
+        median = p = None
+        if found.null is not None:
+            null = torch.as_tensor(found.null).detach().cpu().double().flatten()
+            p = float(p_value(torch.tensor(value.mean, dtype=torch.float64), null))
+            median = float(null.median())
+        notes = {k: v if isinstance(v, str) else float(v) for k, v in found.notes.items()}
+        return cls(test, boundary, str(found.subject), value, median, p, None, notes)
+
+
+@dataclass(frozen=True)
+class Findings(tables.Shown):
+    level: float  # the false-discovery rate
+    results: list[Result]
+
+    def save(self, path: storage.Folder) -> None:
+        storage.write_json(Path(path), "findings", self)
+
+    @classmethod
+    def load(cls, path: storage.Folder) -> "Findings":
+        return storage.read_json(Path(path), "findings", cls)
+
+    def summary(self) -> dict[str, object]:
+        significant = sum(r.q is not None and r.q <= self.level for r in self.results)
+        return {"findings": len(self.results), "significant": significant}
+
+    def _by_test(self) -> dict[str, list[Result]]:
+        names = dict.fromkeys(result.test for result in self.results)
+        return {name: [r for r in self.results if r.test == name] for name in names}
+
+    def plot(self, test: str | None = None) -> plots.Figure:
+        """One test's values, by default the first's."""
+
+        def draw(name: str, found: list[Result]) -> plots.Figure:
+            subjects = dict.fromkeys(r.subject for r in found)
+            if len({r.boundary for r in found}) > 1 and len(subjects) <= PLOTTED:
+                series = {
+                    s: [(r.boundary, r.value) for r in found if r.subject == s] for s in subjects
+                }
+                return plots.lines(name, "boundary", "value", series)
+            rows = {f"{r.subject} @{r.boundary}": r for r in found[: SHOWN // 2]}
+            nulls = {key: r.null_median for key, r in rows.items() if r.null_median is not None}
+            values = {"found": {key: r.value for key, r in rows.items()}}
+            return plots.bars(
+                name, "subject @boundary", "value", {**values, "null's median": nulls}
+            )
+
+        figures = {name: partial(draw, name, found) for name, found in self._by_test().items()}
+        return plots.choose(next(iter(figures), "") if test is None else test, figures)
+
+    def __rich__(self) -> Group:
+        parts = []
+        for name, found in self._by_test().items():
+            notes = list(dict.fromkeys(key for result in found for key in result.notes))
+            rows = [
+                [r.boundary, r.subject, r.value, r.null_median, r.p, r.q, *map(r.notes.get, notes)]
+                for r in found[:SHOWN]
+            ]
+            title = name + f" (the first {SHOWN} of {len(found)})" * (len(found) > SHOWN)
+            blanked = [["" if cell is None else cell for cell in row] for row in rows]
+            parts.append(
+                tables.table(title, ["b", "subject", "value", "null", "p", "q", *notes], blanked)
+            )
+        counts = self.summary()
+        note = (
+            f"{counts['significant']} of {counts['findings']} beat their null at q <= {self.level}."
+        )
+        return Group(*parts, Text(note))
+
+
+def run(
+    subject: BabelLens | Model,
+    tests: Sequence[Test] | Mapping[str, Test],
+    boundaries: int | Iterable[int] | None = None,
+    *,
+    q: float = 0.05,
+    seed: int = 0,
+) -> Findings:
+    """Run tests, as a list or by name, on a lens or a bare model, at some boundaries or at all."""
+    lens = subject if isinstance(subject, BabelLens) else None
+    runner = Runner(subject if lens is None else lens.model)
+    runner.require_stepwise()
+    boundaries = runner.host.boundaries if boundaries is None else boundaries
+    wanted = list(boundaries) if isinstance(boundaries, Iterable) else [boundaries]
+    for boundary in wanted:
+        runner.host.site(boundary)
+    if isinstance(tests, Sequence):
+        names = [getattr(test, "__name__", type(test).__name__) for test in tests]
+        if len(set(names)) < len(names):
+            raise BabelError("Two tests have one name. Give them as a dictionary, by name.")
+        tests = dict(zip(names, tests, strict=True))
+    if not isinstance(tests, Mapping) or not all(map(callable, tests.values())) or not 0 < q < 1:
+        raise BabelError("Give a list of tests, each a function of a Bench, and q between 0 and 1.")
+    results, meters = [], dict[object, Meter]()
+    for name, test in tests.items():
+        own = [
+            Result.of(name, int(b), found)
+            for b in track(wanted, name)
+            for found in test(Bench(int(b), seed, runner, lens, meters))
+        ]
+        p = torch.tensor([r.p for r in own if r.p is not None], dtype=torch.float64)
+        adjusted = iter(false_discovery(p).tolist() if len(p) > 1 else p.tolist())
+        results += [r if r.p is None else replace(r, q=next(adjusted)) for r in own]
+    return Findings(q, results)

@@ -1,0 +1,80 @@
+"""For a channel with no gloss: does its nearest SAE latent name it?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens.corpora import Corpus
+from babel_lens.errors import BabelError
+from babel_lens.extensions.interface import Bench, Finding
+from babel_lens.host.kernels import gram, linear
+from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.lexicon.adjudication import random_directions
+from babel_lens.recipe import Recipe, RecipeSource
+from babel_lens.sae.splice import Sae, Splice
+from babel_lens.sae.trial import Trial
+from babel_lens.stats import generator
+
+SHOWN = 3
+NULLS = 999
+
+
+@dataclass(frozen=True)
+class NearestLatents:
+    """The nearest latent is the one most correlated with the channel, on the gloss-making text.
+
+    The value is how well that latent's gloss predicts the channel on unseen text. The null is the
+    same for random directions in the codec's span, each with its own nearest latent.
+    """
+
+    sae: Sae
+    corpus: Corpus
+    recipe: RecipeSource = "quick"
+    _trial: Trial | None = field(default=None, repr=False)
+
+    def __call__(self, bench: Bench) -> Iterator[Finding]:
+        splice = Splice(bench._runner.host, self.sae)
+        if splice.boundary != bench.boundary:
+            raise BabelError(f"This SAE is at boundary {splice.boundary}. Run the test only there.")
+        entries = list(bench.lens.lexicon.filter(boundary=bench.boundary, named=False))
+        trial = self._trial or Trial(
+            bench.lens, bench._runner, splice, self.corpus, Recipe.load(self.recipe)
+        )
+        span = trial.span[0]
+        own = F.normalize(trial.whitener.inverse()[[entry.index for entry in entries]], dim=1)
+        random = random_directions(NULLS, len(span.effects), generator(bench.seed, "nearest"))
+        directions = torch.cat([own, span.orient(random)])
+        nearest = (directions @ correlations(trial)).topk(min(SHOWN, len(trial.alive)))
+
+        used, places = nearest.indices[:, 0].unique(return_inverse=True)
+        test, _ = trial.gloss_test(trial.latents(trial.alive[used]))
+        glosses = test.glosses(torch.eye(len(used)))
+        scores = glosses[places].score(span.unseen.along(directions))
+        labels = trial.labels(test, glosses)
+        for n, entry in enumerate(entries):
+            found = zip(trial.alive[nearest.indices[n]].tolist(), nearest.values[n], strict=True)
+            notes = {
+                "nearest latents": ", ".join(f"{index} (r {r:.2f})" for index, r in found),
+                "the first's gloss": labels[places[n]][0],
+            }
+            yield Finding(entry.id, scores[n], scores[len(entries) :], notes)
+
+
+@torch.no_grad()
+def correlations(trial: Trial) -> Float[Tensor, "rank latent"]:
+    """Of the whitened channels with every live latent, a chunk of the text at a time."""
+    values = trial.channels.values["making"]
+    white = linear(values - values.mean(0), trial.whitener)
+    cross, total, energy = (torch.zeros((), dtype=torch.float64),) * 3
+    for states, rows in zip(
+        trial.states["making"].split(CHUNK_TOKENS), white.split(CHUNK_TOKENS), strict=True
+    ):
+        latents = trial.splice.latents(states).float().cpu()[:, trial.alive]
+        cross = cross + gram(rows, latents)
+        total, energy = total + latents.sum(0), energy + latents.square().sum(0)
+    spread = (len(white) * energy - total.square()).clamp(min=1e-12).sqrt()
+    return (cross / spread).float()

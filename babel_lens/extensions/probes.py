@@ -1,0 +1,130 @@
+"""Linear probes: is a label readable from the mean state over a span of tokens?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.stats
+import torch
+from jaxtyping import Bool, Int
+from sklearn.linear_model import RidgeClassifier
+from sklearn.model_selection import GroupKFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from babel_lens.corpora import token_hash
+from babel_lens.errors import BabelError
+from babel_lens.extensions.interface import Bench, Finding
+from babel_lens.stats import Estimate, bootstrap, derive_seed
+
+NULLS = 999
+FOLDS = 4
+PLANT_SIZES = (0.05, 0.1, 0.2, 0.4, 0.8)  # root mean square over features, in their deviations
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Labelled rows. Those of one cluster, such as one pair of names, are resampled together."""
+
+    tokens: Int[Tensor, "row pos"]
+    span: Bool[Tensor, "row pos"]  # the tokens whose states are averaged; never padding
+    labels: Bool[Tensor, "row"]
+    clusters: Int[Tensor, "row"]
+    mask: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        rows = self.tokens.shape[:1]
+        if self.span.shape != self.tokens.shape or {self.labels.shape, self.clusters.shape} != {
+            rows
+        }:
+            raise BabelError("Give each row a span shaped like its tokens, a label and a cluster.")
+        if not self.span.any(1).all() or (self.mask is not None and (self.span > self.mask).any()):
+            raise BabelError("Every row's span must hold a token, and no padding.")
+        if set(self.labels.long().tolist()) != {0, 1} or len(self.clusters.unique()) < FOLDS:
+            raise BabelError(f"Labels must be both true and false, in {FOLDS} clusters or more.")
+
+    def features(self, bench: Bench) -> np.ndarray:
+        states, span = bench.states(self.tokens, mask=self.mask).cpu(), self.span.bool()[..., None]
+        return (torch.where(span, states, 0).sum(1) / span.sum(1)).double().numpy()
+
+
+def scores(train: np.ndarray, labels: np.ndarray, test: np.ndarray) -> np.ndarray:
+    """A ridge probe on standardised features. Its penalty is fixed: nothing is tuned."""
+    probe = make_pipeline(StandardScaler(), RidgeClassifier(alpha=train.shape[1]))
+    return probe.fit(train, labels).decision_function(test)
+
+
+def auc(scored: np.ndarray, labels: np.ndarray, clusters: np.ndarray) -> Estimate:
+    """With an interval from resampling clusters."""
+    member = (clusters[:, None] == np.unique(clusters)).astype(float)
+    positive, negative = member[labels], member[~labels]
+    wins = positive.T @ (np.sign(scored[labels][:, None] - scored[~labels]) + 1) / 2 @ negative
+
+    def statistic(drawn: np.ndarray, axis: int) -> np.ndarray:
+        counts = np.apply_along_axis(np.bincount, axis, drawn.astype(int), minlength=len(wins))
+        pairs = (counts @ positive.sum(0)) * (counts @ negative.sum(0))
+        return np.where(pairs > 0, (counts @ wins * counts).sum(-1) / pairs.clip(min=1), 0.5)
+
+    return bootstrap(statistic, np.arange(len(wins)))
+
+
+def shuffled_aucs(
+    scored: np.ndarray, labels: np.ndarray, clusters: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Labels are shuffled inside clusters or, if each cluster has one label, between clusters."""
+    names, first, place = np.unique(clusters, return_index=True, return_inverse=True)
+    if (labels == labels[first][place]).all():
+        drawn = rng.permuted(np.tile(labels[first], (NULLS, 1)), axis=1)[:, place]
+    else:
+        drawn = np.tile(labels, (NULLS, 1))
+        for name in names:
+            drawn[:, clusters == name] = rng.permuted(drawn[:, clusters == name], axis=1)
+    count = drawn.sum(1)
+    return (drawn @ scipy.stats.rankdata(scored) - count * (count + 1) / 2) / (
+        count * (len(labels) - count)
+    )
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Train on one family of examples and test on another. The value is the AUC.
+
+    `ceiling` is the AUC within the test family, across clusters. `detectable` is the smallest
+    planted signal that this probe finds: a chance result says that there is none so large.
+    """
+
+    subject: str
+    train: Examples
+    test: Examples
+
+    def __post_init__(self) -> None:
+        if set(map(token_hash, self.train.tokens)) & set(map(token_hash, self.test.tokens)):
+            raise BabelError("The training and test examples share a row. Keep the families apart.")
+
+    def __call__(self, bench: Bench) -> Iterator[Finding]:
+        rng = np.random.default_rng(derive_seed(bench.seed, "probe", bench.boundary))
+        x, new = self.train.features(bench), self.test.features(bench)
+        y, truth = self.train.labels.bool().numpy(), self.test.labels.bool().numpy()
+        clusters, within = self.test.clusters.numpy(), np.zeros(len(new))
+        for seen, held in GroupKFold(FOLDS).split(new, groups=clusters):
+            if len(set(truth[seen])) == 2:
+                within[held] = scores(new[seen], truth[seen], new[held])
+
+        # Plants follow shuffled labels, so that the real signal is no help in finding them.
+        fake, fake_truth = rng.permutation(y), rng.permutation(truth)
+        plant = rng.standard_normal(x.shape[1]) * x.std(0)
+
+        def is_found(size: float) -> bool:
+            planted = scores(
+                x + size * np.outer(fake, plant), fake, new + size * np.outer(fake_truth, plant)
+            )
+            return (auc(planted, fake_truth, clusters).low or 0) > 0.5
+
+        scored = scores(x, y, new)
+        notes: dict[str, float | str] = {
+            "ceiling": auc(within, truth, clusters).mean,
+            "detectable": next(filter(is_found, PLANT_SIZES), "none"),
+        }
+        null = shuffled_aucs(scored, truth, clusters, rng)
+        yield Finding(self.subject, auc(scored, truth, clusters), null.tolist(), notes)

@@ -1,0 +1,188 @@
+"""The paper recipe, from text to codec. Its ranks are budgets: no door is certified here."""
+
+from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate as running_sum
+
+import torch
+from torch import Tensor
+
+from babel_lens.boundary import BoundaryCodec
+from babel_lens.codec import Codec, Header, Provenance
+from babel_lens.construction import Construction, Layout, pack_rows
+from babel_lens.corpora import Splits, spread
+from babel_lens.edits import substitute, substitute_grain
+from babel_lens.errors import BabelError
+from babel_lens.fitting.basis import TokenFit, fit_token_term, stream_axes
+from babel_lens.fitting.doors import WriteMoments, principal
+from babel_lens.fitting.frame import ROOMS, find_core, find_corridor
+from babel_lens.fitting.mix import draw_pieces, gather_sources, text_seen
+from babel_lens.fitting.moments import Moments, accumulate
+from babel_lens.fitting.ranks import measure_bars
+from babel_lens.fitting.rungs import fit_rungs
+from babel_lens.host import Host, Runner
+from babel_lens.journal import Journal
+from babel_lens.meter import Meter
+from babel_lens.recipe import PaperSettings, Recipe
+from babel_lens.stats import generator
+from babel_lens.storage import by_boundary, group
+
+CANDIDATES = ("span", "small-fold", "fold", "rung", "fold+rung")  # the simplest first
+ROOM_BLOCKS = 1  # per regime
+
+
+def budgets(host: Host, settings: PaperSettings) -> dict[str, int]:
+    """How many axes are read up to the end of each part, in proportion to the model's width."""
+    parts = settings.core, settings.doors, settings.corridor, settings.small_fold, settings.fold
+    core, doors, corridor, small, fold = (
+        max(1, round(rank * host.d_model / settings.width)) for rank in parts
+    )
+    ends = running_sum([0, core, doors, corridor, small, fold - small])
+    names = ["nothing", "core", "doors", "corridor", "small fold", "fold"]
+    found = dict(zip(names, ends, strict=True))
+    if found["fold"] >= host.d_model - host.centred:
+        raise BabelError(
+            f"The recipe's [paper] ranks leave no dark part of {host.name}. Lower them."
+        )
+    return found
+
+
+class PaperFit:
+    def __init__(
+        self, runner: Runner, splits: dict[str, Splits], recipe: Recipe, journal: Journal
+    ) -> None:
+        assert recipe.paper
+        runner.require_stepwise()
+        self.runner, self.host, self.settings = runner, runner.host, recipe.paper
+        self.splits, self.recipe, self.journal = splits, recipe, journal
+        self.ends = budgets(self.host, self.settings)
+        self.sources = gather_sources(self.host, splits, recipe, journal)
+        self.meters = [Meter(runner, split.validation) for split in splits.values()]
+
+    def run(self, provenance: Provenance) -> Codec:
+        construction = self.with_rungs(self.frame(*self.moments()))
+        bars = measure_bars(self.runner, self.meters, self.recipe, self.journal)
+        jobs = [partial(self.choose, construction, b, bars[b]) for b in self.host.boundaries]
+        chosen = self.journal.steps("grains", list[tuple[str, float]], jobs, "grains")
+        grains = [dict(zip(self.splits, (g for g, _ in row), strict=True)) for row in chosen]
+        seen, kl = text_seen(self.sources, self.splits), [[kl for _, kl in row] for row in chosen]
+        return Codec.constructed(
+            Header.of(self.host, self.recipe, provenance, seen, kl, bars),
+            replace(construction, layout=replace(construction.layout, grains=grains)),
+        )
+
+    def moments(self) -> tuple[Moments, Tensor]:
+        """Of the states; and, for each kind of text, of the attention and of the union's writes."""
+        host, seed = self.host, self.recipe.seed
+        pieces = draw_pieces(self.sources, self.recipe.basis.tokens, seed, "basis")
+        sites = host.writers("union")
+        # Weighing modules by sensitivity makes a better door, but starves the last boundaries.
+        pools = torch.tensor([["attn" in site for site in sites], [True] * len(sites)]).double()
+        # The core needs several kinds of text: each regime, the added text, and half of the first.
+        first = [number for number, piece in enumerate(pieces) if piece.regime == 0]
+        kinds = ["half" if n in first[1::2] else str(p.regime) for n, p in enumerate(pieces)]
+        states = Moments.empty(len(host.boundaries), host.d_model)
+        writes = {kind: WriteMoments.empty(pools, host.d_model) for kind in sorted(set(kinds))}
+
+        def add(number: int) -> None:
+            trace, written = self.runner.record_writes(pieces[number].tokens)
+            states.update(host.centre(trace.embedding), list(map(host.centre, trace.states)))
+            writes[kinds[number]].add(pools, [host.centre(written[site]) for site in sites])
+
+        sums = {f"{k}.{name}": t for k, w in writes.items() for name, t in vars(w).items()}
+        sums |= {"uu": states.uu, "uh": states.uh, "hh": states.hh}
+        accumulate(self.journal, "moments", sums, len(pieces), add)
+        pooled = WriteMoments.empty(pools, host.d_model)
+        for name, total in vars(pooled).items():
+            total += sum(getattr(part, name) for part in writes.values())
+        attention = [w.around_means(pools)[0] for w in writes.values()]
+        return states, torch.stack([*attention, pooled.around_means(pools)[1]])
+
+    def frame(self, states: Moments, scatters: Tensor) -> Construction:
+        host, ends, (*attention, union) = self.host, self.ends, scatters
+        fits = [fit_token_term(states, b, self.recipe.basis.ridge) for b in host.boundaries]
+        space = stream_axes(host.d_model, host.centred).T
+        width = max(ends["core"], self.settings.core_door * host.d_model // self.settings.width)
+        doors = [principal(scatter, space)[:width] for scatter in attention]
+        axes, overlap = find_core(doors, space, fits[host.n_layers // 2].covariance, ends["core"])
+        axes[ends["core"] :] = principal(union, axes[ends["core"] :])
+        axes[ends["doors"] :], homes = find_corridor(
+            [fit.left for fit in fits],
+            self.rooms(axes[: ends["doors"]], fits),
+            axes[ends["doors"] :],
+            ends["corridor"] - ends["doors"],
+        )
+        rest, dark, parts = axes[ends["doors"] :], axes[ends["corridor"] :], []
+        for fit in fits:
+            fold = principal(fit.left, dark)[: ends["fold"] - ends["corridor"]] @ dark.T
+            token = pack_rows("token", rest @ fit.weight)
+            bias = -(token["token"] * token["token_scale"]) @ fit.token_mean.float()
+            parts.append(
+                token | {"mean": fit.mean.float(), "fold": fold.float(), "token_bias": bias}
+            )
+        source = self.scaled(self.settings.rung_source)
+        layout = Layout(ends, overlap.tolist(), homes, source, {}, [])
+        # Kept as a step, so that every worker and every rerun builds on the very same numbers.
+        tensors = by_boundary(parts) | {"frame": axes.float()}
+        return Construction(layout, self.journal.tensor_steps("frame", [lambda: tensors], "")[0])
+
+    def rooms(self, doors: Tensor, fits: list[TokenFit]) -> list[int]:
+        """The boundaries at which the doors and the token term leave the most KL, worst first."""
+        blocks = torch.cat([spread(split.fit, ROOM_BLOCKS) for split in self.splits.values()])
+        meter = cache(lambda: Meter(self.runner, blocks))
+
+        def cost(b: int) -> float:
+            fit, read = fits[b], doors.float()
+            weight, bias = fit.weight.float(), (-fit.weight @ fit.token_mean).float()
+            codec = BoundaryCodec(fit.mean.float(), read, read.T, weight, bias)
+            return meter().kl(substitute(self.host, b, codec)).mean
+
+        jobs = [partial(cost, b) for b in self.host.boundaries]
+        costs = self.journal.steps("room", float, jobs, "rooms")
+        return sorted(self.host.boundaries, key=lambda b: -costs[b])[:ROOMS]
+
+    def scaled(self, boundary: int) -> int:
+        return round(boundary * self.host.n_layers / self.settings.depth)
+
+    def with_rungs(self, construction: Construction) -> Construction:
+        """Rungs are fitted on the corpus's last regime."""
+        source, blocks = construction.layout.rung_source, [*self.splits.values()][-1].fit
+        boundaries = sorted({b for b in map(self.scaled, self.settings.rungs) if b > source})
+        if not boundaries:
+            return construction
+        blocks = spread(blocks, max(1, self.settings.rung_tokens // blocks.shape[1]))
+        rng = generator(self.recipe.seed, "twins")
+        job = partial(fit_rungs, self.runner, construction, boundaries, blocks, rng)
+        (found,) = self.journal.tensor_steps("rungs", [job], "")
+        own = construction.tensors | {k: v for k, v in found.items() if not k.startswith("twin.")}
+        both = [replace(construction, tensors=t) for t in (own, own | group(found, "twin"))]
+
+        def price(b: int) -> tuple[float, float]:
+            rung, twin = (self.price(one, b, "rung", -1) for one in both)
+            return rung, twin
+
+        jobs = [partial(price, b) for b in boundaries]
+        kl = self.journal.steps("twins", tuple[float, float], jobs, "rungs against twins")
+        layout = replace(construction.layout, rung_kl=dict(zip(boundaries, kl, strict=True)))
+        return Construction(layout, own)
+
+    def price(self, construction: Construction, boundary: int, grain: str, regime: int) -> float:
+        return (
+            self.meters[regime].kl(substitute_grain(self.host, boundary, construction, grain)).mean
+        )
+
+    def choose(
+        self, construction: Construction, boundary: int, bars: list[float]
+    ) -> list[tuple[str, float]]:
+        """For each regime, the simplest grain under its bar or, if there is none, the best."""
+        rung, twin = construction.layout.rung_kl.get(boundary, (1, 0))
+        chosen = []
+        for regime, bar in enumerate(bars):
+            may_run_rung = regime == len(bars) - 1 and rung <= twin / 2
+            tried = {}
+            for grain in (g for g in CANDIDATES if may_run_rung or "rung" not in g):
+                tried[grain] = self.price(construction, boundary, grain, regime)
+                if tried[grain] <= bar:
+                    break
+            chosen.append(min(tried.items(), key=lambda pair: pair[1]))
+        return chosen

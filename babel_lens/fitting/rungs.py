@@ -1,0 +1,58 @@
+"""Linear rungs in closed form: the dark part, from the token and an earlier boundary."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens.construction import Construction, pack_rows
+from babel_lens.fitting.basis import damped
+from babel_lens.host import Runner
+from babel_lens.host.kernels import gram, linear
+from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.progress import track
+
+RIDGE = 1e-3
+
+
+def lessons(
+    runner: Runner, construction: Construction, boundaries: Sequence[int], blocks: Tensor
+) -> Iterator[tuple[Float[Tensor, "row pos input"], Float[Tensor, "row pos target"]]]:
+    """A student's inputs and, boundary after boundary, its targets in the dark axes."""
+    host = runner.host
+    dark = construction.after("corridor").to(host.device)
+    for batch in track(blocks.split(max(1, CHUNK_TOKENS // blocks.shape[1])), "rungs"):
+        trace = runner.record(batch, stop=max(boundaries))
+        inputs = [trace.embedding, trace.states[construction.layout.rung_source]]
+        targets = [
+            linear(host.centre(trace.states[b]) - construction.tensors[f"b{b}.mean"].to(dark), dark)
+            for b in boundaries
+        ]
+        yield torch.cat(list(map(host.centre, inputs)), -1), torch.cat(targets, -1)
+
+
+def fit_rungs(
+    runner: Runner,
+    construction: Construction,
+    boundaries: Sequence[int],
+    blocks: Tensor,
+    rng: torch.Generator,
+) -> dict[str, Tensor]:
+    """The rungs' tensors and, named `twin.*`, those of twins that were given shuffled targets."""
+    uu, ut, previous = torch.zeros(()), torch.zeros(()), None
+    for inputs, targets in lessons(runner, construction, boundaries, blocks):
+        u, t = torch.nn.functional.pad(inputs.flatten(0, 1), (0, 1), value=1), targets.flatten(0, 1)
+        others = t if previous is None else previous  # other segments', and in another order
+        shuffled, previous = others[torch.randperm(len(others), generator=rng)[: len(t)]], t
+        uu, ut = uu + gram(u, u), ut + gram(u, torch.cat([t, shuffled], 1))
+    mean, bias = uu[-1, :-1] / uu[-1, -1], ut[-1] / uu[-1, -1]
+    covariance = uu[:-1, :-1] / uu[-1, -1] - mean.outer(mean)
+    scale = covariance.diagonal().clamp(min=1e-12).sqrt()
+    cross = (ut[:-1] / uu[-1, -1] - mean.outer(bias)) / scale[:, None]
+    weight = torch.linalg.solve(damped(covariance / scale.outer(scale), RIDGE), cross).T
+    names = [f"{prefix}b{b}.rung" for prefix in ("", "twin.") for b in boundaries]
+    tensors = {"rung_input_mean": mean.float(), "rung_input_scale": scale.float()}
+    for name, w, b in zip(names, weight.chunk(len(names)), bias.chunk(len(names)), strict=True):
+        tensors |= pack_rows(name, w) | {f"{name}_bias": b.float()}
+    return tensors

@@ -1,0 +1,138 @@
+"""How wide a door must be: the least subspace that a group of modules can be confined to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from rich.console import Group
+from rich.text import Text
+from torch import Tensor
+
+from babel_lens import hooks, plots, tables
+from babel_lens.errors import BabelError
+from babel_lens.fitting.basis import stream_axes
+from babel_lens.fitting.doors import WriteMoments, principal, refine_door, sensitivities
+from babel_lens.fitting.draft import Draft
+from babel_lens.fitting.mix import PIECE_TOKENS
+from babel_lens.host import Hooks, Model, Runner
+from babel_lens.instruments.common import require_apart
+from babel_lens.meter import Meter
+from babel_lens.progress import track
+from babel_lens.recipe import Recipe
+from babel_lens.stats import Estimate
+from babel_lens.storage import plain
+
+SENSITIVITY_BATCHES = 4
+PRECISION = 32  # the least rank is found to one part in this many
+
+
+@dataclass(frozen=True)
+class Door(tables.Shown):
+    """By method: a "pooled" SVD, one "weighted" by sensitivity, and that "refined" on the KL."""
+
+    group: list[str]
+    bar: float
+    curves: dict[str, dict[int, Estimate]]  # KL on the test text, by rank
+    least: dict[str, int]  # the smallest rank under the bar
+    on_fit_text: dict[int, Estimate]  # the last method's KL on text that it was fitted on
+    axes: Float[Tensor, "axis d_model"] = field(repr=False, compare=False)  # the last method's
+    means: dict[str, Tensor] = field(repr=False, compare=False)
+
+    def hooks(self, model: Model, rank: int) -> Hooks:
+        return hooks.door(model, self.group, self.axes[:rank], means=self.means)
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain({k: v for k, v in vars(self).items() if k not in ("axes", "means")})
+
+    def plot(self) -> plots.Figure:
+        series = {name: curve.items() for name, curve in self.curves.items()}
+        series["scored on its fit text"] = self.on_fit_text.items()
+        title = f"The cost of confining {len(self.group)} modules' writes to one subspace"
+        return plots.lines(
+            title, "rank", "KL in nats", series, log_y=True, levels={"bar": self.bar}
+        )
+
+    def __rich__(self) -> Group:
+        ranks = sorted({rank for curve in self.curves.values() for rank in curve})
+        columns = {**self.curves, "on its fit text": self.on_fit_text}
+        rows = [[rank, *(curve.get(rank, "") for curve in columns.values())] for rank in ranks]
+        least = ", ".join(f"{rank} {name}" for name, rank in self.least.items())
+        return Group(
+            tables.table("KL in nats, by the door's rank", ["rank", *columns], rows),
+            Text(f"Least rank under {self.bar} nats: {least or 'not searched for'}."),
+        )
+
+
+def least_rank(cost: Callable[[int], float], bar: float, full: int) -> int:
+    fails, passes = 0, full  # the whole stream is the identity
+    while passes - fails > max(1, passes // PRECISION):
+        rank = (fails + passes) // 2
+        fails, passes = (fails, rank) if cost(rank) <= bar else (rank, passes)
+    return passes
+
+
+def door(
+    model: Model,
+    group: str | Sequence[str],
+    fit: Tensor,
+    test: Tensor,
+    *,
+    ranks: Sequence[int] = (),
+    bar: float | None = None,
+    steps: int = 40,
+    search: bool = True,
+    seed: int = 0,
+) -> Door:
+    """Fit a door for a group, named as in `hooks.door`, and find the least rank that passes.
+
+    `ranks` are priced too, and refined for. The bar is the anchor, unless you give one. Refinement
+    takes `steps` batches of about 512 tokens, and goes round `fit` again if it must.
+    """
+    runner = Runner(model)
+    host, draft = runner.host, Draft(runner)
+    sites, fit, space = (
+        host.writers(group),
+        host.tokens(fit),
+        stream_axes(host.d_model, host.centred).T,
+    )
+    require_apart(host, fit, test)
+    if not all(0 < rank <= len(space) for rank in ranks) or steps < 0 or not (ranks or search):
+        raise BabelError(f"Give ranks from 1 to {len(space)} or a search, and steps from 0 up.")
+    bar = Recipe.load("compact").floors.anchor if bar is None else bar
+    batches = fit.split(max(1, PIECE_TOKENS // fit.shape[1]))
+    weights = sensitivities(draft, sites, batches[:SENSITIVITY_BATCHES], seed)
+    pools = torch.stack([torch.ones_like(weights), weights])
+    moments = WriteMoments.empty(pools, host.d_model)
+    for batch in track(batches, "writes"):
+        writes = runner.record_writes(batch)[1]
+        moments.add(pools, [host.centre(writes[site]) for site in sites])
+    means = dict(zip(sites, (moments.totals / moments.count).float().to(host.device), strict=True))
+    result, meter = Door(sites, bar, {}, {}, {}, space, means), Meter(runner, test)
+
+    def measure(method: str, axes: Tensor) -> Door:
+        fitted, curve = replace(result, axes=axes.float()), dict[int, Estimate]()
+
+        def cost(rank: int) -> float:
+            if rank not in curve:
+                curve[rank] = meter.kl(fitted.hooks(model, rank)).estimate
+            return curve[rank].mean
+
+        for rank in ranks:
+            cost(rank)
+        least = {method: least_rank(cost, bar, len(space))} if search else {}
+        curves = {method: dict(sorted(curve.items()))}
+        return replace(fitted, curves=result.curves | curves, least=result.least | least)
+
+    scatters = moments.around_means(pools)
+    for method, scatter in track(list(zip(["pooled", "weighted"], scatters, strict=True)), "doors"):
+        result = measure(method, principal(scatter, space))
+    aims = [*ranks, result.least["weighted"]] if search else list(ranks)
+    if steps:
+        lessons = [batches[step % len(batches)] for step in range(steps)]
+        result = measure(
+            "refined", refine_door(draft, means, result.axes.double(), scatters[1], lessons, aims)
+        )
+    seen = Meter(runner, fit[: len(host.tokens(test))])
+    return replace(result, on_fit_text={r: seen.kl(result.hooks(model, r)).estimate for r in aims})

@@ -1,0 +1,122 @@
+"""Three students of the dark part, each against a twin that was given shuffled targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from rich.console import Group
+from rich.text import Text
+from torch import Tensor
+
+from babel_lens import plots, tables
+from babel_lens.corpora import REPEATS
+from babel_lens.edits import run_rung
+from babel_lens.errors import BabelError
+from babel_lens.fitting.rungs import lessons
+from babel_lens.host import Hooks, Runner
+from babel_lens.instruments import networks
+from babel_lens.instruments.common import Predictor, next_token_probability, require_apart, ridge
+from babel_lens.lens import BabelLens
+from babel_lens.meter import Meter
+from babel_lens.positions import Positions
+from babel_lens.stats import Estimate, block_mean, derive_seed
+
+SEEN_ROWS = 2
+NETWORKS: dict[str, Callable[[int, int, int], torch.nn.Module]] = {
+    "MLP": networks.mlp,
+    "attention": networks.Attention,
+}
+
+
+@dataclass(frozen=True)
+class Student:
+    """KL is in nats, with the span read and the rest guessed."""
+
+    parameters: int
+    kl: Estimate  # on the test rows
+    twin_kl: Estimate
+    seen_kl: float  # on the last quarter of training rows, which was held back; only there edited
+    unseen_kl: float  # the same on test rows; far above seen_kl, it has memorised its segments
+    fidelity: float  # probability of the true next token after the first eighth, over the clean one
+
+
+@dataclass(frozen=True)
+class Students(tables.Shown):
+    boundary: int
+    steps: int
+    silent: Estimate  # with no guess at all
+    students: dict[str, Student]
+
+    def plot(self) -> plots.Figure:
+        series = {
+            "student": {name: s.kl for name, s in self.students.items()},
+            "its twin": {name: s.twin_kl for name, s in self.students.items()},
+        }
+        title = f"Students against their shuffled-target twins, at boundary {self.boundary}"
+        levels = {"no guess": self.silent.mean}
+        return plots.bars(title, "student", "KL in nats on unseen rows", series, levels=levels)
+
+    def __rich__(self) -> Group:
+        columns = ["student", "parameters", "KL", "twin's", "seen", "unseen", "copy fidelity"]
+        rows = [[name, *vars(student).values()] for name, student in self.students.items()]
+        note = (
+            f"With no guess, KL is {self.silent}. Networks took {self.steps} steps. 'seen' and "
+            "'unseen' edit only the last quarter of training and of test rows."
+        )
+        return Group(tables.table(f"Boundary {self.boundary}", columns, rows), Text(note))
+
+
+def students(
+    lens: BabelLens, boundary: int, fit: Tensor, test: Tensor, *, steps: int = 400, seed: int = 0
+) -> Students:
+    """Train rungs for a paper codec: linear in closed form, and two networks for `steps` steps."""
+    runner, paper = Runner(lens.model), lens._construction(boundary)
+    host, source = runner.host, paper.layout.rung_source
+    fit, test = host.tokens(fit), host.tokens(test)
+    require_apart(host, fit, test)
+    if boundary <= source or fit.shape[1] != test.shape[1] or fit.shape[1] < REPEATS:
+        raise BabelError(
+            f"Give a boundary after {source}, and fit and test rows of one length, from {REPEATS}."
+        )
+    inputs, targets = map(torch.cat, zip(*lessons(runner, paper, [boundary], fit), strict=True))
+    mean, scale, size = inputs.mean((0, 1)), inputs.std((0, 1)).clamp(min=1e-6), targets.std()
+    inputs, targets = inputs.sub_(mean).div_(scale), targets / size
+    tail = slice(3 * fit.shape[1] // 4, None)
+    counted = torch.ones_like(fit, dtype=torch.bool)
+    counted[:SEEN_ROWS, tail] = False
+    codec, dark = paper.codec(boundary, "doors+corridor").to(host.device), paper.after("corridor")
+    whole, *ends = (Meter(runner, rows) for rows in (test, fit[:SEEN_ROWS], test[:SEEN_ROWS]))
+
+    def teach(name: str, lesson: Tensor) -> tuple[Predictor, int]:
+        if name not in NETWORKS:
+            return ridge(inputs[counted], lesson[counted]), (len(mean) + 1) * len(dark)
+        net = NETWORKS[name](len(mean), len(dark), fit.shape[1]).to(host.device)
+        count = sum(weight.numel() for weight in net.parameters())
+        return networks.train(net, inputs, lesson, counted, steps), count
+
+    def hooks(student: Predictor, positions: Positions = None) -> Hooks:
+        def guess(raw: Tensor) -> Tensor:
+            return size * student((raw - mean) / scale) @ dark.to(raw)
+
+        return run_rung(host, boundary, codec, source, guess, positions)
+
+    def copying(edits: Hooks) -> float:
+        chances = next_token_probability(runner, test[:SEEN_ROWS], edits)
+        return float(chances[:, test.shape[1] // REPEATS :].mean())
+
+    results, clean = {}, copying([])
+    for name in ["linear", *NETWORKS]:
+        with torch.random.fork_rng():
+            torch.manual_seed(derive_seed(seed, "students", name))
+            shuffled = targets.flatten(0, 1)[torch.randperm(counted.numel())].view_as(targets)
+            (student, parameters), (twin, _) = teach(name, targets), teach(name, shuffled)
+        seen, unseen = (
+            block_mean(meter.kl(hooks(student, tail)).per_token[:, tail].mean(1)).mean
+            for meter in ends
+        )
+        kl, twin_kl = (whole.kl(hooks(one)).estimate for one in (student, twin))
+        results[name] = Student(
+            parameters, kl, twin_kl, seen, unseen, copying(hooks(student)) / clean
+        )
+    silent = whole.kl(lens.substitute(boundary, grain="doors+corridor")).estimate
+    return Students(boundary, steps, silent, results)

@@ -1,0 +1,82 @@
+"""A channel's card: its tokens, its score among random directions', and its dose curve."""
+
+import textwrap
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import torch
+from plotly.subplots import make_subplots
+from torch import Tensor
+
+from babel_lens import plots
+from babel_lens.errors import BabelError
+from babel_lens.host import Runner
+from babel_lens.lexicon.entries import Entry
+from babel_lens.shifts import Shifts
+
+if TYPE_CHECKING:
+    from babel_lens.lens import BabelLens
+
+DOSES = (-9, -6, -3, -1, 0, 1, 3, 6, 9)
+TEXT = "When we arrived on Monday, the people there told us what had happened to the rest of them."
+
+
+def dose_curve(lens: "BabelLens", entry: Entry, text: str | Tensor | None) -> dict[int, float]:
+    """The mean logit of its promoted tokens minus its suppressed ones', by sigmas pushed."""
+    if lens.lexicon[entry].evidence_hash != entry.evidence_hash:
+        raise BabelError(f"{entry.id} is an entry of another lens's lexicon.")
+    tokens = lens._host.tokens(TEXT if text is None else text)
+    if tokens.shape[1] < 2:
+        raise BabelError("Position 0 is never pushed, so give at least two tokens.")
+    shifts, push = (
+        Shifts(Runner(lens.model), tokens),
+        lens.codec(entry.boundary).write[:, entry.index],
+    )
+    ends = (torch.tensor(entry.token_ids[name]) for name in ("promotes", "suppresses"))
+    last = shifts.run(entry.boundary, torch.tensor(DOSES).to(push)[:, None] * push)[:, -1]
+    response = last.mean(1) @ shifts.readout.contrast(*ends)
+    return dict(zip(DOSES, (response - response[DOSES.index(0)]).tolist(), strict=True))
+
+
+def card(entry: Entry, doses: dict[int, float] | None) -> plots.Figure:
+    below = [{}, {}] if doses else [{"colspan": 2}, None]
+    figure = make_subplots(
+        2, 2, specs=[[{"colspan": 2}, None], below], vertical_spacing=0.16, horizontal_spacing=0.14
+    )
+    blue, orange, *_, grey = plots.COLOURS
+    lists = {name: " ".join(map(repr, tokens)) for name, tokens in entry.tokens.items()}
+    ticks = [textwrap.wrap(f"{name}: {tokens}", 50, max_lines=2) for name, tokens in lists.items()]
+    figure.add_bar(
+        x=list(entry.shares.values()),
+        y=list(map(plots.label, ticks)),
+        hovertext=list(map(plots.label, lists.values())),
+        hoverinfo="text",
+        orientation="h",
+        marker_color=blue,
+        showlegend=False,
+    )
+    figure.update_yaxes(autorange="reversed", type="category", tickfont_size=11, row=1)
+    figure.update_xaxes(title="share of variance predicted", domain=[0.42, 1], row=1)
+
+    spans = [(low, high) for low, high in pairwise(entry.null[::5]) if high > low]
+    figure.add_bar(
+        x=[(low + high) / 2 for low, high in spans],
+        y=[0.05 / (high - low) for low, high in spans],
+        width=[high - low for low, high in spans],
+        marker_color=grey,
+        name="random directions",
+        row=2,
+        col=1,
+    )
+    tallest = max((0.05 / (high - low) for low, high in spans), default=1)
+    mark = {"mode": "lines", "line": {"color": orange, "width": 3}, "name": "this channel"}
+    figure.add_scatter(x=[entry.score] * 2, y=[0, tallest], **mark, row=2, col=1)
+    figure.update_xaxes(title="gloss's score on unseen text", row=2, col=1)
+    figure.update_yaxes(title="density", row=2, col=1)
+    if doses:
+        curve = {"x": list(doses), "y": list(doses.values()), "line_color": blue}
+        figure.add_scatter(**curve, showlegend=False, row=2, col=2)
+        figure.update_xaxes(title="sigmas pushed", row=2, col=2)
+        figure.update_yaxes(title="its tokens' logits", row=2, col=2)
+    title = f"{entry.id}, {entry.label} ({entry.label_source}): {entry.verdict}, q = {entry.q:.4f}"
+    return plots.styled(figure, title, 640).update_layout(legend={"orientation": "h", "y": -0.14})

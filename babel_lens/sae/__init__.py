@@ -1,0 +1,1 @@
+"""SAE-Lens dictionaries: spliced in, priced, and tried as channels."""

@@ -1,0 +1,202 @@
+"""One boundary's gloss test, battery and edit test, for directions of any origin.
+
+Every kind of candidate meets the same nulls: random directions in the span of one codec.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.corpora import Corpus, Splits, spread
+from babel_lens.errors import BabelError
+from babel_lens.fitting.basis import damped, roots
+from babel_lens.host import Runner
+from babel_lens.host.kernels import gram, linear
+from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.journal import Journal
+from babel_lens.lens import BabelLens
+from babel_lens.lexicon.adjudication import GlossTest, false_discovery, random_directions, rank_p
+from babel_lens.lexicon.axes import standardising
+from babel_lens.lexicon.battery import Battery, Probes, paper_verdict
+from babel_lens.lexicon.entries import mechanical_label
+from babel_lens.lexicon.glossing import LISTS, Glosses
+from babel_lens.lexicon.texts import Texts
+from babel_lens.progress import track
+from babel_lens.recipe import Recipe
+from babel_lens.sae.splice import PER_TOKEN_NORMS, Splice
+from babel_lens.speak.steering import EditResult, EditTest
+from babel_lens.speak.tiers import EDIT_TEXT
+from babel_lens.stats import generator
+
+MIN_FIRINGS = 10  # in the text that makes glosses; a latent with fewer is not a candidate
+
+
+@dataclass(frozen=True)
+class Candidates:
+    ids: list[str]
+    values: dict[str, Float[Tensor, "token n"]]  # on both texts
+    read: Float[Tensor, "n d_model"]  # picks each one's sites for the battery
+    write: Float[Tensor, "n d_model"]  # of one unit of value
+
+
+@dataclass(frozen=True)
+class Tried:
+    id: str
+    boundary: int
+    index: int
+    label: str
+    token_ids: dict[str, list[int]]
+    score: float
+    p: float
+    named: bool  # after false-discovery correction among the candidates of its kind
+    paper_named: bool
+
+
+@dataclass(frozen=True)
+class Tested:
+    """A random sample of one dictionary's or codec's directions."""
+
+    channels: list[Tried]
+    edits: list[EditResult]  # of the first few named ones
+
+    def summary(self) -> dict[str, int]:
+        return {
+            "tested": len(self.channels),
+            "named": sum(channel.named for channel in self.channels),
+            "paper_named": sum(channel.paper_named for channel in self.channels),
+            "pushed": len(self.edits),
+            "steer": sum(edit.steers for edit in self.edits),
+            "beyond_echo": sum(edit.beyond_echo for edit in self.edits),
+        }
+
+
+class Trial:
+    def __init__(
+        self, lens: BabelLens, runner: Runner, splice: Splice, corpus: Corpus, recipe: Recipe
+    ) -> None:
+        if splice.inside:
+            raise BabelError(f"{splice.site} is inside a block, and channels are at boundaries.")
+        self.lens, self.runner, self.host, self.splice = lens, runner, runner.host, splice
+        self.boundary, self.recipe = splice.boundary, recipe
+        self.splits = {
+            name: Splits(*map(splice.rows, vars(split).values()))
+            for name, split in lens.splits(corpus).items()
+        }
+        # Only the corpus's own text, in the SAE's own rows.
+        own = recipe.model_copy(
+            update={"mix": recipe.mix.model_copy(update={"sampled": 0, "builtin": 0})}
+        )
+        self.texts = Texts(runner, corpus, self.splits, own, Journal(None, "trial", None))
+        self.states = {
+            name: torch.cat([self._state(batch) for batch in self.texts.batches(name)])
+            for name in self.texts.rows
+        }
+
+    def _state(self, batch: Tensor) -> Tensor:
+        return self.runner.record(batch, stop=self.boundary).states[-1][:, 1:].flatten(0, 1)
+
+    @torch.no_grad()
+    def values(self, function: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        return {
+            name: torch.cat([function(chunk).float().cpu() for chunk in states.split(CHUNK_TOKENS)])
+            for name, states in self.states.items()
+        }
+
+    def linear(self, ids: list[str], read: Tensor, write: Tensor) -> Candidates:
+        read, write = read.to(self.host.device), write.to(self.host.device)
+        return Candidates(
+            ids, self.values(lambda x: linear(self.host.centre(x), read)), read, write
+        )
+
+    @cached_property
+    @torch.no_grad()
+    def alive(self) -> Int[Tensor, "latent"]:
+        chunks = self.states["making"].split(CHUNK_TOKENS)
+        firings = torch.stack([(self.splice.latents(x) > 0).sum(0) for x in chunks]).sum(0)
+        if not (firings >= MIN_FIRINGS).any():
+            raise BabelError(f"No latent of this SAE fires {MIN_FIRINGS} times on this text.")
+        return (firings >= MIN_FIRINGS).nonzero()[:, 0].cpu()
+
+    def latents(self, chosen: Tensor) -> Candidates:
+        sae, states = self.splice.sae, self.states["making"]
+        read, write = (w.detach()[chosen].to(states) for w in (sae.W_enc.T, sae.W_dec))
+        if self.splice.norm in PER_TOKEN_NORMS:  # its decoder writes in units of the state's size
+            write = write * states.std(1).median()
+        values = self.values(lambda x: self.splice.latents(x)[:, chosen])
+        ids = [f"latent {index}" for index in chosen.tolist()]
+        return Candidates(ids, values, self.host.centre(read), self.host.centre(write))
+
+    def gloss_test(
+        self, found: Candidates, mixing: Tensor | None = None
+    ) -> tuple[GlossTest, Tensor]:
+        """The test of the candidates, standardised or mixed; and what one sigma of each writes."""
+        centre = found.values["making"].mean(0)
+        mixing = standardising(found.values["making"] - centre) if mixing is None else mixing
+        values = {name: linear(v - centre, mixing) for name, v in found.values.items()}
+        writes = torch.linalg.solve(mixing.T.to(found.write), found.write)
+        return self.texts.gloss_test(self.boundary, values, writes), writes
+
+    @cached_property
+    def channels(self) -> Candidates:
+        codec = self.lens.codec(self.boundary)
+        ids = [f"b{self.boundary}.{index}" for index in range(codec.rank)]
+        return self.linear(ids, codec.read, codec.write.T)
+
+    @cached_property
+    def whitener(self) -> Float[Tensor, "rank rank"]:
+        centred = self.channels.values["making"] - self.channels.values["making"].mean(0)
+        return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
+
+    @cached_property
+    def span(self) -> tuple[GlossTest, Tensor]:
+        return self.gloss_test(self.channels, self.whitener)
+
+    @cached_property
+    def null(self) -> Float[Tensor, "draw"]:
+        rng = generator(self.recipe.seed, "trial")
+        return self.span[0].random_scores(self.recipe.naming.gloss_nulls, rng)
+
+    def labels(self, test: GlossTest, glosses: Glosses) -> list[tuple[str, dict[str, list[int]]]]:
+        shares = glosses.shares(test.making.along(torch.eye(len(test.effects)))).tolist()
+        found = []
+        for lists, share in zip(self.texts.tokens_of(glosses).tolist(), shares, strict=True):
+            ids = dict(zip(LISTS, lists, strict=True))
+            words = {name: self.host.spell(tokens) for name, tokens in ids.items()}
+            found.append((mechanical_label(words, dict(zip(LISTS, share, strict=True))), ids))
+        return found
+
+    def stable(self, probes: Probes) -> Tensor:
+        readout, codec = self.texts.readout, self.lens.codec(self.boundary)
+        rng, outcomes = generator(self.recipe.seed, "trial battery"), []
+        for bank in track(self.texts.banks, "battery"):
+            mix = random_directions(self.recipe.naming.push_nulls, codec.rank, rng).to(codec.read)
+            read = mix @ self.whitener.to(mix) @ codec.read
+            nulls = Probes.of(readout, mix @ self.span[1], read)
+            outcomes.append(Battery(readout, bank, self.boundary, codec.mean).run(probes, nulls))
+        return torch.stack([outcome.stable for outcome in outcomes], 1)
+
+    def run(self, found: Candidates) -> Tested:
+        (test, writes), each, recipe = (
+            self.gloss_test(found),
+            torch.eye(len(found.ids)),
+            self.recipe,
+        )
+        score = test.scores(each)
+        p = rank_p(score, self.null)
+        named = false_discovery(p) <= recipe.naming.q
+        by_paper = paper_verdict(self.stable(Probes.of(self.texts.readout, writes, found.read)))
+        columns = zip(*(column.tolist() for column in (score, p, named, by_paper)), strict=True)
+        labels = self.labels(test, test.glosses(each))
+        tried = [
+            Tried(found.ids[n], self.boundary, n, *labels[n], *row) for n, row in enumerate(columns)
+        ]
+        text = spread(next(iter(self.splits.values())).holdout, EDIT_TEXT[0])[:, : EDIT_TEXT[1]]
+        edits = EditTest(self.lens, self.runner, text, recipe.seed, writes)
+        pushed = [channel for channel in tried if channel.named][: recipe.speak.channels]
+        return Tested(
+            tried, [edits.test(c, [], recipe.speak.nulls) for c in track(pushed, "edits")]
+        )

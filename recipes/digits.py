@@ -1,0 +1,9 @@
+"""Are the directions of the ten digits' tokens special, beside rotated copies of them?"""
+
+from study import model, prose, record, spread
+
+from babel_lens.extensions import VocabularyAlignment, run
+
+digits = [model.to_single_token(f" {digit}") for digit in range(10)]
+test = VocabularyAlignment(digits, spread(prose.holdout, 2)[:, :16], copies=19)
+record("digits", {"findings": lambda: run(model, [test], [2, 6, 10])})

@@ -1,0 +1,8 @@
+"""What does it cost to give prose the mean state of code, and is it still known for prose?"""
+
+from study import code, model, prose, record, spread
+
+from babel_lens.extensions import MeanOffset, run
+
+test = MeanOffset(*(spread(split.holdout, 8)[:, :256] for split in (prose, code)))
+record("offsets", {"findings": lambda: run(model, [test], [3, 9])})

@@ -19,6 +19,7 @@ FAMILIES = ["gpt2", "neox", "llama"]
 D, LAYERS, CONTEXT = 32, 3, 64
 WORDS = [f"w{i}" for i in range(92)] + ["ship", "café", "<script>", "[red]", "</b>", "=1+1"]
 VOCAB = ["<s>", "<unk>", *WORDS]
+REGIMES = ["tales", "<b>news</b>"]
 RECIPE = {
     "splits": {"block": 32, "validation": 6, "holdout": 6},
     "floors": {"tolerance": 0.1, "anchor": 0.1},
@@ -180,7 +181,7 @@ def any_model(request):
 @pytest.fixture(scope="session")
 def text_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my texts")
-    files = {name: folder / f"{seed}.txt" for seed, name in enumerate(["tales", "<b>news</b>"])}
+    files = {name: folder / f"{seed}.txt" for seed, name in enumerate(REGIMES)}
     for seed, path in enumerate(files.values()):
         path.write_text(toy_text(seed), encoding="utf-8")
     return files
@@ -218,6 +219,25 @@ def paper_folder(model, corpus, tmp_path_factory):
 @pytest.fixture(scope="session")
 def paper_lens(model, paper_folder):
     return bl.BabelLens.from_pretrained(model, paper_folder)
+
+
+def tiny_sae(norm="none", latents=64, k=8, **metadata):
+    """Random directions, each its own encoder: a poor dictionary, but a real one."""
+    from sae_lens import TopKSAE, TopKSAEConfig
+    from sae_lens.saes.sae import SAEMetadata
+
+    torch.manual_seed(0)
+    about = SAEMetadata(**{"hook_name": "blocks.1.hook_resid_pre"} | metadata)
+    sae = TopKSAE(TopKSAEConfig(D, latents, k=k, normalize_activations=norm, metadata=about))
+    sae.W_dec.data = torch.nn.functional.normalize(torch.randn(latents, D), dim=1)
+    sae.W_enc.data = 0.6 * sae.W_dec.data.T.clone()
+    return sae
+
+
+@pytest.fixture(scope="session")
+def comparison(lens, paper_lens, corpus):
+    lenses = {"compact": lens, "<i>paper</i>": paper_lens}
+    return bl.compare(lenses, tiny_sae(), corpus, RECIPE, sample=20)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Gradients through the model. They may be rough, so they use a short type where that is faster."""
 
+from functools import partial, reduce
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -9,6 +11,8 @@ from babel_lens.host.head import Head
 from babel_lens.host.kernels import draft_dtype
 from babel_lens.host.replica import WriteEdit, replicate
 
+TOLERANCE = 0.25  # relative, at the worst token of a probe
+
 
 class Draft:
     def __init__(self, runner: Runner) -> None:
@@ -16,8 +20,23 @@ class Draft:
         self.runner, host = runner, runner.host
         self._blocks, self._head = runner.replica, runner.head
         if (dtype := draft_dtype(host.device)) != torch.float32:
-            self._blocks = runner.replica and replicate(host, dtype)
-            self._head = runner.head and Head(host, dtype)
+            self._shorten(dtype)
+
+    def _shorten(self, dtype: torch.dtype) -> None:
+        """Take each short-typed part whose results stay near the exact ones."""
+        runner, host = self.runner, self.runner.host
+        trace = runner.record(runner.probe_tokens)
+        last, name = trace.states[-1], str(dtype).removeprefix("torch.")
+        if runner.replica and (blocks := replicate(host, dtype)):
+            rough = partial(reduce, lambda state, block: block(state), blocks, trace.states[0])
+            if runner.agrees(f"Running blocks in {name}", rough, last, TOLERANCE):
+                self._blocks = blocks
+        if runner.head:
+            head, normed = Head(host, dtype), runner.head.norm(last)
+            exact = runner.head.forecast(normed).expected
+            what = f"Running the head in {name}"
+            if runner.agrees(what, lambda: head.forecast(normed).expected, exact, TOLERANCE):
+                self._head = head
 
     def tail(
         self, state: Tensor, boundary: int, trace: Trace, edit: WriteEdit | None = None

@@ -200,6 +200,10 @@ class Runner:
         require_finite(logits[trace.mask], "in the clean model")
         return trace, tap.value, logits.log_softmax(-1)
 
+    @property
+    def probe_tokens(self) -> Tensor:
+        return self._probe[0].tokens
+
     def _agrees(self, what: str, compute: Callable[[], Tensor], expected: Tensor) -> bool:
         mask = self._probe[0].mask
         return self.agrees(what, lambda: compute()[mask], expected[mask])

@@ -1,0 +1,121 @@
+"""Every result's table and figure, and the report, with text that looks like markup."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from conftest import BRIDGE, D, random_tokens
+
+import babel_lens as bl
+from babel_lens import instruments
+from babel_lens.extensions import Finding, run
+
+HOSTILE = "<script>alert(1)</script></b>=1+1 [red]$x$\nend"
+SHOWN = "<script>alert(1)</script></b>=1+1 [red]$x$\\nend"
+
+
+@pytest.fixture(scope="module")
+def labelled(model, folder, corpus, tmp_path_factory):
+    out = shutil.copytree(folder, tmp_path_factory.mktemp("report") / "codec")
+    lens = bl.BabelLens.from_pretrained(model, out)
+    lens.lexicon.relabel({"b1.0": HOSTILE, "b2.1": "Café boats"})
+    lens.speak(corpus, out=out)
+    return lens
+
+
+@pytest.fixture(scope="module")
+def results(labelled, paper_lens, paper_folder, comparison, corpus):
+    lens, model = labelled, labelled.model
+    fit, test, push = random_tokens(16, 16, 1), random_tokens(4, 16), lens.codec(1).write[:, 0]
+    return [
+        lens.account(corpus, out=lens._home),
+        bl.Account.load(paper_folder / "account-own.json"),
+        lens.speak(corpus, out=lens._home),
+        lens.read("w1 <script> </b> =1+1 [red] ship ship"),
+        lens.lexicon,
+        lens.lexicon.overview(),
+        lens.lexicon["b1.0"],
+        comparison,
+        run(lens, {HOSTILE: lambda bench: [Finding(HOSTILE, 1, [0, 2])]}),
+        bl.verify(lens._home, model=model),
+        instruments.battery(model, 1, torch.randn(2, D), test, nulls=19),
+        instruments.dark_ladder(lens, 1, fit, test),
+        instruments.door(model, "front", fit, test, steps=1),
+        instruments.listeners(lens, 1, push, test, nulls=19),
+        instruments.narrate(lens, test[:1], 1, fit, steps=4, ahead=1),
+        instruments.off_span(lens, 1, push, test, nulls=2),
+        instruments.seam(lens, 1, fit, test),
+        instruments.students(paper_lens, 2, fit, test, steps=1),
+    ]
+
+
+def test_every_result_has_a_table_json_and_a_figure_with_titles(results):
+    for result in results:
+        assert "<script>" not in result._repr_html_() and len(str(result).splitlines()) > 3
+        assert json.loads(json.dumps(result.to_dict()))
+        figure = result.plot()
+        assert figure.data and figure.layout.title.text and figure.layout.xaxis.title.text
+        assert not any(tag in str(figure.to_dict()) for tag in ("<script>", "</b>", "<b>", "$"))
+
+
+def test_figures_hold_the_results_numbers(results, labelled):
+    account, paper, speak, gloss, *_ = results
+    assert account.plot().data[0].z[0][2] == account.cells[2].kl.mean / account.cells[2].floor_of(
+        "relative"
+    )
+    assert sorted(account.plot("ranks").data[2].y) == sorted(c.pca.mean for c in account.cells[:4])
+    assert paper.plot("grains").data[0].text[0][1] == f"{paper.grains[1].ladder['mean']:.2f}"
+    assert list(speak.plot("edits").data[0].z[0]) == speak.edits[0].row
+    peaks = torch.stack([gloss.z[b][0, 1:].amax(-1) for b in (3, 2, 1, 0)])
+    assert torch.equal(torch.tensor(gloss.plot().data[0].z), peaks * (peaks >= 2))
+    dose = labelled.lexicon["b1.0"].plot(labelled, random_tokens()).data[-1]
+    assert dose.y[dose.x.index(-3)] < dose.y[dose.x.index(0)] == 0 < dose.y[dose.x.index(3)]
+    price = bl.Meter(labelled.model, random_tokens()).kl(labelled.steer("b1.0", 3, positions=5))
+    assert max(price.plot().data[0].y[:5]) < 1e-5 < price.plot().data[0].y[5]
+    with pytest.raises(bl.BabelError, match="no plot 'grains'"):
+        account.plot("grains")
+
+
+def test_a_report_refuses_anothers_results_and_says_what_is_missing(results, paper_lens, tmp_path):
+    with pytest.raises(bl.BabelError, match="only this lens's own"):
+        paper_lens.report(tmp_path / "report.html", results[0])
+    with pytest.raises(bl.BabelError, match=r"ends in \.html"):
+        paper_lens.report(tmp_path / "codec.json")
+    assert "It has not been run" in paper_lens.report(tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.fixture(scope="module")
+def page():
+    if not BRIDGE or not shutil.which("chromium"):
+        pytest.skip("needs chromium on the path, and is the same on either host")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_context(offline=True).new_page()
+        page.trouble = []
+        for event in ("dialog", "pageerror", "requestfailed"):
+            page.on(event, lambda what: page.trouble.append(what))
+        yield page
+        browser.close()
+
+
+def test_the_report_opens_offline_and_its_lexicon_can_be_searched(labelled, page, tmp_path):
+    page.goto(labelled.report(tmp_path / "my report.html").as_uri())
+    page.wait_for_function("document.querySelectorAll('.js-plotly-plot .gtitle').length == 6")
+    rows = page.locator("#channels tbody tr:visible")
+    assert rows.count() == 25
+    for words, found in [("CAFÉ boats", "b2.1"), ("alert(1)", "b1.0")]:
+        page.fill("#search", words)
+        assert rows.count() == 1 and rows.locator("td").first.inner_text().strip() == found
+    assert SHOWN in rows.inner_text()
+    page.fill("#search", "zeppelin")
+    assert rows.count() == 0 and page.inner_text("#count").startswith("0 of")
+    assert "<b>news</b>" in page.locator(".ytick").all_text_contents() and not page.trouble
+
+
+def test_markup_stays_text_in_a_drawn_figure(labelled, page, tmp_path):
+    labelled.lexicon["b1.0"].plot().write_html(tmp_path / "card.html")
+    page.goto((tmp_path / "card.html").as_uri())
+    assert SHOWN in page.locator(".gtitle").text_content() and not page.trouble

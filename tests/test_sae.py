@@ -1,0 +1,154 @@
+"""SAE-Lens dictionaries: spliced, refused and compared."""
+
+import warnings
+
+import pytest
+import torch
+from conftest import RECIPE, D, random_tokens, reference_kl, state_under, tiny_model, tiny_sae
+from sae_lens import StandardSAE, StandardSAEConfig
+from sae_lens.evals import get_recons_loss
+from sae_lens.saes.sae import SAEMetadata
+from sae_lens.training.activation_scaler import ActivationScaler
+
+import babel_lens as bl
+from babel_lens.extensions import NearestLatents, run
+from babel_lens.host import Host
+
+TOKENS = torch.nn.functional.pad(random_tokens(3, 15), (1, 0))  # BOS is 0
+CENTRED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
+
+
+def their_kl(model, sae, tokens, ignore):
+    with torch.no_grad():
+        found = get_recons_loss(sae, model, ActivationScaler(), tokens, True, False, ignore)
+    return found["kl_div_with_sae"]
+
+
+@pytest.mark.parametrize("norm", ["none", "layer_norm", "constant_norm_rescale"])
+@pytest.mark.parametrize("site", ["blocks.1.hook_resid_pre", "blocks.2.hook_resid_post"])
+def test_our_kl_is_sae_lens_own(any_model, norm, site):
+    sae, meter = tiny_sae(norm, hook_name=site, prepend_bos=True), bl.Meter(any_model, TOKENS)
+    for special, ignore in [(False, [0]), (True, None)]:
+        ours = meter.kl(bl.sae_hooks(any_model, sae, special_tokens=special)).per_token
+        assert torch.allclose(ours, their_kl(any_model, sae, TOKENS, ignore), atol=1e-3)
+        assert ours.mean() > 0.01 and (ours[:, 0].max() > 1e-3) == special
+
+
+@pytest.mark.gpt2
+def test_our_kl_is_sae_lens_own_on_gpt2(gpt2, tmp_path):
+    about = SAEMetadata(model_name="gpt2-small", hook_name="blocks.6.hook_resid_pre")
+    sae = StandardSAE(StandardSAEConfig(768, 1536, metadata=about))
+    sae.W_dec.data = torch.cat([torch.eye(768), -torch.eye(768)])
+    sae.W_enc.data, sae.b_enc.data = sae.W_dec.data.T.clone(), torch.full((1536,), -1.0)
+    sae.save_model(tmp_path)
+    tokens = gpt2.to_tokens("The old captain knew the storm would sink his ship before dawn.")
+    ours = bl.Meter(gpt2, tokens).kl(bl.sae_hooks(gpt2, tmp_path))
+    assert torch.allclose(ours.per_token, their_kl(gpt2, sae, tokens, [50256]), atol=1e-3)
+    assert ours.mean > 0.05
+
+
+def test_coordinates_are_converted_exactly_or_refused(model):
+    processed, sae = tiny_model(processed=True), tiny_sae(**CENTRED)
+    theirs = their_kl(processed, sae, TOKENS, [0])
+    assert not torch.allclose(their_kl(model, sae, TOKENS, [0]), theirs, atol=1e-3)
+    for one in (model, processed):
+        assert torch.allclose(
+            bl.Meter(one, TOKENS).kl(bl.sae_hooks(one, sae)).per_token, theirs, atol=1e-3
+        )
+    with pytest.raises(bl.BabelError, match="raw stream"):
+        bl.sae_hooks(processed, tiny_sae())
+    blind = tiny_sae("layer_norm")  # it removes the mean itself
+    ours = bl.Meter(processed, TOKENS).kl(bl.sae_hooks(processed, blind)).per_token
+    assert torch.allclose(ours, their_kl(model, blind, TOKENS, [0]), atol=1e-3)
+
+
+def test_an_sae_inside_a_block_edits_the_stream_and_not_only_the_mlp(model):
+    sae, seen = tiny_sae(hook_name="blocks.1.hook_resid_mid"), []
+    note = [("blocks.1.hook_resid_mid", lambda x, hook: seen.append(x))]
+    model.run_with_hooks(TOKENS, fwd_hooks=note)
+    hooks = bl.sae_hooks(model, sae, special_tokens=True)
+    mlp = [("blocks.1.hook_mlp_out", lambda x, hook: 0 * x)]
+    assert torch.allclose(state_under(model, TOKENS, 2, hooks + mlp), sae(seen[0]), atol=1e-4)
+    price = bl.Meter(model, TOKENS).kl(hooks).mean
+    assert price == pytest.approx(reference_kl(model, TOKENS, hooks).mean().item(), abs=1e-4)
+    with pytest.raises(bl.BabelError, match=r"hook_resid_mid, which .* lacks"):
+        bl.sae_hooks(tiny_model("neox"), sae)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model_name": "EleutherAI/pythia-70m-deduped"}, "for EleutherAI/pythia-70m-deduped"),
+        ({"hook_name": "blocks.1.hook_mlp_out"}, "blocks.1.hook_mlp_out.*not the residual"),
+        ({"hook_name": "blocks.7.hook_resid_pre"}, "blocks.7"),
+        ({"norm": "expected_average_only_in"}, "scale is unknown"),
+    ],
+)
+def test_an_sae_for_something_else_is_refused_by_name(model, options, message):
+    with pytest.raises(bl.BabelError, match=message):
+        bl.sae_hooks(model, tiny_sae(**options))
+
+
+def test_what_is_no_sae_is_explained(model, tmp_path):
+    for source, message in [("nowhere", "no folder"), (tmp_path, "Could not load"), (3, "Give an")]:
+        with pytest.raises(bl.BabelError, match=message):
+            bl.sae_hooks(model, source)
+
+
+def test_context_bos_and_the_error_term_are_honoured(model):
+    meter, sae = (
+        bl.Meter(model, TOKENS),
+        tiny_sae(context_size=8, prepend_bos=True, seqpos_slice=(3, None)),
+    )
+    with pytest.raises(bl.BabelError, match="8 tokens of context"):
+        meter.kl(bl.sae_hooks(model, sae))
+    sae.use_error_term, hooks = True, bl.sae_hooks(model, sae, positions=slice(0, 8))
+    with warnings.catch_warnings(action="error"):
+        cost = meter.kl(hooks).per_token
+    assert cost[:, :3].max() < 1e-5 < cost[:, 3].min() and sae.use_error_term
+    with pytest.warns(UserWarning, match="BOS"):
+        bl.Meter(model, TOKENS[:, 1:]).kl(hooks)
+
+
+def test_a_comparison_prices_and_tests_every_contender(comparison, lens):
+    sae, compact, paper, *pca = comparison.contenders
+    assert (
+        sae.active["tales"] == pytest.approx(8, abs=0.1) and sae.parameters == 2 * 64 * D + 64 + D
+    )
+    assert compact.active["tales"] == lens.rank(1) and {8, lens.rank(1)} <= {
+        c.active["tales"] for c in pca
+    }
+    assert compact.kl["tales"].mean < comparison.floors["tales"] < sae.kl["tales"].mean
+    assert all(c.tested.summary()["tested"] for c in (sae, compact, paper))
+    assert compact.tested.summary()["steer"] > 0
+    assert any(win.startswith("fewer active numbers than compact") for win in comparison.sae_wins())
+    assert not any("lower KL than compact" in win for win in comparison.sae_wins())
+    assert comparison.dark.energy < 0.5
+
+
+def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus, tmp_path):
+    sae = tiny_sae(k=D, context_size=16, prepend_bos=True)
+    sae.W_dec.data = torch.cat([torch.eye(D), -torch.eye(D)])
+    sae.W_enc.data = sae.W_dec.data.T.clone()
+    result = bl.compare(lens, sae, corpus, sample=0, out=tmp_path)
+    assert result.dark.energy > 0.999 and result.sae_wins()[0].startswith("lower KL than codec")
+    assert result.tokens["tales"] == 6 * 15
+    assert bl.Comparison.load(tmp_path / "compare-own.json") == result
+    with pytest.raises(bl.BabelError, match="other inputs"):
+        bl.compare(lens, tiny_sae(), corpus, sample=0, out=tmp_path)
+    inside = bl.compare(lens, tiny_sae(hook_name="blocks.1.hook_resid_mid"), corpus)
+    assert inside.boundary == 2 and inside.dark is None and "inside a block" in str(inside)
+
+
+def test_the_nearest_latent_is_found_and_names_only_what_its_gloss_predicts(model, folder, corpus):
+    lens = bl.BabelLens.from_pretrained(model, folder)
+    best = max(lens.lexicon.filter(boundary=1), key=lambda entry: entry.score)
+    lens.lexicon.filter = lambda **_: [best]  # as if the battery had left it with no gloss
+    codec, sae = lens.codec(1), tiny_sae(k=64, **CENTRED)
+    sae.W_enc.data[:, 5] = Host(model).centre(codec.read[best.index])
+    sae.b_enc.data[5] = -codec.mean @ codec.read[best.index]
+    (found,) = run(lens, [NearestLatents(sae, corpus, RECIPE)], 1).results
+    assert found.notes["nearest latents"].startswith("5 ") and found.p <= 0.05
+    sae.W_enc.data -= codec.read[best.index].outer(codec.write[:, best.index] @ sae.W_enc.data)
+    (blind,) = run(lens, [NearestLatents(sae, corpus, RECIPE)], 1).results
+    assert blind.p > 0.05

@@ -3,14 +3,19 @@ BIN := .venv/bin
 # TransformerLens 3 goes in a folder of its own, to be put in front of version 4 on the path.
 HOOKED := .venv/hooked-transformer
 
-.PHONY: demo test check install
+.PHONY: demo test test-bridge test-hooked check install
 
 demo: install
 	$(BIN)/babel-lens demo
 
 test: check $(HOOKED)/.done
+	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-bridge test-hooked
+
+test-bridge:
 	$(BIN)/pytest -q
-	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q
+
+test-hooked:
+	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q -o cache_dir=$(HOOKED)/.pytest_cache
 
 check: install
 	$(BIN)/ruff check .

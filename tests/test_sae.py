@@ -140,15 +140,15 @@ def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus,
     assert inside.boundary == 2 and inside.dark is None and "inside a block" in str(inside)
 
 
-def test_the_nearest_latent_is_found_and_names_only_what_its_gloss_predicts(model, folder, corpus):
+@pytest.mark.parametrize(("pick", "is_named"), [(max, True), (min, False)])
+def test_the_nearest_latent_names_a_channel_only_if_its_gloss_predicts_it(
+    model, folder, corpus, pick, is_named
+):
     lens = bl.BabelLens.from_pretrained(model, folder)
-    best = max(lens.lexicon.filter(boundary=1), key=lambda entry: entry.score)
-    lens.lexicon.filter = lambda **_: [best]  # as if the battery had left it with no gloss
+    entry = pick(lens.lexicon.filter(boundary=1), key=lambda entry: entry.score)
+    lens.lexicon.filter = lambda **_: [entry]  # as if it were the only one with no gloss
     codec, sae = lens.codec(1), tiny_sae(k=64, **CENTRED)
-    sae.W_enc.data[:, 5] = Host(model).centre(codec.read[best.index])
-    sae.b_enc.data[5] = -codec.mean @ codec.read[best.index]
+    sae.W_enc.data[:, 5] = Host(model).centre(codec.read[entry.index])
+    sae.b_enc.data[5] = -codec.mean @ codec.read[entry.index]
     (found,) = run(lens, [NearestLatents(sae, corpus, RECIPE)], 1).results
-    assert found.notes["nearest latents"].startswith("5 ") and found.p <= 0.05
-    sae.W_enc.data -= codec.read[best.index].outer(codec.write[:, best.index] @ sae.W_enc.data)
-    (blind,) = run(lens, [NearestLatents(sae, corpus, RECIPE)], 1).results
-    assert blind.p > 0.05
+    assert found.notes["nearest latents"].startswith("5 ") and (found.p <= 0.05) == is_named

@@ -11,8 +11,6 @@ from babel_lens.host.head import Head
 from babel_lens.host.kernels import draft_dtype
 from babel_lens.host.replica import WriteEdit, replicate
 
-TOLERANCE = 0.25  # relative, at the worst token of a probe
-
 
 class Draft:
     def __init__(self, runner: Runner) -> None:
@@ -28,14 +26,14 @@ class Draft:
         trace = runner.record(runner.probe_tokens)
         last, name = trace.states[-1], str(dtype).removeprefix("torch.")
         if runner.replica and (blocks := replicate(host, dtype)):
-            rough = partial(reduce, lambda state, block: block(state), blocks, trace.states[0])
-            if runner.agrees(f"Running blocks in {name}", rough, last, TOLERANCE):
+            run = partial(reduce, lambda state, block: block(state), blocks, trace.states[0])
+            if runner.agrees(f"Running blocks in {name}", run, last, rough=True):
                 self._blocks = blocks
         if runner.head:
             head, normed = Head(host, dtype), runner.head.norm(last)
             exact = runner.head.forecast(normed).expected
             what = f"Running the head in {name}"
-            if runner.agrees(what, lambda: head.forecast(normed).expected, exact, TOLERANCE):
+            if runner.agrees(what, lambda: head.forecast(normed).expected, exact, rough=True):
                 self._head = head
 
     def tail(

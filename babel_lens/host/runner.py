@@ -19,6 +19,7 @@ Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]
 
 CHUNK_TOKENS = 1024  # small enough that the allocator reuses a block's temporaries
 PROBE_TOLERANCE = 1e-3
+ROUGH_TOLERANCE = 0.15  # at the median token, for passes that only yield gradients
 
 
 class Tap:
@@ -213,13 +214,13 @@ class Runner:
         what: str,
         compute: Callable[[], Tensor],
         expected: Tensor,
-        tolerance: float = PROBE_TOLERANCE,
+        rough: bool = False,
     ) -> bool:
         """Whether a fast path gives what the plain one did. If not, the user is told."""
         try:
             with torch.no_grad():
                 error = (compute() - expected).norm(dim=-1) / expected.norm(dim=-1)
-            if error.max() <= tolerance:
+            if error.median() <= ROUGH_TOLERANCE if rough else error.max() <= PROBE_TOLERANCE:
                 return True
         except (AttributeError, KeyError, TypeError, RuntimeError):
             pass  # an architecture that this path does not know

@@ -107,12 +107,9 @@ class Splice:
 
     def error(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """Reconstruction minus state."""
-        x, adds_error_back = self._input(state), self.sae.use_error_term
-        self.sae.use_error_term = False
-        try:
-            return (self.sae(x) - x).to(state)
-        finally:
-            self.sae.use_error_term = adds_error_back
+        x = self._input(state)
+        # Not sae(x), which may be set to add its own error back.
+        return (self.sae.decode(self.sae.encode(x)) - x).to(state)
 
     def rows(self, blocks: Tensor) -> Int[Tensor, "row pos"]:
         """The same text, in rows that fit the SAE's context and begin as its training rows did."""

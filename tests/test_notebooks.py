@@ -1,0 +1,50 @@
+"""The notebooks run from top to bottom, with small values in place of their parameters."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+from conftest import BRIDGE
+from nbclient import NotebookClient
+from sae_lens import TopKSAE, TopKSAEConfig
+from sae_lens.saes.sae import SAEMetadata
+
+pytestmark = [
+    pytest.mark.gpt2,
+    pytest.mark.skipif(not BRIDGE, reason="they are written for the default host"),
+]
+
+NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
+SMALL = {
+    "splits": {"block": 16, "validation": 2, "holdout": 2},
+    "floors": {"tolerance": 0.2},
+    "mix": {"sampled": 0, "builtin": 0},
+    "basis": {"tokens": 1024},
+    "refine": {"steps": 0},
+    "ranks": {"step": 32, "first_margin": 1, "last_margin": 1},
+    "naming": {"tokens": 2048, "gloss_nulls": 99, "push_nulls": 19, "sites": 2},
+    "speak": {"channels": 1, "nulls": 19, "sampled_channels": 1},
+}
+PARAMETERS = f"MODEL, RECIPE, SAE, SAMPLE = 'distilgpt2', {SMALL}, 'sae', 4"
+
+
+def save_sae(folder):
+    torch.manual_seed(0)
+    about = SAEMetadata(model_name="gpt2", hook_name="blocks.6.hook_resid_pre", context_size=16)
+    sae = TopKSAE(TopKSAEConfig(768, 256, k=16, metadata=about))
+    sae.W_enc.data = sae.W_dec.data.T.clone()
+    sae.save_model(folder)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_and_draws(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    for cell in notebook.cells:
+        if "parameters" in cell.metadata.get("tags", []):
+            cell.source += f"\n{PARAMETERS}"
+    save_sae(tmp_path / "sae")
+    NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]
+    assert any("application/vnd.plotly.v1+json" in data for data in shown)

@@ -102,16 +102,14 @@ class Pricer:
 
 def draw_up(runner: Runner, codec: Codec, corpus: Corpus, out: Path | None) -> Account:
     """Price every cell, under the splits and floors of the codec's own recipe."""
-    host, recipe, paper = (
-        runner.host,
-        Recipe.load(codec.header.provenance.recipe),
-        codec.construction,
-    )
+    host, paper = runner.host, codec.construction
+    recipe = Recipe.load(codec.header.provenance.recipe)
     splits = splits_of(corpus, host, recipe.splits)
     provenance = Provenance.of(host, recipe, corpus.name, splits)
     holdouts = codec.unseen_holdouts(splits)
-    for regime in holdouts if paper else []:
-        paper.grain_of(0, regime)  # type: ignore[union-attr]  # refuses a regime that it lacks
+    if paper:
+        for regime in holdouts:
+            paper.grain_of(0, regime)  # refuses a regime that it lacks, before any work
     path = out / f"account-{corpus.name}.json" if out else None
     if path and path.exists():
         finished = Account.load(path)
@@ -136,24 +134,19 @@ def draw_up(runner: Runner, codec: Codec, corpus: Corpus, out: Path | None) -> A
         if paper:
             ladders = [partial(pricer.grains, paper, b, floor) for b, floor in own]
             grains += steps.steps(f"grains-{number}", GrainCell, ladders, f"grains, {regime}")
-    kind, account = (
-        "account",
-        Account(
-            provenance=provenance,
-            codec_hash=codec.hash,
-            d_model=host.d_model,
-            parameters=codec.parameters,
-            holdout_shape={name: (len(b), b.shape[1]) for name, b in holdouts.items()},
-            noise=floors.sizes,
-            cells=cells,
-        ),
+    account = Account(
+        provenance=provenance,
+        codec_hash=codec.hash,
+        d_model=host.d_model,
+        parameters=codec.parameters,
+        holdout_shape={name: (len(b), b.shape[1]) for name, b in holdouts.items()},
+        noise=floors.sizes,
+        cells=cells,
     )
     if paper:
         few = min(LADDER_BLOCKS, recipe.splits.holdout)
-        kind, account = (
-            "paper account",
-            PaperAccount(**vars(account), grains=grains, ladder_blocks=few),
-        )
+        account = PaperAccount(**vars(account), grains=grains, ladder_blocks=few)
     if path:
+        kind = "paper account" if paper else "account"
         workers.once(partial(storage.publish, path, kind, account), steps.close, floor_steps.close)
     return account

@@ -39,10 +39,8 @@ def render(gloss: "Gloss", decimals: int, strongest: int | None) -> str:
         for b, z in gloss.z.items():
             values = z[row, column].round(decimals=decimals)
             order = values.abs().argsort(descending=True, stable=True)
-            kept, numbers = (
-                order[: int(values.count_nonzero())][:strongest].tolist(),
-                values.tolist(),
-            )
+            kept = order[: int(values.count_nonzero())][:strongest].tolist()
+            numbers = values.tolist()
             pairs = [form % (names[b][index], numbers[index]) for index in kept]
             for index, pair in zip(kept[:EXPLAINED], pairs, strict=False):
                 entry = gloss._entry(b, index)

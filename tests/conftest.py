@@ -230,7 +230,7 @@ def tiny_sae(norm="none", latents=64, k=8, **metadata):
     about = SAEMetadata(**{"hook_name": "blocks.1.hook_resid_pre"} | metadata)
     sae = TopKSAE(TopKSAEConfig(D, latents, k=k, normalize_activations=norm, metadata=about))
     sae.W_dec.data = torch.nn.functional.normalize(torch.randn(latents, D), dim=1)
-    sae.W_enc.data = 0.6 * sae.W_dec.data.T.clone()
+    sae.W_enc.data = 0.6 * sae.W_dec.data.T.contiguous()
     return sae
 
 

@@ -5,6 +5,7 @@ from conftest import LAYERS, D, random_tokens, tiny_model
 
 import babel_lens as bl
 from babel_lens.host import Runner
+from babel_lens.host.replica import Block
 from babel_lens.lexicon.battery import Battery, Probes, paper_verdict
 from babel_lens.lexicon.pushes import Bank, Pushes
 from babel_lens.readout import Readout
@@ -25,6 +26,15 @@ def test_packed_pushes_equal_full_passes(any_model, boundary, snap):
     packed, plain = bank.run(boundary, pushes), bank.run_plain(boundary, pushes)
     assert (torch.stack(packed) - torch.stack(plain)).abs().max() < 1e-4
     assert (packed[-1] - bank.clean(LAYERS, pushes.position)).norm(dim=-1).mean() > 0.05
+
+
+def test_packing_steps_aside_where_it_is_wrong(model, monkeypatch):
+    pushes = Pushes(directions(5), torch.randint(0, 16, (3, 5)), 1 + torch.rand(3, 5))
+    expected = Bank(Runner(model), CONTEXTS[:3]).run(1, pushes)[-1]
+    monkeypatch.setattr(Block, "branch", lambda self, state, *rest: state)
+    with pytest.warns(UserWarning, match="Packing pushes does not match"):
+        found = Bank(Runner(model), CONTEXTS[:3]).run(1, pushes)[-1]
+    assert (found - expected).abs().max() < 1e-4
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import RECIPE
+from conftest import RECIPE, tiny_sae
 
 import babel_lens as bl
 from babel_lens import cli
@@ -23,13 +23,15 @@ def run(model, monkeypatch, capsys):
     return run
 
 
-def test_the_commands_from_fit_to_verify(run, lens, text_files, tmp_path):
-    recipe, out = tmp_path / "my recipe.toml", tmp_path / "my codec"
-    recipe.write_text(
-        "\n".join(
-            f"{s}.{k} = {json.dumps(v)}" for s, keys in RECIPE.items() for k, v in keys.items()
-        )
-    )
+@pytest.fixture
+def recipe(tmp_path):
+    lines = [f"{s}.{k} = {json.dumps(v)}" for s, keys in RECIPE.items() for k, v in keys.items()]
+    (tmp_path / "my recipe.toml").write_text("\n".join(lines))
+    return tmp_path / "my recipe.toml"
+
+
+def test_the_commands_from_fit_to_verify(run, lens, text_files, recipe, tmp_path):
+    out = tmp_path / "my codec"
     (tmp_path / "labels.txt").write_text("b1.0 boats\n")
     corpus = [f"--corpus={name}={path}" for name, path in text_files.items()]
 
@@ -58,6 +60,28 @@ def test_the_commands_from_fit_to_verify(run, lens, text_files, tmp_path):
     assert result("verify", out, *corpus, "--model", "tiny")["passed"]
     (out / "speak-own.json").write_text("{}")
     assert run("verify", out)[0] == 1
+
+
+def test_compare_and_report(run, folder, text_files, recipe, tmp_path):
+    tiny_sae().save_model(tmp_path / "my sae")
+    corpus = [f"--corpus={name}={path}" for name, path in text_files.items()]
+    options = "--lens", folder, "--recipe", recipe, "--sample", 0, "--out", tmp_path, "--json"
+    status, text = run("compare", tmp_path / "my sae", *corpus, *options)
+    saved = bl.Comparison.load(tmp_path / "compare-own.json")
+    assert status == 0 and json.loads(text)["sae_wins"] == saved.sae_wins()
+    assert [c.kind for c in saved.contenders][:3] == ["SAE", "codec", "PCA"]
+    assert len(list(tmp_path.glob("compare-own-*.html"))) == 2
+    assert run("report", folder, "--out", tmp_path / "page.html")[0] == 0
+    assert "b1.0" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(bl, "load_model", lambda name, device: asked.append(device) or model)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    for device in ("cuda", "cuda:1", "mps"):
+        assert run("read", "w1", "--lens", folder, "--device", device)[0] == 0
+    assert asked == ["cuda:3", "cuda:1", "mps"]
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,14 @@ from babel_lens.account import judge
 from babel_lens.corpora import Splits, Text
 from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.compact import CompactFit
+from babel_lens.fitting.draft import Draft
 from babel_lens.fitting.mix import apart_from
 from babel_lens.fitting.moments import Moments
 from babel_lens.fitting.ranks import Ladder
 from babel_lens.floors import Floor, solve_length
 from babel_lens.host import Host, Runner
 from babel_lens.host.kernels import draft_dtype
+from babel_lens.host.replica import ACTIVATIONS
 from babel_lens.journal import Journal
 from babel_lens.meter import Gate
 from babel_lens.recipe import Recipe
@@ -212,3 +214,17 @@ def test_finished_results_are_returned_and_never_replaced(
 def test_no_rank_is_below_the_recipes_least():
     ladder = Ladder.of(100, SETTINGS.ranks.model_copy(update={"least": 0.15}))
     assert ladder.smallest(lambda rank: 0.01, 1 / torch.arange(1.0, 100), 48) == 16
+
+
+def test_a_short_type_is_used_only_while_it_stays_near_the_exact_pass(model, monkeypatch):
+    runner = Runner(model)
+    trace = runner.record(random_tokens())
+
+    def error(dtype):
+        monkeypatch.setattr("babel_lens.fitting.draft.draft_dtype", lambda device: dtype)
+        return (Draft(runner).tail(trace.states[0], 0, trace) - trace.states[-1]).abs().max()
+
+    assert 1e-4 < error(torch.bfloat16) < 0.5
+    monkeypatch.setitem(ACTIVATIONS, "gelu_new", lambda x: -3 * x)  # only later copies get it
+    with pytest.warns(UserWarning, match="blocks in bfloat16 does not match"):
+        assert error(torch.bfloat16) < 1e-5

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from conftest import D
 
 import babel_lens as bl
 from babel_lens import storage
@@ -20,7 +22,14 @@ class Speller:
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("account-own.json", bl.Account), ("speak-own.json", bl.SpeakTest)]
+    ("name", "kind"),
+    [
+        ("account-own.json", bl.Account),
+        ("speak-own.json", bl.SpeakTest),
+        ("paper/account-own.json", bl.Account),
+        ("paper/compare-own.json", bl.Comparison),
+        ("paper/findings.json", bl.extensions.Findings),
+    ],
 )
 def test_results_open_whole(name, kind):
     assert (
@@ -43,6 +52,18 @@ def test_codec_lexicon_labels_and_gloss_still_belong_together():
         3,
         codec.boundaries[1].rank,
     )
+
+
+def test_a_paper_codec_opens_with_every_grain_and_its_lexicon():
+    folder = FORMAT_1 / "paper"
+    codec, account = Codec.load(folder), bl.Account.load(folder / "account-own.json")
+    paper, stored = codec.construction, json.loads((folder / "codec.json").read_text())["content"]
+    assert codec.hash == Lexicon._load(Speller(), folder)._header.codec_hash == account.codec_hash
+    assert storage.plain(paper.layout) == stored["layout"]
+    assert [paper.codec(2, grain).rank for grain in ("core", "span", "fold+rung")] == [2, 19, 25]
+    assert paper.rung(2, "cpu")(torch.ones(2 * D)).any()
+    recipe = codec.header.provenance.recipe
+    assert Recipe.load(recipe).record() == recipe
 
 
 def test_recipes_keep_their_meaning():

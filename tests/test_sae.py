@@ -95,6 +95,15 @@ def test_what_is_no_sae_is_explained(model, tmp_path):
             bl.sae_hooks(model, source)
 
 
+def test_a_release_is_asked_of_sae_lens_by_its_two_names(model, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "sae_lens.SAE.from_pretrained", lambda *names, device: asked.append(names) or tiny_sae()
+    )
+    assert bl.sae_hooks(model, "some-release:layer_1/width_64")
+    assert asked == [("some-release", "layer_1/width_64")]
+
+
 def test_context_bos_and_the_error_term_are_honoured(model):
     meter, sae = (
         bl.Meter(model, TOKENS),
@@ -140,15 +149,18 @@ def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus,
     assert inside.boundary == 2 and inside.dark is None and "inside a block" in str(inside)
 
 
-@pytest.mark.parametrize(("pick", "is_named"), [(max, True), (min, False)])
+@pytest.mark.parametrize("planted", [True, False])
 def test_the_nearest_latent_names_a_channel_only_if_its_gloss_predicts_it(
-    model, folder, corpus, pick, is_named
+    model, folder, corpus, planted
 ):
     lens = bl.BabelLens.from_pretrained(model, folder)
-    entry = pick(lens.lexicon.filter(boundary=1), key=lambda entry: entry.score)
+    entry = max(lens.lexicon.filter(boundary=1), key=lambda entry: entry.score)
     lens.lexicon.filter = lambda **_: [entry]  # as if it were the only one with no gloss
-    codec, sae = lens.codec(1), tiny_sae(k=64, **CENTRED)
-    sae.W_enc.data[:, 5] = Host(model).centre(codec.read[entry.index])
-    sae.b_enc.data[5] = -codec.mean @ codec.read[entry.index]
+    codec, sae = lens.codec(1), tiny_sae(latents=8, k=8, **CENTRED)
+    copied = [index for index in range(codec.rank) if index != entry.index][:8]
+    copied[5] = entry.index if planted else copied[5]
+    sae.W_enc.data = Host(model).centre(codec.read[copied]).T
+    sae.b_enc.data = -codec.read[copied] @ codec.mean
     (found,) = run(lens, [NearestLatents(sae, corpus, RECIPE)], 1).results
-    assert found.notes["nearest latents"].startswith("5 ") and (found.p <= 0.05) == is_named
+    assert found.notes["nearest latents"].startswith("5 ") or not planted
+    assert found.p <= 0.05 if planted else found.p > 0.5

@@ -92,11 +92,8 @@ def door(
     """
     runner = Runner(model)
     host, draft = runner.host, Draft(runner)
-    sites, fit, space = (
-        host.writers(group),
-        host.tokens(fit),
-        stream_axes(host.d_model, host.centred).T,
-    )
+    sites, fit = host.writers(group), host.tokens(fit)
+    space = stream_axes(host.d_model, host.centred).T
     require_apart(host, fit, test)
     if not all(0 < rank <= len(space) for rank in ranks) or steps < 0 or not (ranks or search):
         raise BabelError(f"Give ranks from 1 to {len(space)} or a search, and steps from 0 up.")

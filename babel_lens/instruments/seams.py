@@ -128,16 +128,12 @@ def fit_mlp(inputs: Tensor, targets: Tensor, seed: int) -> Predictor:
     x, y = (x - mean) / scale, y / size
     with torch.random.fork_rng():
         torch.manual_seed(derive_seed(seed, "mlp"))
-        hidden, output = (
-            torch.nn.Linear(x.shape[1], MLP_WIDTH),
-            torch.nn.Linear(MLP_WIDTH, y.shape[1]),
-        )
+        hidden = torch.nn.Linear(x.shape[1], MLP_WIDTH)
+        output = torch.nn.Linear(MLP_WIDTH, y.shape[1])
         torch.nn.init.zeros_(output.weight)
         net = torch.nn.Sequential(hidden, torch.nn.GELU(), output).to(x)
-        optimiser, best = (
-            torch.optim.AdamW(net.parameters(), lr=5e-3),
-            (torch.inf, net.state_dict()),
-        )
+        optimiser = torch.optim.AdamW(net.parameters(), lr=5e-3)
+        best = (torch.inf, net.state_dict())
         for step in range(MLP_STEPS + 1):
             if step % 10 == 0 and (loss := F.mse_loss(net(x[cut:]), y[cut:]).item()) < best[0]:
                 best = loss, {name: value.clone() for name, value in net.state_dict().items()}

@@ -28,10 +28,8 @@ def dose_curve(lens: "BabelLens", entry: Entry, text: str | Tensor | None) -> di
     tokens = lens._host.tokens(TEXT if text is None else text)
     if tokens.shape[1] < 2:
         raise BabelError("Position 0 is never pushed, so give at least two tokens.")
-    shifts, push = (
-        Shifts(Runner(lens.model), tokens),
-        lens.codec(entry.boundary).write[:, entry.index],
-    )
+    shifts = Shifts(Runner(lens.model), tokens)
+    push = lens.codec(entry.boundary).write[:, entry.index]
     ends = (torch.tensor(entry.token_ids[name]) for name in ("promotes", "suppresses"))
     last = shifts.run(entry.boundary, torch.tensor(DOSES).to(push)[:, None] * push)[:, -1]
     response = last.mean(1) @ shifts.readout.contrast(*ends)

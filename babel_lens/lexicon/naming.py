@@ -134,10 +134,8 @@ class Naming:
             for name, columns in self.coordinates.items()
         }
         test = self.texts.gloss_test(boundary, values, self.rotated(boundary, axes).write.T)
-        rng, channels = (
-            generator(self.recipe.seed, "glosses", boundary),
-            torch.eye(len(test.effects)),
-        )
+        rng = generator(self.recipe.seed, "glosses", boundary)
+        channels = torch.eye(len(test.effects))
         null, score = test.random_scores(self.settings.gloss_nulls, rng), test.scores(channels)
         glosses = test.glosses(channels)
         return {

@@ -85,10 +85,8 @@ class Comparison(tables.Shown):
                 series.setdefault("PCA" if c.kind == "PCA" else c.name, []).append(
                     (size, c.kl[regime])
                 )
-            title, levels = (
-                f"{self.model} at {self.site}, on {regime}",
-                {"floor": self.floors[regime]},
-            )
+            title = f"{self.model} at {self.site}, on {regime}"
+            levels = {"floor": self.floors[regime]}
             return plots.lines(
                 title, axis, "KL in nats", series, log_x=True, log_y=True, levels=levels
             )

@@ -144,10 +144,8 @@ class EditTest:
         ]
         prompts = self.tokens[turn % len(self.tokens), :8].repeat(3, 1)
         hooks = add(self.host.model, b, torch.cat(pushes)[:, None], positions=AFTER_FIRST)
-        count, seed = (
-            min(NEW_TOKENS, self.host.n_ctx - prompts.shape[1]),
-            derive_seed(self.seed, entry.id),
-        )
+        count = min(NEW_TOKENS, self.host.n_ctx - prompts.shape[1])
+        seed = derive_seed(self.seed, entry.id)
         text = generate(
             self.host.model,
             prompts,

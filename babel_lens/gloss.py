@@ -153,7 +153,7 @@ class Gloss(tables.Shown):
             limits=(ACTIVE, 12),
             diverging=False,
             row_height=50,
-        ).update_layout(width=max(700, 170 + 88 * len(columns)), xaxis_tickangle=0)
+        ).update_layout(width=max(700, 170 + 98 * len(columns)), xaxis_tickangle=0)
 
     def __rich__(self) -> Group:
         rows: list[list[object]] = []

@@ -58,13 +58,13 @@ def points(values: Iterable[Value]) -> dict[str, Any]:
     found = [v if isinstance(v, Estimate) else Estimate(v) for v in values]
     above = [None if e.high is None else e.high - e.mean for e in found]
     below = [None if e.low is None else e.mean - e.low for e in found]
-    bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 2}
+    bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 2, "visible": any(above)}
     return {"y": [e.mean for e in found], "error_y": bars}
 
 
 def _axis(title: str, log: bool = False) -> dict[str, Any]:
     ticks = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if log else {}
-    return {"title": label(title), **ticks}
+    return {"title": label(title), "exponentformat": "none", **ticks}
 
 
 def _finish(figure: Figure, title: str, levels: Mapping[str, float] | None) -> Figure:
@@ -132,12 +132,13 @@ def heatmap(
 
     def axis(name: str, ticks: Sequence[Lines]) -> dict[str, Any]:
         places = {"tickvals": list(range(len(ticks))), "ticktext": list(map(label, ticks))}
-        return _axis(name) | places | {"showline": False, "ticks": ""}
+        return _axis(name) | places | {"showline": False, "ticks": "", "ticklabelstandoff": 4}
 
     cells = go.Heatmap(
         z=z,
         colorscale=DIVERGING if diverging else RISING,
         colorbar={"title": {"text": label(scale), "side": "right"}, "thickness": 14},
+        colorbar_ticksuffix="\N{NO-BREAK SPACE}",  # keeps the title off the numbers
         hoverongaps=False,
         xgap=1,
         ygap=1,

@@ -17,7 +17,7 @@ pytestmark = [
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 SMALL = {
-    "splits": {"block": 16, "validation": 2, "holdout": 2},
+    "splits": {"block": 32, "validation": 2, "holdout": 2},
     "floors": {"tolerance": 0.2},
     "mix": {"sampled": 0, "builtin": 0},
     "basis": {"tokens": 1024},

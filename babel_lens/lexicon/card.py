@@ -1,6 +1,5 @@
 """A channel's card: its tokens, its score among random directions', and its dose curve."""
 
-import textwrap
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -42,12 +41,12 @@ def card(entry: Entry, doses: dict[int, float] | None) -> plots.Figure:
         2, 2, specs=[[{"colspan": 2}, None], below], vertical_spacing=0.16, horizontal_spacing=0.14
     )
     blue, orange, *_, grey = plots.COLOURS
-    lists = {name: " ".join(map(repr, tokens)) for name, tokens in entry.tokens.items()}
-    ticks = [textwrap.wrap(f"{name}: {tokens}", 50, max_lines=2) for name, tokens in lists.items()]
+    lists = {name: list(map(repr, tokens)) for name, tokens in entry.tokens.items()}
+    ticks = [[f"{name}: {' '.join(ts[:3])}", " ".join(ts[3:7])] for name, ts in lists.items()]
     figure.add_bar(
         x=list(entry.shares.values()),
         y=list(map(plots.label, ticks)),
-        hovertext=list(map(plots.label, lists.values())),
+        hovertext=[plots.label(" ".join(tokens)) for tokens in lists.values()],
         hoverinfo="text",
         orientation="h",
         marker_color=blue,

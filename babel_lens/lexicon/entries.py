@@ -61,9 +61,7 @@ class Entry(tables.Shown):
     shares: dict[str, float] = field(repr=False)  # of the channel's variance, by list of tokens
     battery: dict[str, PushResult] = field(repr=False)
     evidence_hash: str = field(repr=False)
-    null: tuple[float, ...] = field(
-        default=(), repr=False
-    )  # percentiles of random directions' scores
+    null: tuple[float, ...] = field(default=(), repr=False)  # percentiles of the null's scores
 
     def __hash__(self) -> int:
         return hash(self.evidence_hash)

@@ -263,6 +263,9 @@ def _corpus(names: list[str], data: Path | None) -> "bl.Corpus":
 
 
 def _load(name: str, device: str) -> Any:
+    from babel_lens import workers
+
+    workers.join()
     if device == "cuda":  # under torchrun, each worker takes a GPU of its own
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     return bl.load_model(name) if device == "cpu" else bl.load_model(name, device=device)

@@ -16,7 +16,7 @@ from babel_lens.tables import visible
 
 
 def write_report(lens: BabelLens, path: Path, results: Sequence[Account | SpeakTest]) -> Path:
-    codec, lexicon = lens._codec, lens._lexicon
+    codec, lexicon, provenance = lens._codec, lens._lexicon, lens._codec.header.provenance
     if not results and lens._home:
         results = [
             *map(Account.load, sorted(lens._home.glob("account-*.json"))),
@@ -33,10 +33,11 @@ def write_report(lens: BabelLens, path: Path, results: Sequence[Account | SpeakT
     pages.filters |= {"visible": visible, "repr": repr}
     pages.tests["paper"] = lambda account: isinstance(account, PaperAccount)
     page = pages.get_template("report.html").render(
-        provenance=codec.header.provenance,
-        recipe=json.dumps(codec.header.provenance.recipe, indent=1),
+        provenance=provenance,
+        recipe=json.dumps(provenance.recipe, indent=1),
         codec_hash=codec.hash,
-        ranks=[lens.rank(boundary) for boundary in lens.boundaries],
+        boundaries=len(lens.boundaries),
+        ranks=[lens.rank(b, regime=r) for b in lens.boundaries for r in provenance.splits],
         accounts=accounts,
         lexicon=lexicon,
         speak_tests=speak_tests,

@@ -12,13 +12,19 @@ T = TypeVar("T")
 
 PATIENCE = timedelta(days=7)  # a worker may wait through the whole of another's step
 
+_size = 1
+
+
+def join() -> None:
+    """Only the command does this: in a user's script, each process may have a job of its own."""
+    global _size
+    if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=PATIENCE)  # all that they exchange is on the CPU
+        _size = dist.get_world_size()
+
 
 def count() -> int:
-    """How many workers there are. The first call joins them."""
-    size = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
-    if size > 1 and not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=PATIENCE)  # all that they exchange is on the CPU
-    return size
+    return _size
 
 
 def is_first() -> bool:

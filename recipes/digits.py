@@ -5,5 +5,5 @@ from study import model, prose, record, spread
 from babel_lens.extensions import VocabularyAlignment, run
 
 digits = [model.to_single_token(f" {digit}") for digit in range(10)]
-test = VocabularyAlignment(digits, spread(prose.holdout, 2)[:, :16], copies=19)
+test = VocabularyAlignment(digits, spread(prose.holdout, 2)[:, :12], copies=39)
 record("digits", {"findings": lambda: run(model, [test], [2, 6, 10])})

@@ -4,5 +4,5 @@ from study import code, model, prose, record, spread
 
 from babel_lens.extensions import MeanOffset, run
 
-test = MeanOffset(*(spread(split.holdout, 8)[:, :256] for split in (prose, code)))
+test = MeanOffset(*(spread(split.holdout, 8)[:, :256] for split in (prose, code)), nulls=19)
 record("offsets", {"findings": lambda: run(model, [test], [3, 9])})

@@ -42,6 +42,10 @@ def test_a_users_test_gets_p_values_corrected_over_boundaries(lens, tmp_path):
         (lens, [lambda bench: [3]], "not a Finding"),
         (lens, [lambda bench: [Finding("x", float("nan"))]], "gave nan"),
         (lens, mine, "a list of tests"),
+        (lens, [Probe], "a list of tests"),
+        (lens, [lambda bench: None], "not a Finding"),
+        (lens, [lambda bench: Finding("x", torch.ones(2))], "one number"),
+        (lens, [VocabularyAlignment(["w1", "w2"], tokens)], "not text"),
     ]:
         with pytest.raises(bl.BabelError, match=message):
             run(subject, tests, 1)
@@ -83,14 +87,21 @@ def test_a_rotated_copy_keeps_the_gram_matrix_and_leaves_the_span():
     assert (copy @ directions.T).abs().max() < 1e-3
 
 
-def test_aligned_pushes_keep_their_labels_unless_the_model_scrambles_them(model):
-    test = VocabularyAlignment(range(40, 48), random_tokens(2, 8))
-    found = {r.subject: r for r in run(model, [test], LAYERS).results}
-    assert found["label preservation"].value.mean == 1 and found["label preservation"].p == 0.05
-    assert found["gain"].value.mean == pytest.approx(found["gain"].null_median, rel=0.2)
-    loud = tiny_model()
-    loud.blocks[0].mlp.W_out.data.mul_(300)  # the stream's own content is then drowned
-    assert run(loud, [test], 0).results[-1].p > 0.05
+def test_aligned_pushes_stand_out_only_in_a_model_that_listens_for_them(model):
+    def found(subject, boundary):
+        test = VocabularyAlignment(range(40, 48), random_tokens(2, 8), copies=39)
+        return {result.subject: result for result in run(subject, [test], boundary).results}
+
+    plain = found(model, LAYERS)
+    assert plain["label preservation"].value.mean == 1 == plain["label preservation"].p
+    assert plain["gain"].value.mean == 1 and found(model, 1)["gain"].p > 0.05
+    listening = tiny_model()
+    aligned = Host(listening).centre(listening.W_U[:, 40:48].T.detach()).T
+    mlp = listening.blocks[1].mlp
+    mlp.W_in.data.copy_(4 * aligned @ torch.linalg.pinv(aligned) @ mlp.W_in)
+    mlp.W_out.data.mul_(4)
+    heard = found(listening, 1)
+    assert heard["gain"].p == 0.025 and heard["label preservation"].value.mean < 0.7
 
 
 def test_swapping_means_moves_the_mean_and_costs_nothing_between_equals(model):
@@ -101,12 +112,12 @@ def test_swapping_means_moves_the_mean_and_costs_nothing_between_equals(model):
         for rows, hooks in [(topic, swap.hooks(model, 1)), (rest, [])]
     )
     assert torch.allclose(moved, theirs, atol=1e-4)
-    *costs, before, after = run(model, [swap], LAYERS).results
+    *costs, before, after = run(model, [swap], LAYERS - 1).results
     assert [r.subject[-4:] for r in costs] == [" 1-3", "4-15", "6-16"] and costs[0].value.mean > 0.3
-    assert before.value.mean > 0.95 and after.value.mean < 0.75
-    assert (
-        run(model, [MeanOffset(rest, 40 + random_tokens(8, 17, 2) % 50)], LAYERS)
-        .results[1]
-        .value.mean
-        < 0.2 * costs[1].value.mean
-    )
+    assert before.value.mean > 0.95 and after.value.mean > 0.8  # they differ in more than a mean
+    one_word = [torch.tensor([2] + [word] * 16).expand(8, -1) for word in (10, 40)]
+    *_, before, after = run(model, [MeanOffset(*one_word)], 0).results
+    assert before.value.mean == 1 and after.value.mean < 0.75
+    equals = run(model, [MeanOffset(rest, 40 + random_tokens(8, 17, 2) % 50)], LAYERS).results
+    assert equals[1].value.mean < 0.2 * costs[1].value.mean
+    assert equals[-1].subject == "identity before" and equals[-1].value.mean < 0.75

@@ -75,6 +75,14 @@ def test_the_door_fitter_finds_a_planted_width_and_none_where_there_is_none(mode
     assert instruments.door(model, "front", fit, TOKENS, bar=1e-4, steps=0).least["pooled"] > D / 2
     with pytest.raises(bl.BabelError, match="share a row"):
         instruments.door(model, "front", fit, fit)
+    with pytest.raises(bl.BabelError, match="ranks from 0 to 31"):
+        planted.hooks(narrow, -1)
+
+
+def test_the_test_text_has_no_say_in_a_doors_axes(model):
+    fit, tests = random_tokens(8, 24, seed=1), [TOKENS, 10 + TOKENS % 3]
+    one, other = (instruments.door(model, "union", fit, t, bar=0.02, steps=3) for t in tests)
+    assert one.least != other.least and torch.equal(one.axes, other.axes)
 
 
 def test_refining_a_door_lowers_its_kl_on_the_fit_text(model):

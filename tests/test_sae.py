@@ -135,6 +135,15 @@ def test_a_comparison_prices_and_tests_every_contender(comparison, lens):
     assert comparison.dark.energy < 0.5
 
 
+def test_untrained_latents_are_not_named_and_planted_ones_are(comparison, lens, corpus):
+    assert comparison.contenders[0].tested.summary()["named"] <= 2
+    sae, topics = tiny_sae(latents=4, k=4, **CENTRED), Host(lens.model).centre(lens.model.W_E)
+    axes = torch.nn.functional.normalize(topics[10:30].detach().view(4, 5, D).mean(1), dim=1)
+    sae.W_enc.data, sae.W_dec.data = axes.T, axes
+    sae.b_enc.data = -4 - axes @ lens.codec(1).mean
+    assert bl.compare(lens, sae, corpus, RECIPE).contenders[0].tested.summary()["named"] >= 3
+
+
 def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus, tmp_path):
     sae = tiny_sae(k=D, context_size=16, prepend_bos=True)
     sae.W_dec.data = torch.cat([torch.eye(D), -torch.eye(D)])
@@ -143,8 +152,9 @@ def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus,
     assert result.dark.energy > 0.999 and result.sae_wins()[0].startswith("lower KL than codec")
     assert result.tokens["tales"] == 6 * 15
     assert bl.Comparison.load(tmp_path / "compare-own.json") == result
+    sae.cfg.k -= 1
     with pytest.raises(bl.BabelError, match="other inputs"):
-        bl.compare(lens, tiny_sae(), corpus, sample=0, out=tmp_path)
+        bl.compare(lens, sae, corpus, sample=0, out=tmp_path)
     inside = bl.compare(lens, tiny_sae(hook_name="blocks.1.hook_resid_mid"), corpus)
     assert inside.boundary == 2 and inside.dark is None and "inside a block" in str(inside)
 

@@ -29,6 +29,7 @@ def logged(write):
 
 
 journal.write_json, journal.write_tensors = map(logged, (journal.write_json, journal.write_tensors))
+workers.join()
 model = tiny_model()
 corpus = bl.Corpus.from_files({name: Path(texts, f"{n}.txt") for n, name in enumerate(REGIMES)})
 for name, recipe in [("compact", RECIPE), ("paper", PAPER_RECIPE)]:

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
+from babel_lens.progress import track
 from babel_lens.shifts import Shifts
 from babel_lens.stats import generator
 
@@ -28,19 +30,21 @@ class VocabularyAlignment:
 
     Pushes are `size` times as long as the typical state. The null of each measure is the copies'.
 
-    gain                how far the normed last state moves, per unit of push
+    gain                how far the normed last state moves, over how far the echo alone would
     reachable rank      the entropy rank of those moves
     conditioning        their least singular value over their largest
-    label preservation  the share of pushes that raise their own token most, of those given
+    label preservation  the share of moves that are most like their own push's echo, of all echoes
     """
 
     token_ids: Sequence[int]
     contexts: Int[Tensor, "row pos"]
     size: float = 0.1
-    copies: int = 19
+    copies: int = 99
 
     def __call__(self, bench: Bench) -> Iterator[Finding]:
         host = bench._runner.host
+        if any(isinstance(token, str) for token in self.token_ids):
+            raise BabelError("Give token ids, not text: see model.to_single_token.")
         ids, contexts = host.tokens(torch.as_tensor(self.token_ids))[0], host.tokens(self.contexts)
         if not 2 <= len(ids.unique()) == len(ids) < host.d_model // 2:
             raise BabelError(f"Give from 2 to {host.d_model // 2 - 1} different token ids.")
@@ -52,12 +56,14 @@ class VocabularyAlignment:
         aligned *= self.size * states.norm(dim=-1).median() / aligned.norm(dim=1).mean()
 
         def measure(pushes: Tensor) -> Tensor:
-            moves = shifts.odd(bench.boundary, pushes)[:, -1].mean(1)
+            moves, echoes = (
+                shifts.odd(site, pushes)[:, -1].mean(1) for site in (bench.boundary, host.n_layers)
+            )
             values = torch.linalg.svdvals(moves)
             entropy = torch.special.entr(values / values.sum()).sum()
-            kept = (moves @ rows.T).argmax(1).cpu() == torch.arange(len(ids))
+            kept = (moves @ F.normalize(echoes, dim=1).T).argmax(1).cpu() == torch.arange(len(ids))
             found = (
-                moves.norm() / pushes.norm(),
+                moves.norm() / echoes.norm(),
                 entropy.exp(),
                 values[-1] / values[0],
                 kept.float().mean(),
@@ -65,6 +71,7 @@ class VocabularyAlignment:
             return torch.tensor(list(map(float, found)))
 
         draws = torch.randn(self.copies, *rows.shape, generator=generator(bench.seed, "copies"))
-        null = torch.stack([measure(rotated_copy(aligned, host.centre(d.to(rows)))) for d in draws])
+        copies = [rotated_copy(aligned, host.centre(draw.to(rows))) for draw in draws]
+        null = torch.stack(list(map(measure, track(copies, "rotated copies"))))
         names = "gain", "reachable rank", "conditioning", "label preservation"
         yield from map(Finding, names, measure(aligned), null.T)

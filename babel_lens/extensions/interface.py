@@ -69,7 +69,7 @@ class Finding:
     """One measurement. With a `null` of values that chance gives, larger counts as stronger."""
 
     subject: str
-    value: float | Tensor | Estimate
+    value: float | Tensor | Estimate | Price
     null: Sequence[float] | Tensor | None = None
     notes: Mapping[str, float | str] = field(default_factory=dict)
 
@@ -92,7 +92,11 @@ class Result:
     def of(cls, test: str, boundary: int, found: Finding) -> "Result":
         if not isinstance(found, Finding):
             raise BabelError(f"The test {test!r} gave {type(found).__name__}, not a Finding.")
-        value = found.value if isinstance(found.value, Estimate) else Estimate(float(found.value))
+        given = found.value.estimate if isinstance(found.value, Price) else found.value
+        try:
+            value = given if isinstance(given, Estimate) else Estimate(float(given))
+        except (TypeError, ValueError, RuntimeError):
+            raise BabelError(f"The test {test!r} must give one number for each Finding.") from None
         if not math.isfinite(value.mean):
             raise BabelError(f"The test {test!r} gave {value.mean} for {found.subject!r}.")
         median = p = None
@@ -141,8 +145,10 @@ class Findings(tables.Shown):
                 name, "subject @boundary", "value", {**values, "null's median": nulls}
             )
 
+        if not self.results:
+            raise BabelError("There are no findings to plot.")
         figures = {name: partial(draw, name, found) for name, found in self._by_test().items()}
-        return plots.choose(next(iter(figures), "") if test is None else test, figures)
+        return plots.choose(next(iter(figures)) if test is None else test, figures)
 
     def __rich__(self) -> Group:
         parts = []
@@ -162,6 +168,15 @@ class Findings(tables.Shown):
             f"{counts['significant']} of {counts['findings']} beat their null at q <= {self.level}."
         )
         return Group(*parts, Text(note))
+
+
+def _is_test(test: object) -> bool:
+    return callable(test) and not isinstance(test, type)
+
+
+def _listed(found: Iterable[Finding]) -> Iterable[Finding]:
+    """A lone Finding counts as a list of one, and anything else is refused as a wrong finding."""
+    return found if isinstance(found, Iterable) else [found]
 
 
 def run(
@@ -185,14 +200,14 @@ def run(
         if len(set(names)) < len(names):
             raise BabelError("Two tests have one name. Give them as a dictionary, by name.")
         tests = dict(zip(names, tests, strict=True))
-    if not isinstance(tests, Mapping) or not all(map(callable, tests.values())) or not 0 < q < 1:
+    if not isinstance(tests, Mapping) or not all(map(_is_test, tests.values())) or not 0 < q < 1:
         raise BabelError("Give a list of tests, each a function of a Bench, and q between 0 and 1.")
     results, meters = [], dict[object, Meter]()
     for name, test in tests.items():
         own = [
             Result.of(name, int(b), found)
             for b in track(wanted, name)
-            for found in test(Bench(int(b), seed, runner, lens, meters))
+            for found in _listed(test(Bench(int(b), seed, runner, lens, meters)))
         ]
         p = torch.tensor([r.p for r in own if r.p is not None], dtype=torch.float64)
         adjusted = iter(false_discovery(p).tolist() if len(p) > 1 else p.tolist())

@@ -14,6 +14,7 @@ from babel_lens.extensions.probes import auc, scores
 from babel_lens.hooks import add
 from babel_lens.host import Hooks, Model, Runner
 from babel_lens.instruments.common import random_like, states_after_first
+from babel_lens.progress import track
 from babel_lens.stats import block_mean, generator
 
 AFTER_FIRST = slice(1, None)
@@ -30,10 +31,11 @@ class MeanOffset:
 
     own: Int[Tensor, "row pos"]
     other: Int[Tensor, "row pos"]
-    nulls: int = 19
+    nulls: int = 99
 
     def __post_init__(self) -> None:
-        if any(t.ndim != 2 or len(t) < 4 or t.shape[1] < 2 for t in (self.own, self.other)):
+        shapes = [getattr(rows, "shape", ()) for rows in (self.own, self.other)]
+        if any(len(shape) != 2 or shape[0] < 4 or shape[1] < 2 for shape in shapes):
             raise BabelError(
                 "Give each group as token ids: four rows or more, of two tokens or more."
             )
@@ -53,10 +55,8 @@ class MeanOffset:
         ours, theirs = (bench.states(rows)[:, 1:].mean((0, 1)) for rows in (fit, other_fit))
         offset, rng = theirs - ours, generator(bench.seed, "offsets")
         vectors = [offset, *random_like(bench._runner.host, offset, self.nulls, rng)]
-        swap, *random = (
-            add(bench.model, bench.boundary, v, positions=AFTER_FIRST) for v in vectors
-        )
-        cost, *null = (bench.price(test, hooks).per_token for hooks in (swap, *random))
+        edits = [add(bench.model, bench.boundary, v, positions=AFTER_FIRST) for v in vectors]
+        cost, *null = (bench.price(test, hooks).per_token for hooks in track(edits, "offsets"))
         start = 1
         while start < test.shape[1]:
             part = slice(start, min(4 * start, test.shape[1]))
@@ -72,7 +72,10 @@ class MeanOffset:
             return runner.host.centre(runner.resume(runner.record(rows), hooks))[:, 1:].cpu()
 
         others = [last(rows, []) for rows in (other_fit, other_test)]
-        for subject, hooks in [("identity before", []), ("identity after", swap)]:
+        conditions: dict[str, Hooks] = {"identity before": []}
+        if bench.boundary < bench._runner.host.n_layers:  # else equal means leave the probe nothing
+            conditions["identity after"] = edits[0]
+        for subject, hooks in conditions.items():
             x, y, _ = _labelled(last(fit, hooks), others[0])
             new, truth, rows = _labelled(last(test, hooks), others[1])
             yield Finding(subject, auc(scores(x, y, new), truth, rows))

@@ -8,7 +8,8 @@ import scipy.stats
 import torch
 from jaxtyping import Bool, Int
 from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import GroupKFold
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
@@ -34,10 +35,10 @@ class Examples:
     mask: Tensor | None = None
 
     def __post_init__(self) -> None:
-        rows = self.tokens.shape[:1]
-        if self.span.shape != self.tokens.shape or {self.labels.shape, self.clusters.shape} != {
-            rows
-        }:
+        if not all(map(torch.is_tensor, (self.tokens, self.span, self.labels, self.clusters))):
+            raise BabelError("Give tokens, spans, labels and clusters as tensors.")
+        shape = self.tokens.shape
+        if self.span.shape != shape or {self.labels.shape, self.clusters.shape} != {shape[:1]}:
             raise BabelError("Give each row a span shaped like its tokens, a label and a cluster.")
         if not self.span.any(1).all() or (self.mask is not None and (self.span > self.mask).any()):
             raise BabelError("Every row's span must hold a token, and no padding.")
@@ -106,10 +107,12 @@ class Probe:
         rng = np.random.default_rng(derive_seed(bench.seed, "probe", bench.boundary))
         x, new = self.train.features(bench), self.test.features(bench)
         y, truth = self.train.labels.bool().numpy(), self.test.labels.bool().numpy()
-        clusters, within = self.test.clusters.numpy(), np.zeros(len(new))
-        for seen, held in GroupKFold(FOLDS).split(new, groups=clusters):
-            if len(set(truth[seen])) == 2:
-                within[held] = scores(new[seen], truth[seen], new[held])
+        clusters = self.test.clusters.numpy()
+        within = [  # each fold by itself, since their probes' scores are on different scales
+            roc_auc_score(truth[held], scores(new[seen], truth[seen], new[held]))
+            for seen, held in StratifiedGroupKFold(FOLDS).split(new, truth, clusters)
+            if len(set(truth[seen])) == len(set(truth[held])) == 2
+        ]
 
         # Plants follow shuffled labels, so that the real signal is no help in finding them.
         fake, fake_truth = rng.permutation(y), rng.permutation(truth)
@@ -123,7 +126,7 @@ class Probe:
 
         scored = scores(x, y, new)
         notes: dict[str, float | str] = {
-            "ceiling": auc(within, truth, clusters).mean,
+            "ceiling": float(np.mean(within)) if within else "none",
             "detectable": next(filter(is_found, PLANT_SIZES), "none"),
         }
         null = shuffled_aucs(scored, truth, clusters, rng)

@@ -41,6 +41,8 @@ class Door(tables.Shown):
     means: dict[str, Tensor] = field(repr=False, compare=False)
 
     def hooks(self, model: Model, rank: int) -> Hooks:
+        if not 0 <= rank <= len(self.axes):
+            raise BabelError(f"This door has ranks from 0 to {len(self.axes)}, not {rank}.")
         return hooks.door(model, self.group, self.axes[:rank], means=self.means)
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,7 +69,9 @@ class Door(tables.Shown):
 
 def least_rank(cost: Callable[[int], float], bar: float, full: int) -> int:
     fails, passes = 0, full  # the whole stream is the identity
-    while passes - fails > max(1, passes // PRECISION):
+    for _ in track(range(full.bit_length()), "least rank"):
+        if passes - fails <= max(1, passes // PRECISION):
+            break
         rank = (fails + passes) // 2
         fails, passes = (fails, rank) if cost(rank) <= bar else (rank, passes)
     return passes
@@ -95,9 +99,13 @@ def door(
     sites, fit = host.writers(group), host.tokens(fit)
     space = stream_axes(host.d_model, host.centred).T
     require_apart(host, fit, test)
-    if not all(0 < rank <= len(space) for rank in ranks) or steps < 0 or not (ranks or search):
-        raise BabelError(f"Give ranks from 1 to {len(space)} or a search, and steps from 0 up.")
     bar = Recipe.load("compact").floors.anchor if bar is None else bar
+    listed = isinstance(ranks, Sequence) and all(0 < rank <= len(space) for rank in ranks)
+    if not listed or not (ranks or search) or steps < 0 or not bar > 0:
+        raise BabelError(
+            f"Give a list of ranks from 1 to {len(space)} or a search, steps from 0 up, and a "
+            "positive bar."
+        )
     batches = fit.split(max(1, PIECE_TOKENS // fit.shape[1]))
     weights = sensitivities(draft, sites, batches[:SENSITIVITY_BATCHES], seed)
     pools = torch.stack([torch.ones_like(weights), weights])
@@ -125,11 +133,12 @@ def door(
     scatters = moments.around_means(pools)
     for method, scatter in track(list(zip(["pooled", "weighted"], scatters, strict=True)), "doors"):
         result = measure(method, principal(scatter, space))
-    aims = [*ranks, result.least["weighted"]] if search else list(ranks)
+    seen, aims = Meter(runner, fit[: len(host.tokens(test))]), list(ranks)
+    if search:  # on the fit text, so that the test text has no say in the axes
+        aims.append(least_rank(lambda r: seen.kl(result.hooks(model, r)).mean, bar, len(space)))
     if steps:
         lessons = [batches[step % len(batches)] for step in range(steps)]
         result = measure(
             "refined", refine_door(draft, means, result.axes.double(), scatters[1], lessons, aims)
         )
-    seen = Meter(runner, fit[: len(host.tokens(test))])
     return replace(result, on_fit_text={r: seen.kl(result.hooks(model, r)).estimate for r in aims})

@@ -19,6 +19,7 @@ from babel_lens.instruments.common import Predictor, next_token_probability, req
 from babel_lens.lens import BabelLens
 from babel_lens.meter import Meter
 from babel_lens.positions import Positions
+from babel_lens.progress import track
 from babel_lens.stats import Estimate, block_mean, derive_seed
 
 SEEN_ROWS = 2
@@ -74,9 +75,10 @@ def students(
     host, source = runner.host, paper.layout.rung_source
     fit, test = host.tokens(fit), host.tokens(test)
     require_apart(host, fit, test)
-    if boundary <= source or fit.shape[1] != test.shape[1] or fit.shape[1] < REPEATS:
+    if boundary <= source or steps < 0 or not fit.shape[1] == test.shape[1] >= REPEATS:
         raise BabelError(
-            f"Give a boundary after {source}, and fit and test rows of one length, from {REPEATS}."
+            f"Give a boundary after {source}, steps from 0 up, and fit and test rows of one "
+            f"length, from {REPEATS}."
         )
     inputs, targets = map(torch.cat, zip(*lessons(runner, paper, [boundary], fit), strict=True))
     mean, scale, size = inputs.mean((0, 1)), inputs.std((0, 1)).clamp(min=1e-6), targets.std()
@@ -105,7 +107,7 @@ def students(
         return float(chances[:, test.shape[1] // REPEATS :].mean())
 
     results, clean = {}, copying([])
-    for name in ["linear", *NETWORKS]:
+    for name in track(["linear", *NETWORKS], "students"):
         with torch.random.fork_rng():
             torch.manual_seed(derive_seed(seed, "students", name))
             shuffled = targets.flatten(0, 1)[torch.randperm(counted.numel())].view_as(targets)

@@ -20,10 +20,11 @@ from babel_lens.host import Hooks, Runner
 from babel_lens.journal import Journal
 from babel_lens.lens import BabelLens
 from babel_lens.meter import Meter, Price
+from babel_lens.progress import track
 from babel_lens.recipe import Recipe, RecipeSource
 from babel_lens.sae.results import Comparison, Contender, DarkShare, Kind
 from babel_lens.sae.splice import Sae, Splice
-from babel_lens.sae.trial import Candidates, Tested, Trial
+from babel_lens.sae.trial import Tested, Trial
 from babel_lens.stats import Estimate, derive_seed, generator
 
 
@@ -60,11 +61,11 @@ class Contest:
         weights = [w.detach().float().cpu().numpy() for w in self.splice.sae.state_dict().values()]
         parts = [
             [storage.sha256(weight.tobytes()) for weight in weights],
-            str(self.splice.sae.cfg.metadata),
-            {
-                name: lens._lexicon._hash if lens._lexicon else lens._codec.hash
+            str(self.splice.sae.cfg.to_dict() | {"device": None}),
+            [
+                (name, lens._lexicon._hash if lens._lexicon else lens._codec.hash)
                 for name, lens in self.lenses.items()
-            },
+            ],
             [token_hash(split.holdout) for split in self.splits.values()],
             self.recipe.record("naming", "speak"),
             self.sample,
@@ -82,10 +83,8 @@ class Contest:
         return Trial(self.lens, self.runner, self.splice, self.corpus, self.recipe)
 
     def floors(self) -> dict[str, float]:
-        settings, (first, *others) = (
-            self.lens._recipe(None, "naming").floors,
-            self.holdouts.values(),
-        )
+        settings = self.lens._recipe(None, "naming").floors
+        first, *others = self.holdouts.values()
         seed = derive_seed(self.recipe.seed, "floor", self.boundary)
 
         def cost(text: Holdout, length: float) -> Estimate:
@@ -98,7 +97,10 @@ class Contest:
 
         guess = 0.4 * spread_of(first.meter.state(self.boundary)[:, 1:])
         length, _ = solve_length(partial(cost, first), guess, settings.anchor, settings.tolerance)
-        lower = [cost(text, length * min(1, rms(text) / rms(first))).mean for text in others]
+        lower = [
+            cost(text, length * min(1, rms(text) / rms(first))).mean
+            for text in track(others, "floors")
+        ]
         return dict(zip(self.holdouts, [settings.anchor, *lower], strict=True))
 
     def enter(
@@ -112,16 +114,15 @@ class Contest:
         kl = {regime: self.holdouts[regime].price(hooks) for regime, (_, hooks) in moves.items()}
         return Contender(name, kind, parameters, {r: move[0] for r, move in moves.items()}, kl)
 
-    def tested(self, count: int, build: Callable[[Tensor], Candidates]) -> Tested:
+    def draw(self, count: int) -> Tensor:
         order = torch.randperm(count, generator=generator(self.recipe.seed, "candidates"))
-        return self.trial.run(build(order[: self.sample]))
+        return order[: self.sample]
 
     def tested_linear(self, prefix: str, read: Tensor, write: Tensor) -> Tested | None:
-        def build(chosen: Tensor) -> Candidates:
-            ids = [f"{prefix}{index}" for index in chosen.tolist()]
-            return self.trial.linear(ids, read[chosen], write[chosen])
-
-        return self.tested(len(read), build) if self.sample else None
+        if not self.sample:
+            return None
+        every = self.trial.linear([f"{prefix}{n}" for n in range(len(read))], read, write)
+        return self.trial.run(every[self.draw(len(read))], self.trial.dense_null(every))
 
     @torch.no_grad()
     def dictionary(self) -> Contender:
@@ -134,10 +135,8 @@ class Contest:
         entry = self.enter("SAE", "SAE", sum(w.numel() for w in splice.sae.parameters()), play)
         if not self.sample:
             return entry
-        alive = self.trial.alive
-        return replace(
-            entry, tested=self.tested(len(alive), lambda n: self.trial.latents(alive[n]))
-        )
+        found = self.trial.latents(self.trial.alive[self.draw(len(self.trial.alive))])
+        return replace(entry, tested=self.trial.run(found, self.trial.sparse_null(found)))
 
     def codec(self, name: str) -> Contender:
         lens, b = self.lenses[name], self.boundary
@@ -194,7 +193,7 @@ def compare(
     """
     named = dict(lenses) if isinstance(lenses, Mapping) else {"codec": lenses}
     models = {id(lens.model) if isinstance(lens, BabelLens) else None for lens in named.values()}
-    if len(models) != 1 or None in models or sample < 0:
+    if len(models) != 1 or None in models or not isinstance(sample, int) or sample < 0:
         raise BabelError("Give a BabelLens, or several of one model by name, and a sample from 0.")
     contest = Contest(named, sae, corpus, Recipe.load(recipe), sample)
     splice, lens, inputs = contest.splice, contest.lens, contest.inputs()
@@ -210,9 +209,8 @@ def compare(
     contenders = journal.steps("contender", Contender, jobs, "the SAE and the codecs")
     job = partial(principal_axes, contest.runner, contest.splits)
     (axes,) = journal.tensor_steps("axes", [job], "baselines")
-    sizes = {round(next(iter(c.active.values()))) for c in contenders} | {
-        lens.rank(splice.boundary)
-    }
+    sizes = {round(next(iter(c.active.values()))) for c in contenders}
+    sizes.add(lens.rank(splice.boundary))
     ranks = sorted(rank for rank in sizes if 0 < rank < contest.runner.host.d_model)
     contenders += journal.steps(
         "pca", Contender, [partial(contest.pca, axes, r) for r in ranks], "PCA"

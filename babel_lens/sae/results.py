@@ -60,9 +60,12 @@ class Comparison(tables.Shown):
                 "fewer active numbers": -round(c.active[regime]),
                 "fewer parameters": -c.parameters,
             }
-            if c.tested and (counts := c.tested.summary())["pushed"]:
+            if c.tested:
+                counts = c.tested.summary()
+                found["glosses that predict better"] = counts["median_score"]
                 found["a larger share named"] = counts["named"] / counts["tested"]
-                found["more steering beyond the echo"] = counts["beyond_echo"] / counts["pushed"]
+                if pushed := counts["pushed"]:
+                    found["more steering beyond the echo"] = counts["beyond_echo"] / pushed
             return found
 
         wins = []
@@ -113,7 +116,8 @@ class Comparison(tables.Shown):
             )
         ]
         if tested := [[c.name, *c.tested.summary().values()] for c in self.contenders if c.tested]:
-            columns = ["", "tested", "named", "by paper's rule", "pushed", "steer", "beyond echo"]
+            columns = ["", "tested", "median r", "named", "by paper's rule"]
+            columns += ["pushed", "steer", "beyond echo"]
             parts.append(tables.table("A random sample of each one's directions", columns, tested))
         notes = [f"The SAE has {win}." for win in self.sae_wins()] or [
             "The SAE wins on no measure."

@@ -1,11 +1,13 @@
 """One boundary's gloss test, battery and edit test, for directions of any origin.
 
-Every kind of candidate meets the same nulls: random directions in the span of one codec.
+A gloss must beat those of random candidates of its own kind. Pushes all meet the same nulls: random
+directions in the span of one codec.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import median
 
 import torch
 from jaxtyping import Float, Int
@@ -23,7 +25,7 @@ from babel_lens.lexicon.adjudication import GlossTest, false_discovery, random_d
 from babel_lens.lexicon.axes import standardising
 from babel_lens.lexicon.battery import Battery, Probes, paper_verdict
 from babel_lens.lexicon.entries import mechanical_label
-from babel_lens.lexicon.glossing import LISTS, Glosses
+from babel_lens.lexicon.glossing import CHUNK, LISTS, Glosses
 from babel_lens.lexicon.texts import Texts
 from babel_lens.progress import track
 from babel_lens.recipe import Recipe
@@ -41,6 +43,15 @@ class Candidates:
     values: dict[str, Float[Tensor, "token n"]]  # on both texts
     read: Float[Tensor, "n d_model"]  # picks each one's sites for the battery
     write: Float[Tensor, "n d_model"]  # of one unit of value
+
+    def __getitem__(self, chosen: Tensor) -> "Candidates":
+        values = {name: columns[:, chosen] for name, columns in self.values.items()}
+        ids = [self.ids[n] for n in chosen.tolist()]
+        return Candidates(ids, values, self.read[chosen], self.write[chosen])
+
+    def whitener(self) -> Float[Tensor, "n n"]:
+        centred = self.values["making"] - self.values["making"].mean(0)
+        return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
 
 
 @dataclass(frozen=True)
@@ -63,9 +74,10 @@ class Tested:
     channels: list[Tried]
     edits: list[EditResult]  # of the first few named ones
 
-    def summary(self) -> dict[str, int]:
+    def summary(self) -> dict[str, float]:
         return {
             "tested": len(self.channels),
+            "median_score": median(channel.score for channel in self.channels),
             "named": sum(channel.named for channel in self.channels),
             "paper_named": sum(channel.paper_named for channel in self.channels),
             "pushed": len(self.edits),
@@ -148,17 +160,34 @@ class Trial:
 
     @cached_property
     def whitener(self) -> Float[Tensor, "rank rank"]:
-        centred = self.channels.values["making"] - self.channels.values["making"].mean(0)
-        return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
+        return self.channels.whitener()
 
     @cached_property
     def span(self) -> tuple[GlossTest, Tensor]:
         return self.gloss_test(self.channels, self.whitener)
 
-    @cached_property
-    def null(self) -> Float[Tensor, "draw"]:
-        rng = generator(self.recipe.seed, "trial")
-        return self.span[0].random_scores(self.recipe.naming.gloss_nulls, rng)
+    def dense_null(self, every: Candidates) -> Float[Tensor, "draw"]:
+        """The scores of random directions in the span of linear candidates, as in a lexicon."""
+        test, _ = self.gloss_test(every, every.whitener())
+        return test.random_scores(
+            self.recipe.naming.gloss_nulls, generator(self.recipe.seed, "trial")
+        )
+
+    def sparse_null(self, latents: Candidates) -> Float[Tensor, "draw"]:
+        """The scores of untrained latents: random directions, cut off to fire as often as these."""
+        rng, scores = generator(self.recipe.seed, "trial"), []
+        firings = (latents.values["making"] > 0).sum(0)
+        drawn = firings[
+            torch.randint(len(firings), (self.recipe.naming.gloss_nulls,), generator=rng)
+        ]
+        for counts in track(drawn.split(CHUNK), "untrained latents"):
+            axes = self.host.centre(random_directions(len(counts), self.host.d_model, rng))
+            dense = self.linear([], axes, axes)
+            ranked = dense.values["making"].sort(0, descending=True).values
+            cut = ranked.gather(0, counts.clamp(max=len(ranked) - 1)[None])
+            sparse = replace(dense, values={k: (v - cut).relu() for k, v in dense.values.items()})
+            scores.append(self.gloss_test(sparse)[0].scores(torch.eye(len(counts))))
+        return torch.cat(scores)
 
     def labels(self, test: GlossTest, glosses: Glosses) -> list[tuple[str, dict[str, list[int]]]]:
         shares = glosses.shares(test.making.along(torch.eye(len(test.effects)))).tolist()
@@ -179,14 +208,11 @@ class Trial:
             outcomes.append(Battery(readout, bank, self.boundary, codec.mean).run(probes, nulls))
         return torch.stack([outcome.stable for outcome in outcomes], 1)
 
-    def run(self, found: Candidates) -> Tested:
-        (test, writes), each, recipe = (
-            self.gloss_test(found),
-            torch.eye(len(found.ids)),
-            self.recipe,
-        )
+    def run(self, found: Candidates, null: Float[Tensor, "draw"]) -> Tested:
+        test, writes = self.gloss_test(found)
+        each, recipe = torch.eye(len(found.ids)), self.recipe
         score = test.scores(each)
-        p = rank_p(score, self.null)
+        p = rank_p(score, null)
         named = false_discovery(p) <= recipe.naming.q
         by_paper = paper_verdict(self.stable(Probes.of(self.texts.readout, writes, found.read)))
         columns = zip(*(column.tolist() for column in (score, p, named, by_paper)), strict=True)

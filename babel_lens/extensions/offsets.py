@@ -34,7 +34,7 @@ class MeanOffset:
     nulls: int = 99
 
     def __post_init__(self) -> None:
-        shapes = [getattr(rows, "shape", ()) for rows in (self.own, self.other)]
+        shapes = [list(getattr(rows, "shape", [])) for rows in (self.own, self.other)]
         if any(len(shape) != 2 or shape[0] < 4 or shape[1] < 2 for shape in shapes):
             raise BabelError(
                 "Give each group as token ids: four rows or more, of two tokens or more."

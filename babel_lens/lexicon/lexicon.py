@@ -222,7 +222,7 @@ class Overview(tables.Shown):
 
 
 def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:
-    series = {
+    series: dict[str, dict[str, float]] = {
         verdict: {str(row["boundary"]): row[verdict] for row in counts} for verdict in VERDICTS
     }
     return plots.bars("Channels by verdict", "boundary", "channels", series, stacked=True)

@@ -13,14 +13,17 @@ from babel_lens.stats import generator
 PCA_BLOCKS = 24  # per regime
 
 
-def principal_axes(runner: Runner, splits: dict[str, Splits]) -> dict[str, Tensor]:
-    """Each boundary's mean and axes, largest first, from the pooled fit splits."""
+def principal_axes(
+    runner: Runner, splits: dict[str, Splits], stop: int | None = None
+) -> dict[str, Tensor]:
+    """Each boundary's mean and axes up to `stop`, largest first, from the pooled fit splits."""
     host = runner.host
+    count = len(host.boundaries) if stop is None else stop + 1
     blocks = torch.cat([spread(split.fit, PCA_BLOCKS) for split in splits.values()])
-    total = torch.zeros(len(host.boundaries), host.d_model, dtype=torch.float64)
-    square = torch.zeros(len(host.boundaries), host.d_model, host.d_model, dtype=torch.float64)
+    total = torch.zeros(count, host.d_model, dtype=torch.float64)
+    square = torch.zeros(count, host.d_model, host.d_model, dtype=torch.float64)
     for batch in track(blocks.split(max(1, 1024 // blocks.shape[1])), "principal axes"):
-        for boundary, state in enumerate(runner.record(batch).states):
+        for boundary, state in enumerate(runner.record(batch, stop=stop).states):
             rows = host.centre(state).flatten(0, 1)
             total[boundary] += rows.sum(0).cpu()
             square[boundary] += gram(rows, rows)

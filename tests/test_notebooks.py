@@ -31,7 +31,7 @@ PARAMETERS = f"MODEL, RECIPE, SAE, SAMPLE = 'distilgpt2', {SMALL}, 'sae', 4"
 
 def save_sae(folder):
     torch.manual_seed(0)
-    about = SAEMetadata(model_name="gpt2", hook_name="blocks.6.hook_resid_pre", context_size=16)
+    about = SAEMetadata(model_name="gpt2", hook_name="blocks.2.hook_resid_pre", context_size=16)
     sae = TopKSAE(TopKSAEConfig(768, 256, k=16, metadata=about))
     sae.W_enc.data = sae.W_dec.data.T.contiguous()
     sae.save_model(folder)

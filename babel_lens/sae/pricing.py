@@ -207,7 +207,7 @@ def compare(
     journal = Journal(out, "compare", inputs)
     jobs = [partial(contest.dictionary), *(partial(contest.codec, name) for name in named)]
     contenders = journal.steps("contender", Contender, jobs, "the SAE and the codecs")
-    job = partial(principal_axes, contest.runner, contest.splits)
+    job = partial(principal_axes, contest.runner, contest.splits, splice.boundary)
     (axes,) = journal.tensor_steps("axes", [job], "baselines")
     sizes = {round(next(iter(c.active.values()))) for c in contenders}
     sizes.add(lens.rank(splice.boundary))

@@ -137,7 +137,8 @@ class Findings(tables.Shown):
                 series = {
                     s: [(r.boundary, r.value) for r in found if r.subject == s] for s in subjects
                 }
-                return plots.lines(name, "boundary", "value", series)
+                y = "value" if len(series) > 1 else found[0].subject  # one line has no legend
+                return plots.lines(name, "boundary", y, series)
             rows = {f"{r.subject} @{r.boundary}": r for r in found[: SHOWN // 2]}
             nulls = {key: r.null_median for key, r in rows.items() if r.null_median is not None}
             values = {"found": {key: r.value for key, r in rows.items()}}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -50,11 +51,12 @@ def test_the_holdouts_are_the_papers(gpt2, paper_corpus):
     assert rms == pytest.approx([3.976918, 3.885072, 4.439964], rel=1e-5)
 
 
-def test_frozen_files_are_whole_and_replay(gpt2):
-    result = bl.verify(model=gpt2)
+@pytest.mark.parametrize("name", ["compact", "paper"])
+def test_frozen_files_are_whole_and_replay(gpt2, name):
+    result = bl.verify(name, model=gpt2)
     assert result.passed and result.checks[-1].passed
     listed = {check.what for check in result.checks} | {"manifest.json"}
-    assert listed >= {path.name for path in FROZEN.iterdir()}
+    assert listed >= {path.name for path in FROZEN.with_name(name).iterdir()}
 
 
 @pytest.mark.parametrize("processed", [False, True])
@@ -120,6 +122,23 @@ def test_the_frozen_lexicon_and_speak_test(frozen):
     speak = bl.SpeakTest.load(FROZEN / "speak-paper.json")
     assert speak.lexicon_hash == frozen.lexicon._hash
     assert all(speak.summary()[tier] for tier in ("reconstruct", "transplant", "edit"))
+
+
+def test_the_frozen_paper_codec_passes_and_its_rungs_beat_their_twins(gpt2):
+    lens = bl.BabelLens.from_pretrained(gpt2, "paper")
+    account = bl.Account.load(FROZEN.with_name("paper") / "account-paper.json")
+    assert account.codec_hash == lens._codec.hash and account.passed() >= 36
+    assert account.provenance.recipe == Recipe.load("paper").record()
+    rungs = lens._codec.construction.layout.rung_kl
+    assert list(rungs) == [5, 6, 7] and all(own <= twin / 2 for own, twin in rungs.values())
+    meter = bl.Meter(gpt2, Repetition().split(Host(gpt2), SPLITS).holdout[:1, :256])
+    span, rung = (meter.kl(lens.substitute(5, grain=grain)).mean for grain in ("span", "rung"))
+    assert rung < span / 2
+
+
+def test_the_replication_table_is_what_the_frozen_files_give():
+    table = runpy.run_path(str(ROOT / "recipes/replication.py"))["table"]()
+    assert table in (ROOT / "docs/replication.md").read_text("utf-8")
 
 
 def test_emoji_and_other_scripts_are_read_and_written(gpt2, frozen):

@@ -129,13 +129,9 @@ def heatmap(
     row_height: int = 44,
 ) -> Figure:
     """`x` and `y` are each an axis's title and its ticks. The first row is at the top."""
-
-    def axis(name: str, ticks: Sequence[Lines]) -> dict[str, Any]:
-        places = {"tickvals": list(range(len(ticks))), "ticktext": list(map(label, ticks))}
-        return _axis(name) | places | {"showline": False, "ticks": "", "ticklabelstandoff": 4}
-
     cells = go.Heatmap(
         z=z,
+        y=list(map(label, y[1])),
         colorscale=DIVERGING if diverging else RISING,
         colorbar={"title": {"text": label(scale), "side": "right"}, "thickness": 14},
         colorbar_ticksuffix="\N{NO-BREAK SPACE}",  # keeps the title off the numbers
@@ -150,5 +146,9 @@ def heatmap(
         cells.update(textfont={"size": 11, "color": "black"})
     if hover:
         cells.update(hovertext=[list(map(label, row)) for row in hover], hoverinfo="text")
-    layout = {"xaxis": axis(*x), "yaxis": axis(*y) | {"autorange": "reversed"}}
+    bare = {"showline": False, "ticks": "", "ticklabelstandoff": 4}
+    # Columns are numbered, since as categories two equal tokens would share one.
+    columns = {"tickvals": list(range(len(x[1]))), "ticktext": list(map(label, x[1]))}
+    rows = {"type": "category", "dtick": 1, "autorange": "reversed"}
+    layout = {"xaxis": _axis(x[0]) | bare | columns, "yaxis": _axis(y[0]) | bare | rows}
     return styled(Figure(cells, layout), title, max(300, 190 + row_height * len(z)))

@@ -97,7 +97,8 @@ def test_packed_pushes_equal_full_passes(gpt2, frozen):
     packed, plain = (
         Runner(gpt2).head.norm(run(6, pushes)[-1]) for run in (bank.run, bank.run_plain)
     )
-    assert (packed - plain).abs().max() < 1e-4
+    # A few coordinates reach 200, where float32's own step is 1.5e-5, so the bar follows size.
+    torch.testing.assert_close(packed, plain, atol=2e-5, rtol=1e-6)
 
 
 def test_the_frozen_account_meets_our_floors_and_the_papers(account, frozen):

@@ -18,7 +18,7 @@ pytestmark = [
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 SMALL = {
     "splits": {"block": 32, "validation": 2, "holdout": 2},
-    "floors": {"tolerance": 0.2},
+    "floors": {"tolerance": 0.2, "anchor": 2},  # high floors, for few channels to name
     "mix": {"sampled": 0, "builtin": 0},
     "basis": {"tokens": 1024},
     "refine": {"steps": 0},

@@ -39,7 +39,7 @@ def test_our_kl_is_sae_lens_own_on_gpt2(gpt2, tmp_path):
     about = SAEMetadata(model_name="gpt2-small", hook_name="blocks.6.hook_resid_pre")
     sae = StandardSAE(StandardSAEConfig(768, 1536, metadata=about))
     sae.W_dec.data = torch.cat([torch.eye(768), -torch.eye(768)])
-    sae.W_enc.data, sae.b_enc.data = sae.W_dec.data.T.clone(), torch.full((1536,), -1.0)
+    sae.W_enc.data, sae.b_enc.data = sae.W_dec.data.T.contiguous(), torch.full((1536,), -1.0)
     sae.save_model(tmp_path)
     tokens = gpt2.to_tokens("The old captain knew the storm would sink his ship before dawn.")
     ours = bl.Meter(gpt2, tokens).kl(bl.sae_hooks(gpt2, tmp_path))

@@ -3,16 +3,20 @@ BIN := .venv/bin
 # TransformerLens 3 goes in a folder of its own, to be put in front of version 4 on the path.
 HOOKED := .venv/hooked-transformer
 
-.PHONY: demo test test-bridge test-hooked check install
+.PHONY: demo test test-bridge test-hooked test-notebooks check install
 
 demo: install
 	$(BIN)/babel-lens demo
 
-test: check $(HOOKED)/.done
-	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-bridge test-hooked
+# Longest first, to keep two cores busy to the end.
+test: $(HOOKED)/.done
+	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-bridge test-hooked test-notebooks check
 
 test-bridge:
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --ignore tests/test_notebooks.py
+
+test-notebooks:
+	$(BIN)/pytest -q -p no:cacheprovider tests/test_notebooks.py
 
 test-hooked:
 	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q -o cache_dir=$(HOOKED)/.pytest_cache

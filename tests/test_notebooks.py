@@ -5,7 +5,8 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
-from conftest import BRIDGE
+import transformers
+from conftest import BRIDGE, scramble
 from nbclient import NotebookClient
 from sae_lens import TopKSAE, TopKSAEConfig
 from sae_lens.saes.sae import SAEMetadata
@@ -26,7 +27,15 @@ SMALL = {
     "naming": {"tokens": 2048, "gloss_nulls": 99, "push_nulls": 19, "sites": 2},
     "speak": {"channels": 1, "nulls": 19, "sampled_channels": 1},
 }
-PARAMETERS = f"MODEL, RECIPE, SAE, SAMPLE = 'distilgpt2', {SMALL}, 'sae', 4"
+PARAMETERS = f"MODEL, RECIPE, SAE, SAMPLE = 'model', {SMALL}, 'sae', 4"
+
+
+def save_model(folder):
+    """A tiny random model that reads real text."""
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, tie_word_embeddings=False)
+    scramble(transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder)
 
 
 def save_sae(folder):
@@ -44,6 +53,7 @@ def test_it_runs_and_draws(path, tmp_path):
     for cell in notebook.cells:
         if "parameters" in cell.metadata.get("tags", []):
             cell.source += f"\n{PARAMETERS}"
+    save_model(tmp_path / "model")
     save_sae(tmp_path / "sae")
     NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])]

@@ -105,10 +105,10 @@ def test_aligned_pushes_stand_out_only_in_a_model_that_listens_for_them(model):
 
 
 def test_swapping_means_moves_the_mean_and_costs_nothing_between_equals(model):
-    topic, rest = 10 + random_tokens(8, 17) % 5, 40 + random_tokens(8, 17, seed=1) % 50
+    topic, rest = 10 + random_tokens(32, 17) % 5, 40 + random_tokens(32, 17, seed=1) % 50
     swap = MeanOffset(topic, rest)
     moved, theirs = (
-        Host(model).centre(state_under(model, rows[:4], 1, hooks))[:, 1:].mean((0, 1))
+        Host(model).centre(state_under(model, rows[:16], 1, hooks))[:, 1:].mean((0, 1))
         for rows, hooks in [(topic, swap.hooks(model, 1)), (rest, [])]
     )
     assert torch.allclose(moved, theirs, atol=1e-4)
@@ -118,6 +118,6 @@ def test_swapping_means_moves_the_mean_and_costs_nothing_between_equals(model):
     one_word = [torch.tensor([2] + [word] * 16).expand(8, -1) for word in (10, 40)]
     *_, before, after = run(model, [MeanOffset(*one_word)], 0).results
     assert before.value.mean == 1 and after.value.mean < 0.75
-    equals = run(model, [MeanOffset(rest, 40 + random_tokens(8, 17, 2) % 50)], LAYERS).results
+    equals = run(model, [MeanOffset(rest, 40 + random_tokens(32, 17, 2) % 50)], LAYERS).results
     assert equals[1].value.mean < 0.2 * costs[1].value.mean
     assert equals[-1].subject == "identity before" and equals[-1].value.mean < 0.75

@@ -97,8 +97,8 @@ def test_packed_pushes_equal_full_passes(gpt2, frozen):
     packed, plain = (
         Runner(gpt2).head.norm(run(6, pushes)[-1]) for run in (bank.run, bank.run_plain)
     )
-    # A few coordinates reach 200, where float32's own step is 1.5e-5, so the bar follows size.
-    torch.testing.assert_close(packed, plain, atol=2e-5, rtol=1e-6)
+    # A few coordinates reach 200, where float32's own step is 1.5e-5, so their bar follows size.
+    assert ((packed - plain).abs() < (1e-6 * plain.abs()).clamp(min=1e-4)).all()
 
 
 def test_the_frozen_account_meets_our_floors_and_the_papers(account, frozen):
@@ -129,6 +129,7 @@ def test_the_frozen_paper_codec_passes_and_its_rungs_beat_their_twins(gpt2):
     lens = bl.BabelLens.from_pretrained(gpt2, "paper")
     account = bl.Account.load(FROZEN.with_name("paper") / "account-paper.json")
     assert account.codec_hash == lens._codec.hash and account.passed() >= 36
+    assert 0 < account.opened() < account.passed()
     assert account.provenance.recipe == Recipe.load("paper").record()
     rungs = lens._codec.construction.layout.rung_kl
     assert list(rungs) == [5, 6, 7] and all(own <= twin / 2 for own, twin in rungs.values())

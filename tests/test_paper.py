@@ -219,10 +219,16 @@ def test_its_account_has_the_ladder_the_counts_and_the_controls(paper_lens, pape
     checked = [found for found in account.grains if found.rotated is not None]
     assert all(g.rotated == pytest.approx(g.ladder[g.grain], abs=1e-5) for g in checked)
     assert sum(g.random for g in checked) > sum(g.rotated for g in checked) > 0
-    assert 0 < account.opened() < account.passed()
+    pairs = zip(account.cells, account.grains, strict=True)
+    as_cheap = [dataclasses.replace(found, open_kl=cell.kl.mean) for cell, found in pairs]
+    assert account.opened() < account.passed()
+    assert dataclasses.replace(account, grains=as_cheap).opened() == account.passed()
     assert account.passed_between(0) == account.passed("legacy")
     assert account.passed_between(1) == account.passed() > account.passed_between(1, 0.01)
-    assert account.within_allowance() == 0 < account.within_allowance(0)
+    folds = [dataclasses.replace(account.grains[0], fold=fold) for fold in (0, 2, 6)]
+    narrow = dataclasses.replace(account, grains=folds)  # a corridor of 3, and 32 / 12 allowed
+    assert [narrow.within_allowance(share) for share in (1, 0.4, 0)] == [0, 1, 2]
+    assert account.within_allowance() == 0
     assert bl.verify(paper_folder, model=paper_lens.model, corpus=corpus).passed
 
 

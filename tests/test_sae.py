@@ -13,6 +13,8 @@ from sae_lens.training.activation_scaler import ActivationScaler
 import babel_lens as bl
 from babel_lens.extensions import NearestLatents, run
 from babel_lens.host import Host
+from babel_lens.recipe import Recipe
+from babel_lens.sae.pricing import Contest
 
 TOKENS = torch.nn.functional.pad(random_tokens(3, 15), (1, 0))  # BOS is 0
 CENTRED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
@@ -142,6 +144,16 @@ def test_untrained_latents_are_not_named_and_planted_ones_are(comparison, lens, 
     sae.W_enc.data, sae.W_dec.data = axes.T, axes
     sae.b_enc.data = -4 - axes @ lens.codec(1).mean
     assert bl.compare(lens, sae, corpus, RECIPE).contenders[0].tested.summary()["named"] >= 3
+
+
+def test_axes_are_not_named_for_what_they_all_share(lens, corpus):
+    torch.manual_seed(0)
+    topic = Host(lens.model).centre(lens.model.W_E).detach()[10:15].mean(0)
+    others = torch.nn.functional.normalize(torch.randn(16, D), dim=1) * topic.norm()
+    contest = Contest({"codec": lens}, tiny_sae(), corpus, Recipe.load(RECIPE), sample=16)
+    alike, apart = topic + 0.1 * others, torch.cat([topic[None], others[1:]])
+    assert contest.tested_linear("", alike, others).summary()["named"] == 0
+    assert "0" in [c.id for c in contest.tested_linear("", apart, others).channels if c.named]
 
 
 def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus, tmp_path):

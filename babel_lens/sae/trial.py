@@ -49,10 +49,6 @@ class Candidates:
         ids = [self.ids[n] for n in chosen.tolist()]
         return Candidates(ids, values, self.read[chosen], self.write[chosen])
 
-    def whitener(self) -> Float[Tensor, "n n"]:
-        centred = self.values["making"] - self.values["making"].mean(0)
-        return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
-
 
 @dataclass(frozen=True)
 class Tried:
@@ -160,15 +156,19 @@ class Trial:
 
     @cached_property
     def whitener(self) -> Float[Tensor, "rank rank"]:
-        return self.channels.whitener()
+        centred = self.channels.values["making"] - self.channels.values["making"].mean(0)
+        return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
 
     @cached_property
     def span(self) -> tuple[GlossTest, Tensor]:
         return self.gloss_test(self.channels, self.whitener)
 
     def dense_null(self, every: Candidates) -> Float[Tensor, "draw"]:
-        """The scores of random directions in the span of linear candidates, as in a lexicon."""
-        test, _ = self.gloss_test(every, every.whitener())
+        """The scores of random mixes of linear candidates, as in a lexicon.
+
+        They are not whitened first: what correlated candidates all share must be in the null too.
+        """
+        test, _ = self.gloss_test(every)
         return test.random_scores(
             self.recipe.naming.gloss_nulls, generator(self.recipe.seed, "trial")
         )

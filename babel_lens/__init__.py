@@ -8,46 +8,62 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from babel_lens import extensions, hooks, instruments
-    from babel_lens.account import Account
-    from babel_lens.corpora import Corpus
+    from babel_lens.account.results import Account
+    from babel_lens.account.verification import verify
+    from babel_lens.codec.boundary import BoundaryCodec
+    from babel_lens.comparison.contest import compare
+    from babel_lens.comparison.results import Comparison
     from babel_lens.errors import BabelError
-    from babel_lens.gloss import Gloss
-    from babel_lens.host import load_model
+    from babel_lens.hooks.sae import sae_hooks
+    from babel_lens.host import Hooks, load_model
     from babel_lens.host.generation import generate
+    from babel_lens.inputs.corpora import Corpus
     from babel_lens.lens import BabelLens
-    from babel_lens.meter import Meter
-    from babel_lens.sae.pricing import compare
-    from babel_lens.sae.results import Comparison
-    from babel_lens.sae.splice import sae_hooks
+    from babel_lens.lexicon.entries import Entry
+    from babel_lens.lexicon.lexicon import Lexicon
+    from babel_lens.lexicon.reading import Gloss
+    from babel_lens.maths.stats import Estimate
+    from babel_lens.measure.meter import Meter, Price
     from babel_lens.speak.results import SpeakTest
-    from babel_lens.verification import verify
 
 _HOMES = {
-    "Account": "account",
+    "Account": "account.results",
     "BabelError": "errors",
     "BabelLens": "lens",
-    "Comparison": "sae.results",
-    "Corpus": "corpora",
-    "Gloss": "gloss",
-    "Meter": "meter",
+    "BoundaryCodec": "codec.boundary",
+    "Comparison": "comparison.results",
+    "Corpus": "inputs.corpora",
+    "Entry": "lexicon.entries",
+    "Estimate": "maths.stats",
+    "Gloss": "lexicon.reading",
+    "Hooks": "host",
+    "Lexicon": "lexicon.lexicon",
+    "Meter": "measure.meter",
+    "Price": "measure.meter",
     "SpeakTest": "speak.results",
-    "compare": "sae.pricing",
+    "compare": "comparison.contest",
     "extensions": "extensions",
     "generate": "host.generation",
     "hooks": "hooks",
     "instruments": "instruments",
     "load_model": "host",
-    "sae_hooks": "sae.splice",
-    "verify": "verification",
+    "sae_hooks": "hooks.sae",
+    "verify": "account.verification",
 }
 __all__ = [
     "Account",
     "BabelError",
     "BabelLens",
+    "BoundaryCodec",
     "Comparison",
     "Corpus",
+    "Entry",
+    "Estimate",
     "Gloss",
+    "Hooks",
+    "Lexicon",
     "Meter",
+    "Price",
     "SpeakTest",
     "compare",
     "extensions",

@@ -1,76 +1,56 @@
-"""A codec, bound to the model that it was fitted on."""
+"""The front door. It documents each call, and hands it to the layer that does the work."""
 
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens import edits, workers
-from babel_lens.account import Account
-from babel_lens.accounting import draw_up
-from babel_lens.boundary import BoundaryCodec
-from babel_lens.codec import Codec, Provenance, locate
-from babel_lens.construction import Construction, Part
-from babel_lens.corpora import Corpus, Splits, splits_of
-from babel_lens.errors import BabelError
-from babel_lens.fitting.compact import CompactFit
-from babel_lens.fitting.paper import PaperFit
-from babel_lens.gloss import Gloss, Reading
-from babel_lens.host import Hooks, Host, Model, Runner
-from babel_lens.journal import Journal
-from babel_lens.lexicon.entries import Entry
-from babel_lens.lexicon.lexicon import Entries, Lexicon
-from babel_lens.lexicon.naming import Naming
-from babel_lens.positions import Positions
-from babel_lens.recipe import Recipe, RecipeSource
-from babel_lens.storage import Folder
-
-if TYPE_CHECKING:
-    from babel_lens.speak.results import SpeakTest
-
-Channels = str | Entry | Collection[str | Entry] | Entries
-Amounts = float | Sequence[float] | Tensor | None
+from babel_lens.account.pricing import draw_up
+from babel_lens.account.results import Account
+from babel_lens.bound import files, reading, steering, transplanting
+from babel_lens.bound.codec import BoundCodec, Channels, Lens, bound_of
+from babel_lens.bound.reading import Boundaries
+from babel_lens.bound.steering import Amounts
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.codec import Codec, load_codec
+from babel_lens.codec.construction import Part
+from babel_lens.codec.places import locate
+from babel_lens.fitting.fit import fit_codec
+from babel_lens.hooks.edits import reconstruct
+from babel_lens.hooks.positions import Positions
+from babel_lens.host import Hooks, Model
+from babel_lens.inputs.corpora import Corpus, Splits
+from babel_lens.inputs.recipe import RecipeSource
+from babel_lens.jobs.storage import Folder
+from babel_lens.lexicon.lexicon import Lexicon
+from babel_lens.lexicon.reading import Gloss
+from babel_lens.naming.naming import name_channels
+from babel_lens.report.page import write_report
+from babel_lens.speak.results import SpeakTest
+from babel_lens.speak.tiers import run_speak_test
 
 
-class BabelLens:
-    """Make one with `from_pretrained` or `fit`. Its interventions are plain hook lists."""
+class BabelLens(Lens):
+    """A codec of a model's residual stream. Make one with `from_pretrained` or `fit`.
+
+    Its interventions are plain hook lists, for `model.run_with_hooks(tokens, fwd_hooks=hooks)`.
+    Each takes `positions`, which selects tokens, and `mask`, the batch's attention mask. See
+    `babel_lens.hooks` for both.
+    """
 
     def __init__(self, model: Model, codec: Codec) -> None:
-        self._host = host = Host(model)
-        if not host.matches(codec.header.fingerprint):
-            raise BabelError(
-                f"This codec was fitted on {codec.header.provenance.model}, and the weights of "
-                f"{host.name} are another checkpoint's. Load that model, or fit this one."
-            )
-        self._codec = codec
-        self._lexicon: Lexicon | None = None
-        self._home: Path | None = None  # the folder that it was loaded from
-        self._parts = [part.to(host.device) for part in codec.boundaries]
-
-    def _adopt(self, lexicon: Lexicon) -> None:
-        """From here on, the codec's coordinates are the lexicon's channels."""
-        if lexicon._header.codec_hash != self._codec.hash:
-            raise BabelError(
-                "The lexicon is another codec's. Move it away and name this one again."
-            )
-        self._lexicon = lexicon
-        self._parts = [
-            part.rotate(axes.mixing, axes.centre).to(self._host.device)
-            for part, axes in zip(self._codec.boundaries, lexicon._evidence, strict=True)
-        ]
+        self._bound = BoundCodec(model, codec)
 
     @classmethod
     def from_pretrained(cls, model: Model, source: Folder = "compact") -> "BabelLens":
-        """Load a frozen codec by name, or a folder that `fit` or `save` wrote."""
+        """Load a codec for `model`, a TransformerBridge or a HookedTransformer.
+
+        `source` is "compact" or "paper", both for GPT-2, or a folder that `fit` or `save` wrote.
+        """
         folder = locate(source)
-        lens = cls(model, Codec.load(folder))
-        lens._home = folder
-        if (folder / "lexicon.json").exists():
-            lens._adopt(Lexicon._load(lens._host, folder))
+        lens = cls(model, load_codec(folder))
+        files.open_home(bound_of(lens), folder)
         return lens
 
     @classmethod
@@ -82,67 +62,70 @@ class BabelLens:
         *,
         out: Folder | None = None,
     ) -> "BabelLens":
-        """Fit a codec. With `out`, it saves as it goes, and the same call resumes after a kill."""
-        runner, settings = Runner(model), Recipe.load(recipe)
-        splits = splits_of(corpus, runner.host, settings.splits)
-        provenance = Provenance.of(runner.host, settings, corpus.name, splits)
-        if out is not None and (Path(out) / "codec.json").exists():
-            finished = cls.from_pretrained(model, Path(out))
-            provenance.require_same(finished._codec.header.provenance, Path(out) / "codec.json")
-            return finished
-        inputs = runner.host.fingerprint(), provenance.recipe, list(provenance.splits.items())
-        journal = Journal(out, "fit", inputs)
-        fitter = PaperFit if settings.paper else CompactFit
-        lens = cls(model, fitter(runner, splits, settings, journal).run(provenance))
-        if out is not None:
-            workers.once(partial(lens.save, out), journal.close)
-            lens._home = Path(out)
-        return lens
+        """Fit a codec of `model` on `corpus`.
+
+        `recipe` is a shipped name, a TOML file or a dictionary of its keys. With a folder `out`,
+        it saves as it goes, and the same call resumes after a kill.
+        """
+        codec = fit_codec(model, corpus, recipe, out)
+        return cls(model, codec) if out is None else cls.from_pretrained(model, Path(out))
 
     def save(self, folder: Folder) -> None:
-        """Write the codec, with any lexicon and labels. Another codec is never replaced."""
-        folder = Path(folder)
-        if not (folder / "codec.json").exists():
-            self._codec.save(folder)
-        elif Codec.load(folder).hash != self._codec.hash:
-            raise BabelError(f"{folder} already holds another codec. Choose a new folder.")
-        if self._lexicon is not None:
-            self._lexicon._save(folder)
+        """Write the codec to `folder`, with any lexicon and labels, and the results that are in
+        the folder that it came from. Another codec is never replaced."""
+        files.save(self._bound, Path(folder))
 
     @property
     def model(self) -> Model:
-        return self._host.model
+        """The model that it was loaded for."""
+        return self._bound.model
 
     @property
     def boundaries(self) -> range:
-        """0 is the embedding, and b is the output of block b - 1."""
-        return self._host.boundaries
+        """0 is the stream that enters the first block, and b is the output of block b - 1."""
+        return self._bound.host.boundaries
+
+    @property
+    def lexicon(self) -> Lexicon:
+        """Every channel's entry. A codec has one once `name` has run."""
+        return self._bound.lexicon
 
     def codec(self, boundary: int) -> BoundaryCodec:
-        """The read and write maps at a boundary."""
-        self._host.site(boundary)
-        return self._parts[int(boundary)]
+        """The read and write maps at `boundary`."""
+        return self._bound.maps(boundary)
 
     def rank(self, boundary: int, *, regime: str | None = None) -> int:
-        """How many real numbers are read per token. A paper codec may need fewer in one regime."""
-        if regime is None or self._codec.construction is None:
-            return self.codec(boundary).rank
-        return self._codec.construction.rank(self.grain(boundary, regime))
+        """How many real numbers are read per token at `boundary`.
 
-    def _construction(self, boundary: int) -> Construction:
-        self._host.site(boundary)
-        if self._codec.construction is None:
-            raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
-        return self._codec.construction
+        A paper codec may need fewer in one `regime`, that is, for one kind of text.
+        """
+        return self._bound.rank(boundary, regime)
 
     def grain(self, boundary: int, regime: str | None) -> str:
-        """How a paper codec reconstructs a cell."""
-        return self._construction(boundary).grain_of(int(boundary), regime)
+        """The name of the way in which a paper codec rebuilds `boundary` in `regime`."""
+        return self._bound.codec.paper().grain_of(self._bound.host.boundary(boundary), regime)
 
     def axes(self, boundary: int, part: Part) -> Float[Tensor, "axis d_model"]:
-        """A paper codec's "core", "doors", "corridor" or "fold", as orthonormal rows."""
-        paper = self._construction(boundary)
-        return paper.axes(int(boundary))[paper.rows(part)].to(self._host.device)
+        """A paper codec's orthonormal rows at `boundary`.
+
+        `part` is "core", "doors", "corridor" or "fold".
+        """
+        paper, host = self._bound.codec.paper(), self._bound.host
+        return paper.axes(host.boundary(boundary))[paper.rows(part)].to(host.device)
+
+    def splits(self, corpus: Corpus) -> dict[str, Splits]:
+        """The token ids of each regime of `corpus`, split as this codec's recipe splits them."""
+        return self._bound.splits(corpus)
+
+    def read(
+        self, tokens: str | Tensor, boundary: Boundaries = None, *, mask: Tensor | None = None
+    ) -> Gloss:
+        """Each channel's z-score at each token.
+
+        `tokens` is a string, or ids with any attention `mask`. `boundary` is one, a list of
+        several, or None for all.
+        """
+        return reading.read(self._bound, tokens, boundary, mask)
 
     def substitute(
         self,
@@ -153,106 +136,22 @@ class BabelLens:
         positions: Positions = None,
         mask: Tensor | None = None,
     ) -> Hooks:
-        """Replace the state by its reconstruction.
+        """Hooks that replace the state at `boundary` by its reconstruction.
 
-        A compact codec is the same in every regime. A paper codec needs the regime, or a grain.
+        A compact codec is the same for all text. A paper codec needs the `regime`, or a `grain`.
+        `positions` selects tokens, by default all, and `mask` is the batch's attention mask.
         """
-        if self._codec.construction is None and grain is None:
-            return edits.substitute(self._host, boundary, self.codec(boundary), positions, mask)
-        paper, grain = self._construction(boundary), grain or self.grain(boundary, regime)
-        return edits.substitute_grain(self._host, int(boundary), paper, grain, positions, mask)
-
-    def splits(self, corpus: Corpus) -> dict[str, Splits]:
-        """Each regime's `fit`, `validation` and `holdout` token ids, under this codec's recipe."""
-        return splits_of(corpus, self._host, self._recipe(None, "naming").splits)
-
-    def account(self, corpus: Corpus, *, out: Folder | None = None) -> Account:
-        """Price every cell on the corpus's holdouts. With `out`, it is saved and can resume."""
-        return draw_up(Runner(self.model), self._codec, corpus, None if out is None else Path(out))
-
-    def name(
-        self, corpus: Corpus, recipe: RecipeSource | None = None, *, out: Folder | None = None
-    ) -> Lexicon:
-        """Find readable channels, gloss them and test the glosses. With `out`, it can resume."""
-        runner, settings = Runner(self.model), self._recipe(recipe, "naming")
-        splits = splits_of(corpus, self._host, settings.splits)
-        provenance = Provenance.of(self._host, settings, corpus.name, splits, "naming")
-        if out is not None:
-            workers.once(partial(BabelLens(self.model, self._codec).save, out))
-            if (Path(out) / "lexicon.json").exists():
-                finished = Lexicon._load(self._host, Path(out))
-                provenance.require_same(finished._header.provenance, Path(out) / "lexicon.json")
-                if self._lexicon is None or self._lexicon._hash != finished._hash:
-                    self._adopt(finished)  # otherwise keep ours, which may have unsaved labels
-                return self.lexicon
-        journal = Journal(out, "name", (self._codec.hash, provenance.recipe, provenance.splits))
-        naming = Naming(runner, self._codec, corpus, splits, settings, journal)
-        self._adopt(Lexicon(self._host, *naming.run(provenance)))
-        if out is not None:
-            workers.once(partial(self.save, out), journal.close)
-        return self.lexicon
-
-    def _recipe(self, source: RecipeSource | None, stage: str) -> Recipe:
-        """The codec's own recipe, with a later stage's section taken from any `source`."""
-        header = self._codec.header
-        section = getattr(Recipe.load(header.later_stages if source is None else source), stage)
-        return Recipe.load({**header.provenance.recipe, stage: section.model_dump()})
-
-    @property
-    def lexicon(self) -> Lexicon:
-        if self._lexicon is None:
-            raise BabelError("This codec's channels have no names yet. Run `name` on it first.")
-        return self._lexicon
-
-    def read(
-        self,
-        tokens: str | Tensor,
-        boundary: int | list[int] | tuple[int, ...] | range | None = None,
-        *,
-        mask: Tensor | None = None,
-    ) -> Gloss:
-        """Each channel's z-score at each token, at one boundary, several or all."""
-        host, lexicon = self._host, self.lexicon
-        wanted = self.boundaries if boundary is None else boundary
-        wanted = wanted if isinstance(wanted, list | tuple | range) else [wanted]
-        checked = list(map(self.codec, wanted))
-        codecs = dict(zip(map(int, wanted), checked, strict=True))
-        tokens = host.tokens(tokens)
-        mask = host.mask(mask, tokens)
-        embedding, states = host.observe(tokens, mask)
-        z, unread = {}, {}
-        for b, codec in codecs.items():
-            state = states[b].to(codec.mean)
-            z[b] = codec.encode(state).cpu()
-            missed = state - codec.reconstruct(state, embedding.to(state))
-            unread[b] = (missed.square().sum(-1) / (state - codec.mean).square().sum(-1)).cpu()
-        ids = tokens.unique().tolist()
-        entries = {b: list(lexicon.filter(boundary=b)) for b in codecs}
-        reading = Reading(dict(zip(ids, host.spell(ids), strict=True)), entries, unread)
-        return Gloss(tokens.cpu(), mask.cpu(), z, lexicon._hash, reading)
+        how = self._bound.reconstruction(boundary, regime, grain)
+        return reconstruct(self._bound.host, boundary, how, positions, mask)
 
     def write(
         self, gloss: Gloss, *, positions: Positions = None, mask: Tensor | None = None
     ) -> Hooks:
-        """Replace the state by one that is rebuilt from the gloss alone."""
-        if not isinstance(gloss, Gloss):
-            raise BabelError("Give a Gloss: from `read`, `Gloss.from_text` or `Gloss.load`.")
-        if gloss.lexicon_hash != self.lexicon._hash:
-            raise BabelError(
-                "This gloss was read with another lexicon. Load that one, or read again."
-            )
-        host, hooks = self._host, []
-        if mask is None and not gloss.mask[:, 0].all():
-            mask = gloss.mask  # read from a left-padded batch, and most likely going back to it
-        embedding = host.embed(host.tokens(gloss.tokens))
-        for b, z in gloss.z.items():
-            if z.shape[-1] != self.rank(b):
-                raise BabelError(
-                    f"Boundary {b} has {self.rank(b)} channels, not the gloss's {z.shape[-1]}."
-                )
-            states = self.codec(b).decode(z.to(host.device), embedding)
-            hooks += edits.write(host, b, states, gloss.mask.to(host.device), positions, mask)
-        return hooks
+        """Hooks that replace the state by one rebuilt from `gloss`, a result of `read`, alone.
+
+        `positions` selects tokens, by default all, and `mask` is the batch's attention mask.
+        """
+        return reading.write(self._bound, gloss, positions, mask)
 
     def steer(
         self,
@@ -264,34 +163,13 @@ class BabelLens:
         positions: Positions = None,
         mask: Tensor | None = None,
     ) -> Hooks:
-        """Add `sigmas` to channels, set them `to` a value, or `scale` them. Nothing else moves.
+        """Hooks that add `sigmas` to channels, set them `to` a value, or `scale` them.
 
-        Channels are ids, labels or entries. Give one amount for all, or one for each. Position 0,
-        whose state is unlike any other, is left alone unless `positions` includes it.
+        `channels` are ids, labels or entries. Give one amount for all, or one for each; a sigma is
+        a channel's standard deviation. Nothing else moves. Position 0, whose state is unlike any
+        other, is left alone unless `positions` includes it. `mask` is the batch's attention mask.
         """
-        given = {
-            k: v for k, v in [("sigmas", sigmas), ("to", to), ("scale", scale)] if v is not None
-        }
-        if len(given) != 1:
-            raise BabelError("Give exactly one of sigmas=, to= and scale=.")
-        entries, ((how, amount),) = self._entries(channels), given.items()
-        amounts = torch.as_tensor(amount, dtype=torch.float32).flatten()
-        if len(amounts) not in (1, len(entries)) or not amounts.isfinite().all():
-            raise BabelError(f"{how} must be one finite number, or one for each channel.")
-        hooks: Hooks = []
-        for b in sorted({entry.boundary for entry in entries}):
-            here = [number for number, entry in enumerate(entries) if entry.boundary == b]
-            hooks += edits.steer(
-                self._host,
-                b,
-                self.codec(b),
-                [entries[number].index for number in here],
-                amounts.expand(len(entries))[here],
-                how,
-                slice(1, None) if positions is None else positions,
-                mask,
-            )
-        return hooks
+        return steering.steer(self._bound, channels, sigmas, to, scale, positions, mask)
 
     def transplant(
         self,
@@ -305,53 +183,50 @@ class BabelLens:
         mask: Tensor | None = None,
         source_mask: Tensor | None = None,
     ) -> Hooks:
-        """Give the target the source's readable part, and leave it its own dark part.
+        """Hooks that give a run the readable part of the text `source` at `boundary`.
 
-        Tokens are paired from the `align` end; one with no partner is left alone. The readable part
-        includes the token term, unless `token_term` is False or only some `channels` are moved.
+        The run keeps its own dark part. Tokens are paired from the `align` end; one with no partner
+        is left alone. The readable part includes the token term, unless `token_term` is False or
+        only some `channels` are moved. `positions` selects the run's tokens. `mask` and
+        `source_mask` are the attention masks of the run and of the source.
         """
-        host, codec = self._host, self.codec(boundary)
-        entries = [] if channels is None else self._entries(channels)
-        if any(entry.boundary != boundary for entry in entries):
-            raise BabelError(f"Only channels of boundary {boundary} can be transplanted there.")
-        if align not in ("start", "end"):
-            raise BabelError(f"align must be 'start' or 'end', not {align!r}.")
-        tokens = host.tokens(source)
-        embedding, states = host.observe(tokens, source_mask)
-        donor = (
-            states[boundary].to(codec.mean),
-            embedding.to(codec.mean),
-            host.mask(source_mask, tokens),
-        )
-        chosen = [entry.index for entry in entries] or None
-        return edits.transplant(
-            host, boundary, codec, donor, chosen, align, token_term and not chosen, positions, mask
+        return transplanting.transplant(
+            self._bound, source, boundary, channels, align, token_term, positions, mask, source_mask
         )
 
-    def _entries(self, channels: Channels) -> list[Entry]:
-        keys = [channels] if isinstance(channels, str | Entry) else channels
-        if not isinstance(keys, Iterable) or not all(isinstance(k, str | Entry) for k in keys):
-            raise BabelError("Give a channel's id, such as 'b6.17', its label, or a list of them.")
-        entries = [self.lexicon[key] for key in keys]
-        if not entries or len({entry.id for entry in entries}) < len(entries):
-            raise BabelError("Give at least one channel, and each only once.")
-        return entries
+    def account(self, corpus: Corpus, *, out: Folder | None = None) -> Account:
+        """Price every boundary on each holdout of `corpus`, against noise and baselines.
+
+        With a folder `out` it is saved and can resume. A folder keeps one account for each text.
+        """
+        return draw_up(self._bound, corpus, out)
+
+    def name(
+        self, corpus: Corpus, recipe: RecipeSource | None = None, *, out: Folder | None = None
+    ) -> Lexicon:
+        """Find readable channels, describe each by tokens of `corpus`, and test the descriptions.
+
+        Only the [naming] section of `recipe` is used; by default it is the codec's own. With a
+        folder `out` it is saved and can resume.
+        """
+        return name_channels(self._bound, corpus, recipe, out)
 
     def speak(
         self, corpus: Corpus, recipe: RecipeSource | None = None, *, out: Folder | None = None
-    ) -> "SpeakTest":
-        """The three tiers: write states from text, transplant them, and steer."""
-        from babel_lens.speak.tiers import run_speak_test  # it is built on this class
+    ) -> SpeakTest:
+        """Test, on the holdouts of `corpus`, writing states from text, transplants and steering.
 
-        return run_speak_test(
-            self, corpus, self._recipe(recipe, "speak"), None if out is None else Path(out)
-        )
+        Only the [speak] section of `recipe` is used; by default it is the codec's own. With a
+        folder `out` it is saved and can resume.
+        """
+        return run_speak_test(self._bound, corpus, recipe, out)
 
-    def report(self, path: Folder, *results: "Account | SpeakTest") -> Path:
-        """Write one HTML page that opens offline, by default of the results in its folder."""
-        from babel_lens.report import write_report  # it is built on this class
+    def report(self, path: Folder, *results: Account | SpeakTest) -> Path:
+        """Write one HTML page that opens offline to `path`, and return that.
 
-        return write_report(self, Path(path), results)
+        It shows the `results` given or, by default, those in the codec's folder.
+        """
+        return write_report(self._bound, Path(path), results)
 
     def __repr__(self) -> str:
-        return f"BabelLens({self._host.name}, ranks={[part.rank for part in self._parts]})"
+        return f"BabelLens({self._bound.host.name}, ranks={list(map(self.rank, self.boundaries))})"

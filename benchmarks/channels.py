@@ -7,7 +7,7 @@ import torch
 
 import babel_lens as bl
 from babel_lens.host import Runner
-from babel_lens.lexicon.pushes import Bank, Pushes
+from babel_lens.measure.pushes import Bank, Pushes
 
 torch.set_grad_enabled(False)
 torch.manual_seed(0)

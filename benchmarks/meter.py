@@ -5,7 +5,7 @@ import time
 import torch
 
 import babel_lens as bl
-from babel_lens.host.kernels import linear
+from babel_lens.maths.kernels import linear
 
 torch.set_grad_enabled(False)
 model = bl.load_model("gpt2")

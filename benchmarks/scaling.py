@@ -11,7 +11,7 @@ from unittest import mock
 
 import babel_lens as bl
 from babel_lens.fitting import compact
-from babel_lens.recipe import Recipe
+from babel_lens.inputs.recipe import Recipe
 
 SIZES = 16_384, 163_840
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-import babel_lens as bl
-from babel_lens import instruments, storage
 from babel_lens.corpora import spread
-from babel_lens.host import Host
 from babel_lens.journal import Journal
 from babel_lens.progress import track
 from babel_lens.recipe import Recipe
+
+import babel_lens as bl
+from babel_lens import instruments, storage
+from babel_lens.host import Host
 
 OUT = Path(__file__).parent.parent / "frozen/compact"
 B = 6

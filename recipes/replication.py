@@ -8,13 +8,13 @@ from typing import Any
 
 import scipy.stats
 import torch
+from babel_lens.lexicon.battery import paper_verdict
+from babel_lens.stats import Estimate, block_mean
 
 import babel_lens as bl
 from babel_lens import storage
 from babel_lens.codec import Codec
-from babel_lens.lexicon.battery import paper_verdict
 from babel_lens.lexicon.evidence import load_evidence
-from babel_lens.stats import Estimate, block_mean
 
 ROOT = Path(__file__).parent.parent
 PAGE, FROZEN = ROOT / "docs/replication.md", ROOT / "frozen"

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
-import babel_lens as bl
-from babel_lens import storage
 from babel_lens.corpora import spread
-from babel_lens.host import Runner
-from babel_lens.instruments.common import next_token_probability, ridge, top_directions
 from babel_lens.journal import Journal
 from babel_lens.progress import track
 from babel_lens.stats import block_mean, p_value
+
+import babel_lens as bl
+from babel_lens import storage
+from babel_lens.host import Runner
+from babel_lens.instruments.common import next_token_probability, ridge, top_directions
 
 __all__ = ["block_mean", "p_value", "ridge", "spread", "top_directions"]
 

@@ -6,9 +6,9 @@ from conftest import LAYERS, D, random_tokens, tiny_model
 import babel_lens as bl
 from babel_lens.host import Runner
 from babel_lens.host.replica import Block
-from babel_lens.lexicon.battery import Battery, Probes, paper_verdict
-from babel_lens.lexicon.pushes import Bank, Pushes
-from babel_lens.readout import Readout
+from babel_lens.measure.pushes import Bank, Pushes
+from babel_lens.measure.readout import Readout
+from babel_lens.trials.battery import Battery, Directions, paper_verdict
 
 CONTEXTS = random_tokens(12, 16)
 
@@ -79,9 +79,9 @@ def test_shared_nulls_give_the_verdicts_of_each_channels_own(circuit):
     runner, unit = Runner(circuit[0]), torch.cat([circuit[1][None], directions(15)])
     readout = Readout(runner)
     battery = Battery(readout, Bank(runner, CONTEXTS), 1, torch.zeros(D))
-    probes = Probes.of(readout, unit * torch.linspace(0.2, 1, 16)[:, None], unit)
-    nulls = Probes.of(readout, directions(99, seed=1), directions(99, seed=1))
-    shared, own = (battery.run(probes, nulls, share_nulls=share) for share in (True, False))
+    tested = Directions.of(readout, unit * torch.linspace(0.2, 1, 16)[:, None], unit)
+    nulls = Directions.of(readout, directions(99, seed=1), directions(99, seed=1))
+    shared, own = (battery.run(tested, nulls, share_nulls=share) for share in (True, False))
     assert own.stable.any() and torch.equal(shared.stable, own.stable)
     assert (shared.p - own.p).abs().max() <= 0.05
 

@@ -109,5 +109,7 @@ def test_help_does_not_wait_for_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_every_public_name_exists():
-    assert all(getattr(bl, name) for name in bl.__all__) and set(bl.__all__) == set(bl._HOMES)
+def test_every_public_name_is_what_it_says():
+    assert all(getattr(bl, name).__name__.endswith(name) for name in {*bl.__all__} - {"Hooks"})
+    with pytest.raises(AttributeError):
+        bl.Lens  # noqa: B018

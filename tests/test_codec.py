@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import D, random_tokens, tiny_model
+from conftest import LAYERS, D, random_tokens, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
 import babel_lens as bl
-from babel_lens import storage
-from babel_lens.codec import BoundaryCodec, Codec
+from babel_lens.bound.codec import bound_of
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.codec import CompactCodec, load_codec
+from babel_lens.jobs import storage
+from babel_lens.jobs.folder import publish, read_manifest
 
 
 def random_codec(seed, rank):
@@ -57,11 +60,11 @@ def test_a_write_map_that_is_no_inverse_is_refused():
         replace(codec, write=codec.write * 1.01)
 
 
-@given(parts=st.lists(codecs, min_size=1, max_size=3))
+@given(parts=st.lists(codecs, min_size=LAYERS + 1, max_size=LAYERS + 1))
 def test_saving_and_loading_is_exact(lens, tmp_path_factory, parts):
-    out, codec = tmp_path_factory.mktemp("saved"), Codec(lens._codec.header, parts)
-    codec.save(out)
-    assert (Codec.load(out).hash, Codec.load(out).header) == (codec.hash, codec.header)
+    out, codec = tmp_path_factory.mktemp("saved"), CompactCodec(bound_of(lens).codec.header, parts)
+    bl.BabelLens(lens.model, codec).save(out)
+    assert (load_codec(out).hash, load_codec(out).header) == (codec.hash, codec.header)
 
 
 @pytest.fixture
@@ -115,12 +118,12 @@ def test_verify_replays_figures_and_catches_a_false_one(model, corpus, copy):
     account.cells[1] = replace(
         account.cells[1], first_block_kl=account.cells[1].first_block_kl + 0.01
     )
-    storage.publish(copy / "account-own.json", "account", account)
+    publish(copy, {"account-own.json": storage.stored_form(account)})
     assert not bl.verify(copy, model=model, corpus=corpus).passed
 
 
 def test_verify_fails_a_file_that_is_not_in_the_manifest(model, copy):
-    manifest = storage.read_manifest(copy)
+    manifest = read_manifest(copy)
     del manifest["lexicon.safetensors"]
     storage.write_json(copy / "manifest.json", "manifest", manifest)
     assert not bl.verify(copy, model=model).passed

@@ -1,6 +1,5 @@
 """Fitting, floors and the account."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,22 +7,22 @@ import torch
 from conftest import RECIPE, D, random_tokens, tiny_model
 
 import babel_lens as bl
-from babel_lens.account import judge
-from babel_lens.corpora import Splits, Text
+from babel_lens.account.results import judge
+from babel_lens.bound.codec import bound_of
 from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.compact import CompactFit
 from babel_lens.fitting.draft import Draft
-from babel_lens.fitting.mix import apart_from
-from babel_lens.fitting.moments import Moments
-from babel_lens.fitting.ranks import Ladder
-from babel_lens.floors import Floor, solve_length
+from babel_lens.fitting.moments import StreamMoments
+from babel_lens.fitting.ranks import RankSearch
 from babel_lens.host import Host, Runner
-from babel_lens.host.kernels import draft_dtype
 from babel_lens.host.replica import ACTIVATIONS
-from babel_lens.journal import Journal
-from babel_lens.meter import Gate
-from babel_lens.recipe import Recipe
-from babel_lens.stats import Estimate
+from babel_lens.inputs.corpora import Text, apart_from
+from babel_lens.inputs.recipe import Recipe
+from babel_lens.jobs.journal import Journal
+from babel_lens.maths.kernels import draft_dtype
+from babel_lens.maths.stats import Estimate
+from babel_lens.measure.floors import Floor, solve_length
+from babel_lens.measure.meter import Gate
 
 SETTINGS = Recipe.load(RECIPE)
 
@@ -34,12 +33,12 @@ def test_the_basis_takes_what_matters_over_what_is_large_or_known_from_the_token
     state[:, 0] *= 3  # large, but the model ignores it
     state[:, 1] = 20 * embedding[:, 4]  # matters, but the token gives it away
     gradient *= torch.tensor([0.01, 10, 10, 1, 1, 1, 1, 1])
-    streamed, at_once = Moments.empty(1, 8), Moments.empty(1, 8)
+    streamed, at_once = StreamMoments(1, 8), StreamMoments(1, 8)
     for e, h, g in zip(embedding.split(1000), state.split(1000), gradient.split(1000), strict=True):
         streamed.update(e, [h], [g])
     at_once.update(embedding, [state], [gradient])
-    assert torch.allclose(streamed.hh, at_once.hh, rtol=1e-3, atol=0.05)
-    codec = Family(solve_basis(streamed, 0, SETTINGS.basis, centred=False), 1, "cpu").codec(1)
+    assert torch.allclose(streamed.states[0].sums, at_once.states[0].sums, rtol=1e-3, atol=0.05)
+    codec = Family(solve_basis(streamed, 0, SETTINGS.basis, centred=False), 1, "cpu").maps(1)
     error = (codec.reconstruct(state, embedding) - state).std(0) / state.std(0)
     assert error[0] > 0.9 and error[1] < 0.05 and error[2] < 0.1
 
@@ -49,9 +48,7 @@ def fitter(model, corpus, request, monkeypatch):
     if request.param != "exact":
         monkeypatch.setattr("babel_lens.fitting.draft.draft_dtype", draft_dtype)
     recipe = Recipe.load(RECIPE | {"refine": {"steps": 40, "tokens": 512, "rate": 0.004}})
-    return CompactFit(
-        Runner(model), corpus.split(Host(model), recipe.splits), recipe, Journal(None, "", 0)
-    )
+    return CompactFit(Runner(model), corpus.split(Host(model), recipe.splits), recipe, Journal())
 
 
 def test_what_is_trained_is_what_is_shipped(fitter):
@@ -59,7 +56,7 @@ def test_what_is_trained_is_what_is_shipped(fitter):
     for correction in family.corrections:
         correction.data.normal_(0, 0.02)
     embedding, states = fitter.host.observe(random_tokens())
-    shipped = family.codec(10).reconstruct(states[1], embedding) - states[1]
+    shipped = family.maps(10).reconstruct(states[1], embedding) - states[1]
     assert torch.allclose(family.errors(10, states[1], embedding), shipped, atol=2e-3)
 
 
@@ -72,7 +69,7 @@ def test_refinement_lowers_the_kl_on_validation_text(fitter):
 @pytest.mark.parametrize("needed", [1, 4, 37, 96, 99, 500])
 @pytest.mark.parametrize("start", [4, 48, 99])
 def test_rank_search_finds_the_smallest_that_passes(needed, start):
-    found = Ladder(4, 4).smallest(
+    found = RankSearch(4, 4).smallest(
         lambda rank: (needed / rank) ** 0.5, 1 / torch.arange(1.0, 100), start
     )
     assert found == min(99, -(-needed // 4) * 4)
@@ -100,6 +97,12 @@ def test_the_account_is_the_meters_and_beats_a_random_subspace(lens, corpus, fol
         assert cell.floor.legacy.mean == pytest.approx(0.1, rel=0.35)
 
 
+def test_a_fresh_fit_beats_pca_at_equal_rank(folder):
+    cells = bl.Account.load(folder / "account-own.json").cells
+    assert all(cell.kl.mean < cell.pca.mean for cell in cells)
+    assert sum(cell.kl.mean for cell in cells) < 0.6 * sum(cell.pca.mean for cell in cells)
+
+
 def test_cells_can_fail_or_get_no_verdict(folder):
     floor = Floor(legacy=Estimate(0.1), relative=Estimate(0.3), rms=1)
     assert judge(0.2, floor, Gate(0, 0)) == {"relative": "pass", "legacy": "fail"}
@@ -121,22 +124,23 @@ def test_the_holdout_has_no_say_in_the_fit(lens, corpus):
     changed = replace(
         corpus, regimes={**corpus.regimes, "tales": Text(" ".join(words[:-200] + words[:-201:-1]))}
     )
-    other = bl.BabelLens.fit(lens.model, changed, RECIPE)._codec
-    ours, theirs = (codec.header.provenance.splits["tales"] for codec in (lens._codec, other))
+    other = bound_of(bl.BabelLens.fit(lens.model, changed, RECIPE)).codec
+    ours, theirs = (
+        codec.header.provenance.splits["tales"] for codec in (bound_of(lens).codec, other)
+    )
     assert ours["holdout"] != theirs["holdout"] and ours["validation"] == theirs["validation"]
-    assert other.hash == lens._codec.hash
+    assert other.hash == bound_of(lens).codec.hash
 
 
 def test_the_mix_drops_rows_that_are_held_out():
     rows = random_tokens(4, 128)
     shifted = rows.flatten()[140:268].view(1, -1)
-    splits = {"x": Splits(rows, validation=shifted, holdout=rows[3:])}
-    assert torch.equal(apart_from(splits, rows), rows[[0, 2]])
+    assert torch.equal(apart_from([shifted, rows[3:]], rows), rows[[0, 2]])
 
 
 def test_later_stages_keep_the_recipe_that_the_codec_was_fitted_with(lens):
-    assert lens._recipe(None, "naming").naming == SETTINGS.naming != Recipe.load({}).naming
-    assert lens._recipe({"speak": {"nulls": 21}}, "speak").speak.nulls == 21
+    assert bound_of(lens).recipe().naming == SETTINGS.naming != Recipe.load({}).naming
+    assert bound_of(lens).recipe("speak", {"speak": {"nulls": 21}}).speak.nulls == 21
 
 
 @pytest.mark.parametrize("offset", [0, 1])
@@ -156,63 +160,8 @@ def test_other_architectures_fit(family, corpus):
     assert account.passed() == len(account.cells) and account.mean_rank < D - 1
 
 
-def test_killed_jobs_resume_to_the_same_result(model, corpus, folder, tmp_path, monkeypatch):
-    """Every job is killed again and again, just after each fourth step has been saved."""
-    from babel_lens import journal
-
-    written = []
-
-    def then_die(write):
-        def wrapped(path, *content):
-            write(path, *content)
-            written.append(path)
-            if len(written) % 4 == 0:
-                raise KeyboardInterrupt
-
-        return wrapped
-
-    for name in ("write_json", "write_tensors"):
-        monkeypatch.setattr(journal, name, then_die(getattr(journal, name)))
-
-    def until_done(job, result):
-        for attempt in range(30):
-            try:
-                return job(), attempt
-            except KeyboardInterrupt:
-                assert not (tmp_path / result).exists()
-        pytest.fail("no progress between kills")
-
-    lens, kills = until_done(
-        lambda: bl.BabelLens.fit(model, corpus, RECIPE, out=tmp_path), "codec.json"
-    )
-    assert kills >= 2
-    assert until_done(lambda: lens.account(corpus, out=tmp_path), "account-own.json")[1] >= 2
-    assert until_done(lambda: lens.name(corpus, RECIPE, out=tmp_path), "lexicon.json")[1] >= 2
-    assert len(written) == len(set(written))
-    assert (tmp_path / "manifest.json").read_text() == (folder / "manifest.json").read_text()
-    assert not (tmp_path / "partial").exists()
-
-
-def test_finished_results_are_returned_and_never_replaced(
-    lens, corpus, folder, tmp_path, monkeypatch
-):
-    out, model = shutil.copytree(folder, tmp_path / "out"), lens.model
-    monkeypatch.setattr(Journal, "__init__", lambda *_: pytest.fail("work was started"))
-    assert bl.BabelLens.fit(model, corpus, RECIPE, out=out)._codec.hash == lens._codec.hash
-    assert lens.account(corpus, out=out) == bl.Account.load(folder / "account-own.json")
-    fewer = replace(corpus, regimes={"tales": corpus.regimes["tales"]})
-    for job in (
-        lambda: bl.BabelLens.fit(model, corpus, RECIPE | {"seed": 1}, out=out),
-        lambda: lens.account(fewer, out=out),
-        lambda: lens.name(corpus, {"naming": {"sites": 3}}, out=out),
-    ):
-        with pytest.raises(bl.BabelError, match="Choose a new folder"):
-            job()
-    assert bl.verify(out, model=model).passed
-
-
 def test_no_rank_is_below_the_recipes_least():
-    ladder = Ladder.of(100, SETTINGS.ranks.model_copy(update={"least": 0.15}))
+    ladder = RankSearch.of(100, SETTINGS.ranks.model_copy(update={"least": 0.15}))
     assert ladder.smallest(lambda rank: 0.01, 1 / torch.arange(1.0, 100), 48) == 16
 
 

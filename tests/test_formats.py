@@ -8,10 +8,11 @@ import torch
 from conftest import D
 
 import babel_lens as bl
-from babel_lens import storage
-from babel_lens.codec import Codec
-from babel_lens.lexicon.lexicon import Lexicon
-from babel_lens.recipe import Recipe
+from babel_lens.codec.codec import load_codec
+from babel_lens.inputs.recipe import Recipe
+from babel_lens.jobs import storage
+from babel_lens.lexicon.named import Named
+from babel_lens.maths.stats import derive_seed
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 
@@ -31,7 +32,9 @@ class Speller:
         ("paper/findings.json", bl.extensions.Findings),
     ],
 )
-def test_results_open_whole(name, kind):
+def test_results_open_whole_and_save_as_they_were(name, kind, tmp_path):
+    kind.load(FORMAT_1 / name).save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_bytes() == (FORMAT_1 / name).read_bytes()
     assert (
         storage.plain(kind.load(FORMAT_1 / name))
         == json.loads((FORMAT_1 / name).read_text())["content"]
@@ -39,15 +42,16 @@ def test_results_open_whole(name, kind):
 
 
 def test_codec_lexicon_labels_and_gloss_still_belong_together():
-    codec, lexicon = Codec.load(FORMAT_1), Lexicon._load(Speller(), FORMAT_1)
+    codec, named = load_codec(FORMAT_1), Named.load(Speller(), FORMAT_1)
+    lexicon = named.lexicon
     assert (
         codec.hash
-        == lexicon._header.codec_hash
+        == named.header.codec_hash
         == bl.Account.load(FORMAT_1 / "account-own.json").codec_hash
     )
     assert (lexicon["b1.0"].label, lexicon["b1.0"].label_source) == ("boats", "user")
     gloss = bl.Gloss.load(FORMAT_1 / "gloss.txt")
-    assert gloss.lexicon_hash == lexicon._hash and gloss.z[1].shape == (
+    assert gloss.lexicon_hash == named.hash and gloss.z[1].shape == (
         1,
         3,
         codec.boundaries[1].rank,
@@ -56,16 +60,20 @@ def test_codec_lexicon_labels_and_gloss_still_belong_together():
 
 def test_a_paper_codec_opens_with_every_grain_and_its_lexicon():
     folder = FORMAT_1 / "paper"
-    codec, account = Codec.load(folder), bl.Account.load(folder / "account-own.json")
+    codec, account = load_codec(folder), bl.Account.load(folder / "account-own.json")
     paper, stored = codec.construction, json.loads((folder / "codec.json").read_text())["content"]
-    assert codec.hash == Lexicon._load(Speller(), folder)._header.codec_hash == account.codec_hash
+    assert codec.hash == Named.load(Speller(), folder).header.codec_hash == account.codec_hash
     assert storage.plain(paper.layout) == stored["layout"]
-    assert [paper.codec(2, grain).rank for grain in ("core", "span", "fold+rung")] == [2, 19, 25]
-    assert paper.rung(2, "cpu")(torch.ones(2 * D)).any()
+    assert [paper.maps(2, grain).rank for grain in ("core", "span", "fold+rung")] == [2, 19, 25]
+    assert paper.rung(2).guess(torch.ones(2 * D)).any()
     recipe = codec.header.provenance.recipe
     assert Recipe.load(recipe).record() == recipe
 
 
 def test_recipes_keep_their_meaning():
-    stored = Codec.load(FORMAT_1).header.provenance.recipe
+    stored = load_codec(FORMAT_1).header.provenance.recipe
     assert Recipe.load(stored).record() == stored == Recipe.load(FORMAT_1 / "recipe.toml").record()
+
+
+def test_seeds_follow_from_their_labels_alone():
+    assert derive_seed(0, "floor", 6, 0) == 2374415616

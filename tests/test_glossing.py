@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from babel_lens.lexicon.adjudication import GlossTest, detectable, false_discovery, holm, rank_p
-from babel_lens.lexicon.axes import axes_in_common, readable_mixing
-from babel_lens.lexicon.glossing import Cues, Sample
-from babel_lens.stats import p_value
+from babel_lens.maths.stats import false_discovery, holm, p_value
+from babel_lens.naming.axes import axes_in_common, readable_mixing
+from babel_lens.trials.adjudication import GlossTest, detectable
+from babel_lens.trials.glossing import Cues, Sample
 
 WORDS, RANK = 300, 24
 VOCABULARY = torch.arange(WORDS)
@@ -41,9 +41,9 @@ def test_true_glosses_are_found_and_named_and_noise_is_not(procedure):
     assert sorted(lists[1, 1].tolist()) == list(range(10, 20))
     rng = torch.Generator().manual_seed(0)
     null = procedure.random_scores(999, rng)
-    named = false_discovery(rank_p(procedure.scores(torch.eye(RANK)), null)) <= 0.05
+    named = false_discovery(p_value(procedure.scores(torch.eye(RANK)), null)) <= 0.05
     assert named.nonzero()[:, 0].tolist() == [0, 1]
-    assert 0.02 < (rank_p(procedure.random_scores(1000, rng), null) <= 0.05).float().mean() < 0.08
+    assert 0.02 < (p_value(procedure.random_scores(1000, rng), null) <= 0.05).float().mean() < 0.08
 
 
 def test_scores_and_plants_equal_the_same_done_token_by_token(procedure):
@@ -64,14 +64,16 @@ def test_too_little_unseen_text_is_underpowered(procedure):
     def smallest(test):
         rng = torch.Generator().manual_seed(0)
         null = test.random_scores(499, rng)
-        return detectable(rank_p(test.planted_scores(rng), null), 0.01)[2:].median()
+        return detectable(p_value(test.planted_scores(rng), null), 0.01)[2:].median()
 
     assert smallest(procedure) <= 0.2 < smallest(gloss_test(unseen_rows=1))
 
 
 def test_p_values_and_holm():
     null, seen = torch.arange(1.0, 10), torch.tensor([0.0, 9, 10])
-    assert rank_p(seen, null).tolist() == p_value(seen, null).tolist() == [1, 0.2, 0.1]
+    assert (
+        p_value(seen, null).tolist() == p_value(seen, null.expand(3, -1)).tolist() == [1, 0.2, 0.1]
+    )
     assert holm(torch.tensor([0.04, 0.01, 0.03]), 0.05).tolist() == [False, True, False]
 
 

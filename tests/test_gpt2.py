@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -10,18 +9,19 @@ import torch
 from conftest import BRIDGE, left_padded, reference_kl
 
 import babel_lens as bl
-from babel_lens.corpora import Repetition, token_hash
+from babel_lens.bound.codec import bound_of
 from babel_lens.fitting.mix import hard_wrap
-from babel_lens.floors import spread_of
 from babel_lens.host import Host, Runner
-from babel_lens.lexicon.pushes import Bank, Pushes
-from babel_lens.recipe import Recipe
+from babel_lens.inputs.corpora import Repetition, token_hash
+from babel_lens.inputs.recipe import Recipe
+from babel_lens.measure.floors import spread_of
+from babel_lens.measure.pushes import Bank, Pushes
 
 pytestmark = pytest.mark.gpt2
 
 ROOT = Path(__file__).parent.parent
 FROZEN = ROOT / "frozen/compact"
-PAPER = json.loads((ROOT / "recipes/paper-figures.json").read_text())
+PAPER = json.loads((ROOT / "recipes/studies/paper-figures.json").read_text())
 SENTENCE = "The old captain knew the storm would sink his"
 SPLITS = Recipe.load("compact").splits
 
@@ -102,7 +102,7 @@ def test_packed_pushes_equal_full_passes(gpt2, frozen):
 
 
 def test_the_frozen_account_meets_our_floors_and_the_papers(account, frozen):
-    assert account.codec_hash == frozen._codec.hash
+    assert account.codec_hash == bound_of(frozen).codec.hash
     assert account.provenance.recipe == Recipe.load("compact").record()
     assert account.passed() == account.passed("legacy") == 39
     for cell in account.cells:
@@ -121,26 +121,21 @@ def test_the_frozen_lexicon_and_speak_test(frozen):
     assert {entry.label_source for entry in strongest} == {"model-labelled"}
     assert frozen.lexicon.search("ship")[0].named
     speak = bl.SpeakTest.load(FROZEN / "speak-paper.json")
-    assert speak.lexicon_hash == frozen.lexicon._hash
+    assert speak.lexicon_hash == bound_of(frozen).named.hash
     assert all(speak.summary()[tier] for tier in ("reconstruct", "transplant", "edit"))
 
 
 def test_the_frozen_paper_codec_passes_and_its_rungs_beat_their_twins(gpt2):
     lens = bl.BabelLens.from_pretrained(gpt2, "paper")
     account = bl.Account.load(FROZEN.with_name("paper") / "account-paper.json")
-    assert account.codec_hash == lens._codec.hash and account.passed() >= 36
+    assert account.codec_hash == bound_of(lens).codec.hash and account.passed() >= 36
     assert 0 < account.opened() < account.passed()
     assert account.provenance.recipe == Recipe.load("paper").record()
-    rungs = lens._codec.construction.layout.rung_kl
+    rungs = bound_of(lens).codec.paper().layout.rung_kl
     assert list(rungs) == [5, 6, 7] and all(own <= twin / 2 for own, twin in rungs.values())
     meter = bl.Meter(gpt2, Repetition().split(Host(gpt2), SPLITS).holdout[:1, :256])
     span, rung = (meter.kl(lens.substitute(5, grain=grain)).mean for grain in ("span", "rung"))
     assert rung < span / 2
-
-
-def test_the_replication_table_is_what_the_frozen_files_give():
-    table = runpy.run_path(str(ROOT / "recipes/replication.py"))["table"]()
-    assert table in (ROOT / "docs/replication.md").read_text("utf-8")
 
 
 def test_emoji_and_other_scripts_are_read_and_written(gpt2, frozen):

@@ -10,7 +10,7 @@ from conftest import RECIPE, toy_text
 
 import babel_lens as bl
 from babel_lens.host import Host
-from babel_lens.recipe import Recipe
+from babel_lens.inputs.recipe import Recipe
 
 TEXT = toy_text(0, 2000)
 

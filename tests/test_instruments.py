@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from conftest import D, random_tokens, tiny_model
 
 import babel_lens as bl
-from babel_lens.codec import Codec
+from babel_lens.bound.codec import bound_of
+from babel_lens.codec.codec import CompactCodec
+from babel_lens.host import Host
 from babel_lens.instruments.seams import fit_mlp
 
 FIT, TEST = random_tokens(40, 32), random_tokens(6, 32, seed=1)
@@ -15,11 +19,8 @@ def rewired(lens, change):
     model = tiny_model()
     with torch.no_grad():
         change(model)
-    other = bl.BabelLens(
-        lens.model, Codec(lens._codec.header, [lens.codec(b) for b in lens.boundaries])
-    )
-    other._host = type(lens._host)(model)
-    return other
+    header = replace(bound_of(lens).codec.header, fingerprint=Host(model).fingerprint())
+    return bl.BabelLens(model, CompactCodec(header, [lens.codec(b) for b in lens.boundaries]))
 
 
 def silence(model, blocks=(1, 2)):

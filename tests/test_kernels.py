@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from babel_lens.host.kernels import Affine
+from babel_lens.maths.kernels import Affine
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from conftest import CONTEXT, VOCAB, random_tokens
 
 import babel_lens as bl
+from babel_lens.bound.codec import bound_of
 from babel_lens.host import Host
 from babel_lens.lexicon.lexicon import Entries
 
@@ -31,7 +32,7 @@ def test_every_channel_is_adjudicated(lens):
 
 def test_naming_leaves_the_reconstruction_alone(lens):
     embedding, states = Host(lens.model).observe(random_tokens())
-    for b, plain in enumerate(lens._codec.boundaries):
+    for b, plain in enumerate(bound_of(lens).codec.boundaries):
         assert not torch.allclose(plain.read, lens.codec(b).read)
         assert torch.allclose(
             *(c.reconstruct(states[b], embedding) for c in (plain, lens.codec(b))), atol=1e-4
@@ -56,7 +57,7 @@ def test_a_word_that_is_in_no_list_finds_its_neighbours(lens):
         return replace(entry, verdict="named", tokens=tokens, token_ids=lists)
 
     topics = [list(range(10 + 5 * topic, 14 + 5 * topic)) for topic in range(4)]
-    entries = Entries(lens._host, list(map(about, lens.lexicon, topics)))
+    entries = Entries(Host(lens.model), list(map(about, lens.lexicon, topics)))
     for topic in range(4):  # each topic's fifth word
         assert entries.search(VOCAB[14 + 5 * topic])[0].id == f"b0.{topic}"
 
@@ -138,7 +139,7 @@ def test_bad_readings_are_explained(lens):
         with pytest.raises(bl.BabelError, match=message):
             lens.read(*arguments)
     with pytest.raises(bl.BabelError, match="Run `name`"):
-        bl.BabelLens(lens.model, lens._codec).read("w1")
+        bl.BabelLens(lens.model, bound_of(lens).codec).read("w1")
 
 
 def test_entries_behave_as_members(lens):

@@ -14,7 +14,7 @@ from conftest import (
 
 import babel_lens as bl
 from babel_lens.host import Host, Runner, replica
-from babel_lens.meter import Gate
+from babel_lens.measure.meter import Gate
 
 NEVER_FIRES = "blocks.1.attn.hook_result"  # the bridge refuses it itself
 

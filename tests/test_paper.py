@@ -8,13 +8,14 @@ from conftest import LAYERS, PAPER_RECIPE, D, random_tokens, reference_kl, state
 
 import babel_lens as bl
 from babel_lens import instruments
-from babel_lens.construction import GRAINS
+from babel_lens.bound.codec import bound_of
+from babel_lens.codec.construction import GRAINS
 from babel_lens.fitting.frame import find_core, find_corridor
-from babel_lens.fitting.paper import PaperFit
+from babel_lens.fitting.paper import choose_grains
 from babel_lens.fitting.rungs import fit_rungs
 from babel_lens.host import Host, Runner
-from babel_lens.recipe import Recipe
-from babel_lens.storage import group
+from babel_lens.inputs.recipe import Recipe
+from babel_lens.jobs.storage import group
 
 TOKENS = random_tokens(4, 24)
 RUNG = 2
@@ -131,9 +132,11 @@ def test_the_grains_are_nested_cuts_of_one_orthonormal_frame(paper_lens):
     for grain in GRAINS:
         edited = state_under(model, TOKENS, RUNG, paper_lens.substitute(RUNG, grain=grain))
         error = host.centre(edited - state_under(model, TOKENS, RUNG))
-        read = paper_lens._codec.construction.axes(RUNG)[
-            : paper_lens._codec.construction.rank(grain)
-        ]
+        read = (
+            bound_of(paper_lens)
+            .codec.paper()
+            .axes(RUNG)[: bound_of(paper_lens).codec.paper().rank(grain)]
+        )
         assert (error @ read.T).square().sum() < 1e-6
         errors[grain] = float(error.square().mean())
     for ladder in (
@@ -180,30 +183,25 @@ def test_a_rung_reads_the_earlier_boundary_of_the_same_pass(paper_lens):
 
 def test_a_rung_recovers_a_linear_dark_part_and_its_twin_does_not(paper_lens):
     """At its own source boundary, the dark part is exactly a linear function of its input."""
-    paper, runner = paper_lens._codec.construction, Runner(paper_lens.model)
+    paper, runner = bound_of(paper_lens).codec.paper(), Runner(paper_lens.model)
     found = fit_rungs(runner, paper, [1], random_tokens(80, 32, seed=2), torch.Generator())
     trace = runner.record(TOKENS)
     embedding, state = map(runner.host.centre, (trace.embedding, trace.states[1]))
     dark = (state - paper.tensors["b1.mean"]) @ paper.after("corridor").T @ paper.after("corridor")
     left = []
     for tensors in (found, found | group(found, "twin")):
-        rung = dataclasses.replace(paper, tensors=paper.tensors | tensors).rung(1, "cpu")
+        rung = dataclasses.replace(paper, tensors=paper.tensors | tensors).rung(1).guess
         left.append(
             (rung(torch.cat([embedding, state], -1)) - dark).square().sum() / dark.square().sum()
         )
     assert left[0] < 0.01 and left[1] > 0.9
 
 
-def test_the_simplest_passing_grain_is_chosen_and_a_rung_must_beat_its_twin(paper_lens):
-    paper, fit = paper_lens._codec.construction, PaperFit.__new__(PaperFit)
+def test_the_simplest_passing_grain_is_chosen_and_a_rung_must_beat_its_twin():
     costs = {"span": 5, "small-fold": 4, "fold": 3, "rung": 2, "fold+rung": 1}
-    fit.price = lambda construction, boundary, grain, regime: costs[grain]
 
     def chosen(bars, twin):
-        layout = dataclasses.replace(paper.layout, rung_kl={RUNG: (2, twin)})
-        return [
-            grain for grain, _ in fit.choose(dataclasses.replace(paper, layout=layout), RUNG, bars)
-        ]
+        return [g for g, _ in choose_grains(lambda grain, regime: costs[grain], bars, (2, twin))]
 
     assert chosen([9, 4.5], twin=5) == ["span", "small-fold"]
     assert chosen([2.5, 2.5], twin=5) == ["fold", "rung"]
@@ -245,7 +243,7 @@ def test_it_reads_steers_and_speaks_like_any_codec(paper_lens, corpus, tmp_path)
     assert paper_lens.speak(corpus).summary()["closure"] > 0.5
     paper_lens.save(tmp_path)
     again = bl.BabelLens.from_pretrained(model, tmp_path)
-    assert again.lexicon._hash == paper_lens.lexicon._hash
+    assert bound_of(again).named.hash == bound_of(paper_lens).named.hash
     assert torch.equal(again.codec(2).read, paper_lens.codec(2).read)
 
 

@@ -9,6 +9,7 @@ from conftest import BRIDGE, D, random_tokens
 
 import babel_lens as bl
 from babel_lens import instruments
+from babel_lens.bound.codec import bound_of
 from babel_lens.extensions import Finding, run
 
 HOSTILE = "<script>alert(1)</script></b>=1+1 [red]$x$\nend"
@@ -29,16 +30,16 @@ def results(labelled, paper_lens, paper_folder, comparison, corpus):
     lens, model = labelled, labelled.model
     fit, test, push = random_tokens(16, 16, 1), random_tokens(4, 16), lens.codec(1).write[:, 0]
     return [
-        lens.account(corpus, out=lens._home),
+        lens.account(corpus, out=bound_of(lens).home),
         bl.Account.load(paper_folder / "account-own.json"),
-        lens.speak(corpus, out=lens._home),
+        lens.speak(corpus, out=bound_of(lens).home),
         lens.read("w1 <script> </b> =1+1 [red] ship ship"),
         lens.lexicon,
         lens.lexicon.overview(),
         lens.lexicon["b1.0"],
         comparison,
         run(lens, {HOSTILE: lambda bench: [Finding(HOSTILE, 1, [0, 2])]}),
-        bl.verify(lens._home, model=model),
+        bl.verify(bound_of(lens).home, model=model),
         instruments.battery(model, 1, torch.randn(2, D), test, nulls=19),
         instruments.dark_ladder(lens, 1, fit, test),
         instruments.door(model, "front", fit, test, steps=1),

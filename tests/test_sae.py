@@ -11,10 +11,11 @@ from sae_lens.saes.sae import SAEMetadata
 from sae_lens.training.activation_scaler import ActivationScaler
 
 import babel_lens as bl
+from babel_lens.bound.codec import bound_of
+from babel_lens.comparison.contest import Contest
 from babel_lens.extensions import NearestLatents, run
 from babel_lens.host import Host
-from babel_lens.recipe import Recipe
-from babel_lens.sae.pricing import Contest
+from babel_lens.inputs.recipe import Recipe
 
 TOKENS = torch.nn.functional.pad(random_tokens(3, 15), (1, 0))  # BOS is 0
 CENTRED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
@@ -150,7 +151,7 @@ def test_axes_are_not_named_for_what_they_all_share(lens, corpus):
     torch.manual_seed(0)
     topic = Host(lens.model).centre(lens.model.W_E).detach()[10:15].mean(0)
     others = torch.nn.functional.normalize(torch.randn(16, D), dim=1) * topic.norm()
-    contest = Contest({"codec": lens}, tiny_sae(), corpus, Recipe.load(RECIPE), sample=16)
+    contest = Contest({"codec": bound_of(lens)}, tiny_sae(), corpus, Recipe.load(RECIPE), sample=16)
     alike, apart = topic + 0.1 * others, torch.cat([topic[None], others[1:]])
     assert contest.tested_linear("", alike, others).summary()["named"] == 0
     assert "0" in [c.id for c in contest.tested_linear("", apart, others).channels if c.named]

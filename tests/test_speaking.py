@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import babel_lens as bl
 from babel_lens.host import Host, Runner
-from babel_lens.speak.closure import Pairs
-from babel_lens.speak.steering import EditTest
+from babel_lens.speak.closure import Transplants
+from babel_lens.trials.edit import EditTest
 
 TARGET, SOURCE = random_tokens(2, 9), random_tokens(2, 9, seed=1)
 TEXT = """babel-lens gloss 1
@@ -179,7 +179,7 @@ def test_mistakes_are_explained(lens, make, message):
 
 def test_closure_runs_from_nothing_to_the_whole_state(lens):
     tokens = random_tokens(6, 16)
-    pairs = Pairs(Runner(lens.model), tokens)
+    pairs = Transplants(Runner(lens.model), tokens)
     assert pairs.closure([]).pooled.mean == pytest.approx(0, abs=1e-4)
     assert pairs.move(1, pairs.state(1)).pooled.mean == pytest.approx(1, abs=1e-4)
     hooks = lens.transplant(tokens.roll(1, 0), 1)
@@ -194,7 +194,7 @@ def test_closure_runs_from_nothing_to_the_whole_state(lens):
 
 
 def test_channels_steer_their_own_tokens_and_not_the_reverse(lens):
-    test = EditTest(lens, Runner(lens.model), random_tokens(4, 24), seed=0)
+    test = EditTest(lens.codec, Runner(lens.model), random_tokens(4, 24), seed=0)
     entries = list(lens.lexicon.filter(boundary=1))[:6]
     assert sum(test.test(entry, [], 39).steers for entry in entries) >= 5
     ids = entries[0].token_ids

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from conftest import BRIDGE, RECIPE
 
 import babel_lens as bl
 from babel_lens.fitting import moments
-from babel_lens.journal import Journal
 
 pytestmark = pytest.mark.skipif(not BRIDGE, reason="slow to start, and the same on either host")
 
@@ -46,7 +46,7 @@ def test_two_workers_share_the_steps_and_give_the_one_process_result(
     assert_same_results(model, tmp_path / "paper", paper_folder)
     first, second = (set((tmp_path / f"worker-{n}.log").read_text().split()) for n in (0, 1))
     assert not first & second and not list(tmp_path.glob("*/partial"))
-    for step in ("moments", "boundary", "grains", "cell", "glosses", "battery"):
+    for step in ("moments", "boundary", "grains", "cell", "channels"):
         assert all(any(f"/{step}-" in name for name in own) for own in (first, second))
 
 
@@ -54,12 +54,10 @@ def test_after_a_worker_is_killed_one_process_finishes_and_repeats_nothing(
     model, corpus, text_files, folder, tmp_path, monkeypatch
 ):
     assert torchrun(tmp_path, text_files, "moments").returncode != 0
-    out, added, update = tmp_path / "compact", [], moments.Moments.update
-    (steps,) = (out / "partial").iterdir()
-    journal = Journal(None, "", None)
-    journal.folder = steps
-    finished = sum(len(journal.recall(name)["pieces"]) for name in journal.names("moments-"))
-    monkeypatch.setattr(moments.Moments, "update", lambda *args: added.append(update(*args)))
+    out, added, update = tmp_path / "compact", [], moments.StreamMoments.update
+    kept = [path.read_bytes()[64:] for path in out.glob("partial/fit-*/moments-*")]
+    finished = sum(len(safetensors.torch.load(data)["pieces"]) for data in kept)
+    monkeypatch.setattr(moments.StreamMoments, "update", lambda *args: added.append(update(*args)))
     monkeypatch.setattr(model, "generate", lambda *_, **__: pytest.fail("sampled again"))
     lens = bl.BabelLens.fit(model, corpus, RECIPE, out=out)
     monkeypatch.undo()

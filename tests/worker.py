@@ -9,12 +9,12 @@ import torch
 from conftest import PAPER_RECIPE, RECIPE, REGIMES, tiny_model
 
 import babel_lens as bl
-from babel_lens import journal, workers
-from babel_lens.fitting import draft, moments
+from babel_lens.fitting import draft
+from babel_lens.jobs import journal, workers
 
 out, texts, *last_step = sys.argv[1:]
 draft.draft_dtype = lambda device: torch.float32
-moments.SAVE_EVERY = 2
+journal.SAVE_EVERY = 2
 
 
 def logged(write):
@@ -28,7 +28,7 @@ def logged(write):
     return wrapped
 
 
-journal.write_json, journal.write_tensors = map(logged, (journal.write_json, journal.write_tensors))
+journal.write_bytes = logged(journal.write_bytes)
 workers.join()
 model = tiny_model()
 corpus = bl.Corpus.from_files({name: Path(texts, f"{n}.txt") for n, name in enumerate(REGIMES)})

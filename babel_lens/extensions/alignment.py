@@ -10,9 +10,10 @@ from torch import Tensor
 
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
-from babel_lens.progress import track
-from babel_lens.shifts import Shifts
-from babel_lens.stats import generator
+from babel_lens.host import Runner
+from babel_lens.jobs.progress import track
+from babel_lens.maths.stats import generator
+from babel_lens.measure.shifts import Shifts
 
 
 def rotated_copy(
@@ -42,7 +43,8 @@ class VocabularyAlignment:
     copies: int = 99
 
     def __call__(self, bench: Bench) -> Iterator[Finding]:
-        host = bench._runner.host
+        runner = Runner(bench.model)
+        host = runner.host
         if any(isinstance(token, str) for token in self.token_ids):
             raise BabelError("Give token ids, not text: see model.to_single_token.")
         ids, contexts = host.tokens(torch.as_tensor(self.token_ids))[0], host.tokens(self.contexts)
@@ -50,7 +52,7 @@ class VocabularyAlignment:
             raise BabelError(f"Give from 2 to {host.d_model // 2 - 1} different token ids.")
         if contexts.shape[1] < 2 or self.copies < 1 or not self.size > 0:
             raise BabelError("Give contexts of two tokens or more, a copy, and a positive size.")
-        shifts, states = Shifts(bench._runner, contexts), bench.states(contexts)[:, 1:]
+        shifts, states = Shifts(runner, contexts), bench.states(contexts)[:, 1:]
         rows = shifts.readout.rows[ids]
         aligned = host.centre(shifts.readout.unnormed(rows))
         aligned *= self.size * states.norm(dim=-1).median() / aligned.norm(dim=1).mean()

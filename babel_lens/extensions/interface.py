@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from jaxtyping import Float
@@ -12,15 +11,15 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import plots, storage, tables
-from babel_lens.corpora import token_hash
+from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Hooks, Model, Runner
-from babel_lens.lens import BabelLens
-from babel_lens.lexicon.adjudication import false_discovery
-from babel_lens.meter import Meter, Price
-from babel_lens.progress import track
-from babel_lens.stats import Estimate, p_value
+from babel_lens.inputs.corpora import token_hash
+from babel_lens.jobs import storage
+from babel_lens.jobs.progress import track
+from babel_lens.maths.stats import Estimate, false_discovery, p_value
+from babel_lens.measure.meter import Meter, Price
 
 SHOWN = 60
 PLOTTED = 7  # subjects, as lines over the boundaries
@@ -33,7 +32,7 @@ class Bench:
     boundary: int
     seed: int
     _runner: Runner
-    _lens: BabelLens | None
+    _lens: Lens | None
     _meters: dict[object, Meter]
 
     @property
@@ -41,7 +40,7 @@ class Bench:
         return self._runner.host.model
 
     @property
-    def lens(self) -> BabelLens:
+    def lens(self) -> Lens:
         if self._lens is None:
             raise BabelError("This test needs a codec. Run it on a BabelLens, not on a model.")
         return self._lens
@@ -109,16 +108,13 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Findings(tables.Shown):
+class Findings(tables.Shown, storage.Stored):
+    """What `run` found: `results`, each with its p and its q. Print, plot or save it."""
+
+    _kind = "findings"
+
     level: float  # the false-discovery rate
     results: list[Result]
-
-    def save(self, path: storage.Folder) -> None:
-        storage.write_json(Path(path), "findings", self)
-
-    @classmethod
-    def load(cls, path: storage.Folder) -> "Findings":
-        return storage.read_json(Path(path), "findings", cls)
 
     def summary(self) -> dict[str, object]:
         significant = sum(r.q is not None and r.q <= self.level for r in self.results)
@@ -181,7 +177,7 @@ def _listed(found: Iterable[Finding]) -> Iterable[Finding]:
 
 
 def run(
-    subject: BabelLens | Model,
+    subject: Lens | Model,
     tests: Sequence[Test] | Mapping[str, Test],
     boundaries: int | Iterable[int] | None = None,
     *,
@@ -189,8 +185,8 @@ def run(
     seed: int = 0,
 ) -> Findings:
     """Run tests, as a list or by name, on a lens or a bare model, at some boundaries or at all."""
-    lens = subject if isinstance(subject, BabelLens) else None
-    runner = Runner(subject if lens is None else lens.model)
+    lens = subject if isinstance(subject, Lens) else None
+    runner = Runner(subject if lens is None else bound_of(lens).model)
     runner.require_stepwise()
     boundaries = runner.host.boundaries if boundaries is None else boundaries
     wanted = list(boundaries) if isinstance(boundaries, Iterable) else [boundaries]

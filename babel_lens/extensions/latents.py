@@ -1,23 +1,26 @@
 """For a channel with no gloss: does its nearest SAE latent name it?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.corpora import Corpus
+from babel_lens.bound.codec import bound_of
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
-from babel_lens.host.kernels import gram, linear
+from babel_lens.hooks.sae import Sae, Splice
+from babel_lens.host import Runner
 from babel_lens.host.runner import CHUNK_TOKENS
-from babel_lens.lexicon.adjudication import random_directions
-from babel_lens.recipe import Recipe, RecipeSource
-from babel_lens.sae.splice import Sae, Splice
-from babel_lens.sae.trial import Trial
-from babel_lens.stats import generator
+from babel_lens.inputs.corpora import Corpus
+from babel_lens.inputs.recipe import Recipe, RecipeSource
+from babel_lens.lexicon.entries import Entry
+from babel_lens.maths.algebra import random_directions
+from babel_lens.maths.kernels import gram, linear
+from babel_lens.maths.stats import generator
+from babel_lens.trials.candidates import Trial
 
 SHOWN = 3
 NULLS = 999
@@ -34,34 +37,38 @@ class NearestLatents:
     sae: Sae
     corpus: Corpus
     recipe: RecipeSource = "quick"
-    _trial: Trial | None = field(default=None, repr=False)
 
     def __call__(self, bench: Bench) -> Iterator[Finding]:
-        splice = Splice(bench._runner.host, self.sae)
+        bound = bound_of(bench.lens)
+        splice, maps = Splice(bound.host, self.sae), bound.maps(bench.boundary)
         if splice.boundary != bench.boundary:
             raise BabelError(f"This SAE is at boundary {splice.boundary}. Run the test only there.")
-        entries = list(bench.lens.lexicon.filter(boundary=bench.boundary, named=False))
-        trial = self._trial or Trial(
-            bench.lens, bench._runner, splice, self.corpus, Recipe.load(self.recipe)
-        )
-        span = trial.span[0]
-        own = F.normalize(trial.whitener.inverse()[[entry.index for entry in entries]], dim=1)
-        random = random_directions(NULLS, len(span.effects), generator(bench.seed, "nearest"))
-        directions = torch.cat([own, span.orient(random)])
-        nearest = (directions @ correlations(trial)).topk(min(SHOWN, len(trial.alive)))
+        entries = list(bound.lexicon.filter(boundary=bench.boundary, named=False))
+        splits, recipe = bound.splits(self.corpus), Recipe.load(self.recipe)
+        trial = Trial(Runner(bound.model), splice, maps, self.corpus, splits, recipe)
+        return nearest_latents(trial, entries, bench.seed)
 
-        used, places = nearest.indices[:, 0].unique(return_inverse=True)
-        test, _ = trial.gloss_test(trial.latents(trial.alive[used]))
-        glosses = test.glosses(torch.eye(len(used)))
-        scores = glosses[places].score(span.unseen.along(directions))
-        labels = trial.labels(test, glosses)
-        for n, entry in enumerate(entries):
-            found = zip(trial.alive[nearest.indices[n]].tolist(), nearest.values[n], strict=True)
-            notes = {
-                "nearest latents": ", ".join(f"{index} (r {r:.2f})" for index, r in found),
-                "the first's gloss": labels[places[n]][0],
-            }
-            yield Finding(entry.id, scores[n], scores[len(entries) :], notes)
+
+def nearest_latents(trial: Trial, entries: list[Entry], seed: int) -> Iterator[Finding]:
+    span = trial.span[0]
+    own = F.normalize(trial.whitener.inverse()[[entry.index for entry in entries]], dim=1)
+    random = random_directions(NULLS, len(span.effects), generator(seed, "nearest"))
+    directions = torch.cat([own, span.orient(random)])
+    nearest = (directions @ correlations(trial)).topk(min(SHOWN, len(trial.alive)))
+
+    used, places = nearest.indices[:, 0].unique(return_inverse=True)
+    test, _ = trial.gloss_test(trial.latents(trial.alive[used]))
+    each = torch.eye(len(used))
+    glosses = test.glosses(each)
+    scores = glosses[places].score(span.unseen.along(directions))
+    labels = trial.labels(trial.texts.tokens_of(glosses), glosses.shares(test.making.along(each)))
+    for n, entry in enumerate(entries):
+        found = zip(trial.alive[nearest.indices[n]].tolist(), nearest.values[n], strict=True)
+        notes = {
+            "nearest latents": ", ".join(f"{index} (r {r:.2f})" for index, r in found),
+            "the first's gloss": labels[places[n]][0],
+        }
+        yield Finding(entry.id, scores[n], scores[len(entries) :], notes)
 
 
 @torch.no_grad()

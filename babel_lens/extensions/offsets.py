@@ -14,8 +14,8 @@ from babel_lens.extensions.probes import auc, scores
 from babel_lens.hooks import add
 from babel_lens.host import Hooks, Model, Runner
 from babel_lens.instruments.common import random_like, states_after_first
-from babel_lens.progress import track
-from babel_lens.stats import block_mean, generator
+from babel_lens.jobs.progress import track
+from babel_lens.maths.stats import block_mean, generator
 
 AFTER_FIRST = slice(1, None)
 PROBED = 2000  # tokens per group, at most
@@ -51,10 +51,11 @@ class MeanOffset:
         return add(model, boundary, theirs - ours, positions=AFTER_FIRST, mask=mask)
 
     def __call__(self, bench: Bench) -> Iterator[Finding]:
+        runner = Runner(bench.model)
         (fit, test), (other_fit, other_test) = self.own.chunk(2), self.other.chunk(2)
         ours, theirs = (bench.states(rows)[:, 1:].mean((0, 1)) for rows in (fit, other_fit))
         offset, rng = theirs - ours, generator(bench.seed, "offsets")
-        vectors = [offset, *random_like(bench._runner.host, offset, self.nulls, rng)]
+        vectors = [offset, *random_like(runner.host, offset, self.nulls, rng)]
         edits = [add(bench.model, bench.boundary, v, positions=AFTER_FIRST) for v in vectors]
         cost, *null = (bench.price(test, hooks).per_token for hooks in track(edits, "offsets"))
         start = 1
@@ -68,12 +69,11 @@ class MeanOffset:
 
         @torch.no_grad()
         def last(rows: Tensor, hooks: Hooks) -> Float[Tensor, "row pos d_model"]:
-            runner = bench._runner
             return runner.host.centre(runner.resume(runner.record(rows), hooks))[:, 1:].cpu()
 
         others = [last(rows, []) for rows in (other_fit, other_test)]
         conditions: dict[str, Hooks] = {"identity before": []}
-        if bench.boundary < bench._runner.host.n_layers:  # else equal means leave the probe nothing
+        if bench.boundary < runner.host.n_layers:  # else equal means leave the probe nothing
             conditions["identity after"] = edits[0]
         for subject, hooks in conditions.items():
             x, y, _ = _labelled(last(fit, hooks), others[0])

@@ -1,1 +1,1 @@
-"""Fitting a codec. `compact` runs the steps that the other modules define."""
+"""Fitting a codec. `fit` is the job; `compact` and `paper` run the other modules' steps."""

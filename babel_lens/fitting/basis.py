@@ -6,10 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.boundary import BoundaryCodec
-from babel_lens.fitting.moments import Moments
-from babel_lens.host.kernels import linear
-from babel_lens.recipe import BasisSettings
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.fitting.moments import StreamMoments
+from babel_lens.inputs.recipe import BasisSettings
+from babel_lens.maths.algebra import damped, ridge, roots, stream_axes
+from babel_lens.maths.kernels import linear
 
 # How fast the token term learns, beside the read and write maps. Its bias has far to go: dropping
 # the dark part shortens the state, which the model's norms notice, and a constant can make it up.
@@ -47,28 +48,21 @@ class TokenFit:
     left: Float[Tensor, "d_model d_model"]  # the covariance of what the fit leaves
 
 
-def fit_token_term(moments: Moments, boundary: int, ridge: float) -> TokenFit:
-    n, d = moments.uu[-1, -1], moments.hh.shape[-1]
-    token_mean, mean = moments.uu[-1, :d] / n, moments.uh[boundary, -1] / n
-    ee = moments.uu[:d, :d] / n - token_mean.outer(token_mean)
-    eh = moments.uh[boundary, :d] / n - token_mean.outer(mean)
-    hh = moments.hh[boundary] / n - mean.outer(mean)
-    weight = torch.linalg.solve(damped(ee, ridge), eh).T
+def fit_token_term(moments: StreamMoments, boundary: int, share: float) -> TokenFit:
+    token, state = moments.token, moments.states[boundary]
+    ee, eh, hh = token.covariance, moments.token_by_state[boundary].covariance, state.covariance
+    weight = ridge(ee, eh, share=share).T
     left = hh - weight @ eh - (weight @ eh).T + weight @ ee @ weight.T
-    return TokenFit(mean, token_mean, weight, ee, hh, left)
+    return TokenFit(state.mean, token.mean, weight, ee, hh, left)
 
 
-def stream_axes(d_model: int, centred: bool) -> Float[Tensor, "d_model axis"]:
-    """Orthonormal columns. The all-ones direction is not part of a centred stream."""
-    identity = torch.eye(d_model, dtype=torch.float64)
-    return torch.linalg.qr(identity - 1 / d_model).Q[:, :-1] if centred else identity
-
-
-def solve_basis(moments: Moments, boundary: int, settings: BasisSettings, centred: bool) -> Basis:
-    fit, n = fit_token_term(moments, boundary, settings.ridge), moments.uu[-1, -1]
+def solve_basis(
+    moments: StreamMoments, boundary: int, settings: BasisSettings, centred: bool
+) -> Basis:
+    fit = fit_token_term(moments, boundary, settings.ridge)
     space = stream_axes(len(fit.mean), centred)
     root, inverse_root = roots(
-        damped(space.T @ moments.fisher[boundary] @ space / n, settings.damping)
+        damped(space.T @ moments.fisher[boundary].product @ space, settings.damping)
     )
     cost, axes = torch.linalg.eigh(root @ space.T @ fit.left @ space @ root)
     cost, axes = cost.flip(0), axes.flip(1)
@@ -82,16 +76,6 @@ def solve_basis(moments: Moments, boundary: int, settings: BasisSettings, centre
         roots(damped(fit.token_covariance, 0.1))[1],
     )
     return Basis(*(part.float() for part in parts))
-
-
-def damped(matrix: Tensor, share: float) -> Tensor:
-    """Add a share of the mean eigenvalue to the diagonal."""
-    return matrix + share * matrix.diagonal().mean() * torch.eye(len(matrix), dtype=matrix.dtype)
-
-
-def roots(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(matrix)
-    return vectors * values.sqrt() @ vectors.T, vectors / values.sqrt() @ vectors.T
 
 
 class Family:
@@ -128,7 +112,7 @@ class Family:
         return linear(linear(linear(left, read), write) - left, basis.write)
 
     @torch.no_grad()
-    def codec(self, rank: int) -> BoundaryCodec:
+    def maps(self, rank: int) -> BoundaryCodec:
         basis, (read, write, token, bias) = self.basis, self._maps(rank)
         weight = basis.token_weight + linear(linear(basis.write, token.T), basis.token_whitener)
         weight = weight.half().float()  # as it will be stored, so that what is scored is what ships

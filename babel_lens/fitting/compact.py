@@ -6,21 +6,22 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from babel_lens.boundary import BoundaryCodec
-from babel_lens.codec import Codec, Header, Provenance
-from babel_lens.corpora import Splits, spread
-from babel_lens.edits import substitute
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.codec import Codec, CompactCodec
+from babel_lens.codec.provenance import Header, Provenance
 from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.draft import Draft
 from babel_lens.fitting.mix import draw_pieces, gather_sources, text_seen
 from babel_lens.fitting.moments import gather_moments
-from babel_lens.fitting.ranks import Ladder, measure_bars
+from babel_lens.fitting.ranks import RankSearch, measure_bars
 from babel_lens.fitting.refine import Pool, Refiner
+from babel_lens.hooks.edits import substitute
 from babel_lens.host import Runner
-from babel_lens.journal import Journal
-from babel_lens.meter import Meter
-from babel_lens.recipe import Recipe
-from babel_lens.storage import group
+from babel_lens.inputs.corpora import Splits, spread
+from babel_lens.inputs.recipe import Recipe
+from babel_lens.jobs.journal import Journal
+from babel_lens.jobs.storage import group
+from babel_lens.measure.meter import Meter
 
 GLANCE_BLOCKS = 3
 AMPLE = 0.5  # a closed form this far under its bars, at the lowest rank, is not refined
@@ -37,7 +38,7 @@ class CompactFit:
         self.runner, self.host = runner, runner.host
         self.splits, self.recipe, self.journal = splits, recipe, journal
         self.draft = Draft(runner)
-        self.ladder = Ladder.of(self.host.d_model, recipe.ranks)
+        self.ranks = RankSearch.of(self.host.d_model, recipe.ranks)
         self.sources = gather_sources(self.host, splits, recipe, journal)
         pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
         self.moments = gather_moments(self.draft, pieces, recipe.seed, journal)
@@ -62,24 +63,24 @@ class CompactFit:
         steps = self.journal.tensor_steps("boundary", jobs, "boundaries")
         seen, kl = text_seen(self.sources, self.splits), [step["kl"].tolist() for step in steps]
         header = Header.of(self.host, self.recipe, provenance, seen, kl, self.bars)
-        return Codec(header, [BoundaryCodec.unpack(group(step, "codec")) for step in steps])
+        return CompactCodec(header, [BoundaryCodec.unpack(group(step, "maps")) for step in steps])
 
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
         basis = solve_basis(self.moments, boundary, self.recipe.basis, self.host.centred)
         family = Family(basis, len(basis.cost) // 4, self.host.device)
         depth = (boundary + 1) / len(self.host.boundaries)
-        rank = self.ladder.predict(basis.cost, int(len(basis.cost) * depth / 3), 1)  # a first guess
+        rank = self.ranks.predict(basis.cost, int(len(basis.cost) * depth / 3), 1)  # a first guess
         if self.recipe.refine.steps and (
-            rank > self.ladder.lowest or max(self.glance(boundary, family, rank)) > AMPLE
+            rank > self.ranks.lowest or max(self.glance(boundary, family, rank)) > AMPLE
         ):
             family, rank = self.refine(boundary, family, rank)
 
         bars, order = self.bars[boundary], list(range(len(self.meters)))
-        codec_of = cache(family.codec)
+        maps_of = cache(family.maps)
 
         @cache
         def kl(rank: int, regime: int) -> float:
-            return self.meters[regime].kl(substitute(self.host, boundary, codec_of(rank))).mean
+            return self.meters[regime].kl(substitute(self.host, boundary, maps_of(rank))).mean
 
         def load(rank: int) -> float:
             for regime in order:
@@ -88,13 +89,13 @@ class CompactFit:
                     return kl(rank, regime) / bars[regime]
             return max(kl(rank, regime) / bars[regime] for regime in order)
 
-        rank = self.ladder.smallest(load, basis.cost, rank)
-        codec = {f"codec.{name}": tensor for name, tensor in codec_of(rank).pack().items()}
-        return codec | {"kl": torch.tensor([kl(rank, regime) for regime in sorted(order)])}
+        rank = self.ranks.smallest(load, basis.cost, rank)
+        maps = {f"maps.{name}": tensor for name, tensor in maps_of(rank).pack().items()}
+        return maps | {"kl": torch.tensor([kl(rank, regime) for regime in sorted(order)])}
 
     def glance(self, boundary: int, family: Family, rank: int) -> list[float]:
         """Roughly, each regime's KL over its bar."""
-        hooks = substitute(self.host, boundary, family.codec(rank))
+        hooks = substitute(self.host, boundary, family.maps(rank))
         return [
             m.kl(hooks).mean / bar for m, bar in zip(self.glances, self.bars[boundary], strict=True)
         ]
@@ -113,7 +114,7 @@ class CompactFit:
             gap = (loads.max() / loads[0]) ** (start / settings.steps / STAGES[-1][0])
             load = loads[0] * gap
             # A load far from 1 says little about the rank: training removes most of it.
-            rank = self.ladder.predict(basis.cost, rank, float((load / fall).clamp(*TRUSTED)))
+            rank = self.ranks.predict(basis.cost, rank, float((load / fall).clamp(*TRUSTED)))
             if refiner is None:
                 self.pool.advance(boundary)
                 family = Family(basis, rank, self.host.device)

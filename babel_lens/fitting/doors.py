@@ -1,53 +1,44 @@
 """Doors: the subspaces through which a group of modules writes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.fitting.draft import Draft
-from babel_lens.host.kernels import gram
-from babel_lens.progress import track
-from babel_lens.stats import generator
+from babel_lens.jobs.progress import track
+from babel_lens.maths.algebra import Moments
+from babel_lens.maths.stats import generator
 
 RATE = 0.004
 
 
-def principal(
-    scatter: Float[Tensor, "d_model d_model"], within: Float[Tensor, "k d_model"]
-) -> Float[Tensor, "k d_model"]:
-    """The orthonormal rows of `within`, turned so that the largest share of `scatter` is first."""
-    axes = torch.linalg.eigh(within @ scatter @ within.T).eigenvectors.T.flip(0) @ within
-    return axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()
-
-
-@dataclass
 class WriteMoments:
-    """Sums over tokens, in float64, of several modules' writes."""
+    """Of several modules' writes, in pools that each weigh the modules in their own way."""
 
-    count: Float[Tensor, ""]
-    totals: Float[Tensor, "module d_model"]
-    scatter: Float[Tensor, "pool d_model d_model"]
+    def __init__(self, pools: Float[Tensor, "pool module"], d_model: int) -> None:
+        self.pools, self.pooled = pools, [Moments.empty(d_model, d_model) for _ in pools]
+        self.together = Moments.empty(0, pools.shape[1] * d_model)  # only for the means
 
-    @classmethod
-    def empty(cls, pools: Float[Tensor, "pool module"], d: int) -> "WriteMoments":
-        shapes = [(), (pools.shape[1], d), (len(pools), d, d)]
-        return cls(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
+    def sums(self) -> list[Tensor]:
+        return [part.sums for part in (self.together, *self.pooled)]
 
-    def add(self, pools: Float[Tensor, "pool module"], writes: Sequence[Tensor]) -> None:
-        """Each pool weighs the modules in its own way."""
-        for module, write in enumerate(writes):
-            rows = write.flatten(0, -2)
-            square = gram(rows, rows)
-            self.totals[module] += rows.sum(0).cpu()
-            for scatter, weight in zip(self.scatter, pools[:, module].tolist(), strict=True):
-                scatter.add_(square, alpha=weight)
-        self.count += writes[0].shape[:-1].numel()
+    def add(self, writes: list[Tensor]) -> None:
+        self.together.add(writes[0][..., :0], torch.cat(writes, -1))
+        for write, weights in zip(writes, self.pools.T.tolist(), strict=True):
+            own = Moments.of(write, write)
+            for pool, weight in zip(self.pooled, weights, strict=True):
+                pool.sums.add_(own.sums, alpha=weight)
 
-    def around_means(self, pools: Tensor) -> Float[Tensor, "pool d_model d_model"]:
-        return self.scatter - (pools[:, None] * self.totals.T) @ self.totals / self.count
+    def means(self) -> Float[Tensor, "module d_model"]:
+        return self.together.mean.view(self.pools.shape[1], -1)
+
+    def around_means(self) -> Float[Tensor, "pool d_model d_model"]:
+        """The weighted sum of the modules' covariances."""
+        squares = torch.stack([pool.product for pool in self.pooled])
+        means = (self.pools[:, None] * self.means().T) @ self.means()
+        return squares * self.pools.sum(1)[:, None, None] - means
 
 
 @torch.enable_grad()

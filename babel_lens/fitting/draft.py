@@ -8,8 +8,8 @@ from torch import Tensor
 
 from babel_lens.host import Runner, Trace
 from babel_lens.host.head import Head
-from babel_lens.host.kernels import draft_dtype
 from babel_lens.host.replica import WriteEdit, replicate
+from babel_lens.maths.kernels import draft_dtype
 
 
 class Draft:
@@ -23,7 +23,7 @@ class Draft:
     def _shorten(self, dtype: torch.dtype) -> None:
         """Take each short-typed part whose results stay near the exact ones."""
         runner, host = self.runner, self.runner.host
-        trace = runner.record(runner.probe_tokens)
+        trace = runner.record(runner.rehearsal_tokens)
         last, name = trace.states[-1], str(dtype).removeprefix("torch.")
         if runner.replica and (blocks := replicate(host, dtype)):
             run = partial(reduce, lambda state, block: block(state), blocks, trace.states[0])

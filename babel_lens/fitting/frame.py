@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.fitting.doors import principal
+from babel_lens.maths.algebra import principal
 
 ROOMS = 5
 PER_ROOM = 16  # directions, for a corridor of 35

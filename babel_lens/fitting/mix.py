@@ -7,17 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from babel_lens.corpora import Corpus, Splits, into_blocks
 from babel_lens.host import Host
-from babel_lens.journal import Journal
-from babel_lens.recipe import Recipe, SplitSettings
-from babel_lens.stats import derive_seed, generator
+from babel_lens.inputs.corpora import Corpus, Splits, apart_from, into_blocks
+from babel_lens.inputs.recipe import Recipe, SplitSettings
+from babel_lens.jobs.journal import Journal
+from babel_lens.maths.stats import derive_seed, generator
 
 SAMPLE_LENGTH = 128  # many short samples cover more topics than a few long ones
 SAMPLE_BATCH = 128
 LONGEST_BLOCK = 1024
 PIECE_TOKENS = 512
-PASSAGE = 64  # tokens
 WRAP_EVERY = 3  # samples
 INDENTS = ("", "  ", "\t", "    ", "", "   ", "      ")
 BUILTIN_SPLITS = SplitSettings(block=512, validation=12, holdout=16)
@@ -51,9 +50,10 @@ def gather_sources(
     if mix.builtin:
         # Long blocks, so that late positions are fitted too. The builtin holdouts stay unseen.
         builtin = Corpus.builtin().regimes
+        held = [blocks for split in splits.values() for blocks in (split.validation, split.holdout)]
         for name, part in [("prose", 0.25), ("code", 0.75)]:
             text = builtin[name].split(host, BUILTIN_SPLITS).fit
-            rows = apart_from(splits, into_blocks(text, min(LONGEST_BLOCK, host.n_ctx)))
+            rows = apart_from(held, into_blocks(text, min(LONGEST_BLOCK, host.n_ctx)))
             sources += [Source(rows, mix.builtin * part)] if len(rows) else []
     if mix.sampled:
         tokens = max(recipe.basis.tokens, recipe.refine.steps * recipe.refine.tokens) * mix.sampled
@@ -66,14 +66,6 @@ def gather_sources(
 def text_seen(sources: list[Source], splits: dict[str, Splits]) -> list[Tensor]:
     """All that a fit may learn from or choose on, apart from the model's own samples."""
     return [s.rows for s in sources if s.running] + [s.validation for s in splits.values()]
-
-
-def apart_from(splits: dict[str, Splits], rows: Tensor) -> Tensor:
-    """The rows that share no passage with a validation or holdout split."""
-    kept = [blocks for split in splits.values() for blocks in (split.validation, split.holdout)]
-    haystack = b"".join(blocks.numpy().tobytes() for blocks in kept)
-    passages = (into_blocks(row, min(PASSAGE, len(row))).numpy() for row in rows)
-    return rows[[not any(p.tobytes() in haystack for p in row) for row in passages]]
 
 
 def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Tensor:

@@ -1,5 +1,6 @@
 """The paper recipe, from text to codec. Its ranks are budgets: no door is certified here."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate as running_sum
@@ -7,25 +8,27 @@ from itertools import accumulate as running_sum
 import torch
 from torch import Tensor
 
-from babel_lens.boundary import BoundaryCodec
-from babel_lens.codec import Codec, Header, Provenance
-from babel_lens.construction import Construction, Layout, pack_rows
-from babel_lens.corpora import Splits, spread
-from babel_lens.edits import substitute, substitute_grain
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.codec import Codec, PaperCodec
+from babel_lens.codec.construction import Construction, Layout, pack_rows
+from babel_lens.codec.provenance import Header, Provenance
 from babel_lens.errors import BabelError
-from babel_lens.fitting.basis import TokenFit, fit_token_term, stream_axes
-from babel_lens.fitting.doors import WriteMoments, principal
+from babel_lens.fitting.basis import TokenFit, fit_token_term
+from babel_lens.fitting.doors import WriteMoments
 from babel_lens.fitting.frame import ROOMS, find_core, find_corridor
 from babel_lens.fitting.mix import draw_pieces, gather_sources, text_seen
-from babel_lens.fitting.moments import Moments, accumulate
+from babel_lens.fitting.moments import StreamMoments
 from babel_lens.fitting.ranks import measure_bars
 from babel_lens.fitting.rungs import fit_rungs
+from babel_lens.hooks.edits import reconstruct, substitute
 from babel_lens.host import Host, Runner
-from babel_lens.journal import Journal
-from babel_lens.meter import Meter
-from babel_lens.recipe import PaperSettings, Recipe
-from babel_lens.stats import generator
-from babel_lens.storage import by_boundary, group
+from babel_lens.inputs.corpora import Splits, spread
+from babel_lens.inputs.recipe import PaperSettings, Recipe
+from babel_lens.jobs.journal import Journal
+from babel_lens.jobs.storage import by_boundary, group
+from babel_lens.maths.algebra import principal, stream_axes
+from babel_lens.maths.stats import generator
+from babel_lens.measure.meter import Meter
 
 CANDIDATES = ("span", "small-fold", "fold", "rung", "fold+rung")  # the simplest first
 ROOM_BLOCKS = 1  # per regime
@@ -47,6 +50,25 @@ def budgets(host: Host, settings: PaperSettings) -> dict[str, int]:
     return found
 
 
+def choose_grains(
+    price: Callable[[str, int], float], bars: list[float], rung_kl: tuple[float, float] | None
+) -> list[tuple[str, float]]:
+    """For each regime, the simplest grain under its bar or, if there is none, the best.
+
+    A rung serves only the last regime, and only if it costs at most half of what its twin does.
+    """
+    chosen = []
+    for regime, bar in enumerate(bars):
+        may_run_rung = regime == len(bars) - 1 and rung_kl and rung_kl[0] <= rung_kl[1] / 2
+        tried = {}
+        for grain in (g for g in CANDIDATES if may_run_rung or "rung" not in g):
+            tried[grain] = price(grain, regime)
+            if tried[grain] <= bar:
+                break
+        chosen.append(min(tried.items(), key=lambda pair: pair[1]))
+    return chosen
+
+
 class PaperFit:
     def __init__(
         self, runner: Runner, splits: dict[str, Splits], recipe: Recipe, journal: Journal
@@ -66,12 +88,12 @@ class PaperFit:
         chosen = self.journal.steps("grains", list[tuple[str, float]], jobs, "grains")
         grains = [dict(zip(self.splits, (g for g, _ in row), strict=True)) for row in chosen]
         seen, kl = text_seen(self.sources, self.splits), [[kl for _, kl in row] for row in chosen]
-        return Codec.constructed(
+        return PaperCodec.of(
             Header.of(self.host, self.recipe, provenance, seen, kl, bars),
             replace(construction, layout=replace(construction.layout, grains=grains)),
         )
 
-    def moments(self) -> tuple[Moments, Tensor]:
+    def moments(self) -> tuple[StreamMoments, Tensor]:
         """Of the states; and, for each kind of text, of the attention and of the union's writes."""
         host, seed = self.host, self.recipe.seed
         pieces = draw_pieces(self.sources, self.recipe.basis.tokens, seed, "basis")
@@ -81,24 +103,23 @@ class PaperFit:
         # The core needs several kinds of text: each regime, the added text, and half of the first.
         first = [number for number, piece in enumerate(pieces) if piece.regime == 0]
         kinds = ["half" if n in first[1::2] else str(p.regime) for n, p in enumerate(pieces)]
-        states = Moments.empty(len(host.boundaries), host.d_model)
-        writes = {kind: WriteMoments.empty(pools, host.d_model) for kind in sorted(set(kinds))}
+        states = StreamMoments(len(host.boundaries), host.d_model, gradients=False)
+        writes = {kind: WriteMoments(pools, host.d_model) for kind in sorted(set(kinds))}
 
         def add(number: int) -> None:
             trace, written = self.runner.record_writes(pieces[number].tokens)
             states.update(host.centre(trace.embedding), list(map(host.centre, trace.states)))
-            writes[kinds[number]].add(pools, [host.centre(written[site]) for site in sites])
+            writes[kinds[number]].add([host.centre(written[site]) for site in sites])
 
-        sums = {f"{k}.{name}": t for k, w in writes.items() for name, t in vars(w).items()}
-        sums |= {"uu": states.uu, "uh": states.uh, "hh": states.hh}
-        accumulate(self.journal, "moments", sums, len(pieces), add)
-        pooled = WriteMoments.empty(pools, host.d_model)
-        for name, total in vars(pooled).items():
-            total += sum(getattr(part, name) for part in writes.values())
-        attention = [w.around_means(pools)[0] for w in writes.values()]
-        return states, torch.stack([*attention, pooled.around_means(pools)[1]])
+        sums = {f"{k}.{n}": t for k, w in writes.items() for n, t in enumerate(w.sums())}
+        self.journal.add_up("moments", sums | states.sums(), len(pieces), add)
+        pooled = WriteMoments(pools, host.d_model)
+        for total, *parts in zip(pooled.sums(), *(w.sums() for w in writes.values()), strict=True):
+            total += sum(parts)
+        attention = [w.around_means()[0] for w in writes.values()]
+        return states, torch.stack([*attention, pooled.around_means()[1]])
 
-    def frame(self, states: Moments, scatters: Tensor) -> Construction:
+    def frame(self, states: StreamMoments, scatters: Tensor) -> Construction:
         host, ends, (*attention, union) = self.host, self.ends, scatters
         fits = [fit_token_term(states, b, self.recipe.basis.ridge) for b in host.boundaries]
         space = stream_axes(host.d_model, host.centred).T
@@ -134,8 +155,8 @@ class PaperFit:
         def cost(b: int) -> float:
             fit, read = fits[b], doors.float()
             weight, bias = fit.weight.float(), (-fit.weight @ fit.token_mean).float()
-            codec = BoundaryCodec(fit.mean.float(), read, read.T, weight, bias)
-            return meter().kl(substitute(self.host, b, codec)).mean
+            maps = BoundaryCodec(fit.mean.float(), read, read.T, weight, bias)
+            return meter().kl(substitute(self.host, b, maps)).mean
 
         jobs = [partial(cost, b) for b in self.host.boundaries]
         costs = self.journal.steps("room", float, jobs, "rooms")
@@ -167,22 +188,11 @@ class PaperFit:
         return Construction(layout, own)
 
     def price(self, construction: Construction, boundary: int, grain: str, regime: int) -> float:
-        return (
-            self.meters[regime].kl(substitute_grain(self.host, boundary, construction, grain)).mean
-        )
+        hooks = reconstruct(self.host, boundary, construction.reconstruction(boundary, grain))
+        return self.meters[regime].kl(hooks).mean
 
     def choose(
         self, construction: Construction, boundary: int, bars: list[float]
     ) -> list[tuple[str, float]]:
-        """For each regime, the simplest grain under its bar or, if there is none, the best."""
-        rung, twin = construction.layout.rung_kl.get(boundary, (1, 0))
-        chosen = []
-        for regime, bar in enumerate(bars):
-            may_run_rung = regime == len(bars) - 1 and rung <= twin / 2
-            tried = {}
-            for grain in (g for g in CANDIDATES if may_run_rung or "rung" not in g):
-                tried[grain] = self.price(construction, boundary, grain, regime)
-                if tried[grain] <= bar:
-                    break
-            chosen.append(min(tried.items(), key=lambda pair: pair[1]))
-        return chosen
+        rung_kl = construction.layout.rung_kl.get(boundary)
+        return choose_grains(partial(self.price, construction, boundary), bars, rung_kl)

@@ -8,23 +8,23 @@ from functools import cache, partial
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.floors import NoiseProbe
 from babel_lens.host import Runner
-from babel_lens.journal import Journal
-from babel_lens.meter import Meter
-from babel_lens.recipe import RankSettings, Recipe
-from babel_lens.stats import Estimate
+from babel_lens.inputs.recipe import RankSettings, Recipe
+from babel_lens.jobs.journal import Journal
+from babel_lens.maths.stats import Estimate
+from babel_lens.measure.floors import NoiseMeter
+from babel_lens.measure.meter import Meter
 
 
 def measure_bars(
     runner: Runner, meters: list[Meter], recipe: Recipe, journal: Journal
 ) -> list[list[float]]:
     """Per boundary and regime, the KL to stay under: a margin below the lower floor's interval."""
-    anchor, *others = (NoiseProbe(runner, meter, recipe.seed) for meter in meters)
+    anchor, *others = (NoiseMeter(runner, meter, recipe.seed) for meter in meters)
     sizes = anchor.sizes(recipe.floors, journal) if others else []
     regimes = [[Estimate(recipe.floors.anchor)] * len(runner.host.boundaries)]
-    for number, probe in enumerate(others, 1):
-        jobs = [partial(probe.lower_floor, b, size) for b, size in enumerate(sizes)]
+    for number, noisy in enumerate(others, 1):
+        jobs = [partial(noisy.lower_floor, b, size) for b, size in enumerate(sizes)]
         regimes.append(journal.steps(f"floor-{number}", Estimate, jobs, "validation floors"))
     first, last, bars = recipe.ranks.first_margin, recipe.ranks.last_margin, []
     for b, floors in enumerate(zip(*regimes, strict=True)):
@@ -34,14 +34,14 @@ def measure_bars(
 
 
 @dataclass(frozen=True)
-class Ladder:
+class RankSearch:
     """The ranks to choose from. A rank's load is its KL over the bar."""
 
     lowest: int
     step: int
 
     @classmethod
-    def of(cls, width: int, settings: RankSettings) -> "Ladder":
+    def of(cls, width: int, settings: RankSettings) -> "RankSearch":
         steps = max(1, math.ceil(settings.least * width / settings.step))
         return cls(steps * settings.step, settings.step)
 

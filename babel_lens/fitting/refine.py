@@ -9,8 +9,8 @@ from babel_lens.fitting.basis import Family
 from babel_lens.fitting.draft import Draft
 from babel_lens.fitting.mix import Piece
 from babel_lens.host import Trace
-from babel_lens.progress import track
-from babel_lens.recipe import RefineSettings
+from babel_lens.inputs.recipe import RefineSettings
+from babel_lens.jobs.progress import track
 
 
 @dataclass

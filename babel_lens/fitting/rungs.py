@@ -6,12 +6,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.construction import Construction, pack_rows
-from babel_lens.fitting.basis import damped
+from babel_lens.codec.construction import Construction, pack_rows
 from babel_lens.host import Runner
-from babel_lens.host.kernels import gram, linear
 from babel_lens.host.runner import CHUNK_TOKENS
-from babel_lens.progress import track
+from babel_lens.jobs.progress import track
+from babel_lens.maths.algebra import Moments, ridge
+from babel_lens.maths.kernels import linear
 
 RIDGE = 1e-3
 
@@ -40,17 +40,19 @@ def fit_rungs(
     rng: torch.Generator,
 ) -> dict[str, Tensor]:
     """The rungs' tensors and, named `twin.*`, those of twins that were given shuffled targets."""
-    uu, ut, previous = torch.zeros(()), torch.zeros(()), None
+    width, dark = 2 * runner.host.d_model, len(construction.after("corridor"))
+    own, cross = Moments.empty(width, width), Moments.empty(width, 2 * len(boundaries) * dark)
+    previous = None
     for inputs, targets in lessons(runner, construction, boundaries, blocks):
-        u, t = torch.nn.functional.pad(inputs.flatten(0, 1), (0, 1), value=1), targets.flatten(0, 1)
+        u, t = inputs.flatten(0, 1), targets.flatten(0, 1)
         others = t if previous is None else previous  # other segments', and in another order
         shuffled, previous = others[torch.randperm(len(others), generator=rng)[: len(t)]], t
-        uu, ut = uu + gram(u, u), ut + gram(u, torch.cat([t, shuffled], 1))
-    mean, bias = uu[-1, :-1] / uu[-1, -1], ut[-1] / uu[-1, -1]
-    covariance = uu[:-1, :-1] / uu[-1, -1] - mean.outer(mean)
-    scale = covariance.diagonal().clamp(min=1e-12).sqrt()
-    cross = (ut[:-1] / uu[-1, -1] - mean.outer(bias)) / scale[:, None]
-    weight = torch.linalg.solve(damped(covariance / scale.outer(scale), RIDGE), cross).T
+        own.add(u, u)
+        cross.add(u, torch.cat([t, shuffled], 1))
+    mean, bias, scale = own.mean, cross.mean, own.covariance.diagonal().clamp(min=1e-12).sqrt()
+    weight = ridge(
+        own.covariance / scale.outer(scale), cross.covariance / scale[:, None], share=RIDGE
+    ).T
     names = [f"{prefix}b{b}.rung" for prefix in ("", "twin.") for b in boundaries]
     tensors = {"rung_input_mean": mean.float(), "rung_input_scale": scale.float()}
     for name, w, b in zip(names, weight.chunk(len(names)), bias.chunk(len(names)), strict=True):

@@ -13,9 +13,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens.host.kernels import Affine, linear
 from babel_lens.host.model import Host
 from babel_lens.host.replica import Norm
+from babel_lens.maths.kernels import Affine, linear
 
 TILE = 1024  # tokens and vocabulary entries; a tile of logits then stays in the CPU's cache
 

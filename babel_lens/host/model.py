@@ -22,11 +22,11 @@ LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before i
 def load_model(name: str, *, device: str = "cpu") -> Model:
     """Load a hub name or a local folder with raw float32 weights, in evaluation mode."""
     try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise BabelError(f"PyTorch cannot use the device {device!r} here. Try 'cpu'.") from error
     if Path(name).is_dir():
-        name = str(Path(name).resolve())  # a codec records it, and may be opened from elsewhere
+        name = str(Path(name).resolve())
     try:
         if version("transformer-lens").startswith("3."):
             from transformer_lens import HookedTransformer
@@ -71,7 +71,9 @@ class Host:
                 "The bridge of TransformerLens 3 ignores some hooks. "
                 "Use HookedTransformer, or upgrade to TransformerLens 4.5."
             )
-        self.name: str = model.cfg.model_name
+        self.source: str = model.cfg.model_name  # a hub name, or a folder
+        is_local = Path(self.source).is_absolute() or Path(self.source).is_dir()
+        self.name = Path(self.source).name if is_local else self.source  # a path is private
         self.n_layers: int = model.cfg.n_layers
         self.d_model: int = model.cfg.d_model
         self.n_ctx: int = model.cfg.n_ctx
@@ -91,14 +93,18 @@ class Host:
     def boundaries(self) -> range:
         return range(self.n_layers + 1)
 
-    def site(self, boundary: int) -> str:
-        """The hook name of a boundary, as both hosts know it."""
+    def boundary(self, boundary: int) -> int:
+        """A checked boundary, as a plain number."""
         if isinstance(boundary, bool) or boundary not in self.boundaries:
             raise BabelError(
                 f"There is no boundary {boundary!r}: "
                 f"choose a whole number from 0 to {self.n_layers}."
             )
-        if boundary == self.n_layers:
+        return int(boundary)
+
+    def site(self, boundary: int) -> str:
+        """The hook name of a boundary, as both hosts know it."""
+        if self.boundary(boundary) == self.n_layers:
             return f"blocks.{int(boundary) - 1}.hook_resid_post"
         return f"blocks.{int(boundary)}.hook_resid_pre"
 
@@ -219,14 +225,18 @@ class Host:
     def fingerprint(self) -> list[list[float]]:
         """A sketch of the embedding and each MLP's output weights, unmoved by weight processing."""
         writers = [getattr(getattr(b, "mlp", None), "W_out", None) for b in self.model.blocks]
-        probe = torch.arange(self.d_model, dtype=torch.float64).square().sin()
-        probe -= probe.mean()
+        direction = torch.arange(self.d_model, dtype=torch.float64).square().sin()
+        direction -= direction.mean()
         sketches = []
         for weight in [self.model.W_E, *writers]:
             if weight is not None and weight.ndim == 2:
                 rows = torch.linspace(0, len(weight) - 1, SKETCH_ROWS).long()
-                sketches.append((weight.detach()[rows].cpu().double() @ probe).tolist())
+                sketches.append((weight.detach()[rows].cpu().double() @ direction).tolist())
         return sketches
+
+    def identity(self) -> object:
+        """What of the model a job's result depends on."""
+        return self.fingerprint(), str(self.dtype)
 
     def matches(self, fingerprint: list[list[float]]) -> bool:
         ours, theirs = torch.tensor(self.fingerprint()), torch.tensor(fingerprint)

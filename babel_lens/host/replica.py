@@ -1,7 +1,7 @@
 """A lean copy of a model's blocks: no hook points, and fused kernels.
 
 It covers the GPT-2, GPT-NeoX and Llama layouts. `Runner` uses it only after it has matched the
-model's own blocks on a probe.
+model's own blocks on a rehearsal.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from babel_lens.host.kernels import Affine
 from babel_lens.host.model import Host, write_sites
+from babel_lens.maths.kernels import Affine
 
 WriteEdit = Callable[[str, Tensor], Tensor]  # (hook name, what a module writes) -> what is added
 
@@ -167,7 +167,7 @@ class Block:
 def replicate(host: Host, dtype: torch.dtype) -> list[Block] | None:
     """The copy, or None for a layout that it does not cover."""
     config = host.model.original_model.config if host.is_bridge else host.model.cfg
-    # Windows and stretched rotations would pass a short probe, and then differ on long text.
+    # Windows and stretched rotations would pass a short rehearsal, and then differ on long text.
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
     if rope != "default" or any(getattr(config, key, None) for key in LONG_RANGE_OPTIONS):
         return None

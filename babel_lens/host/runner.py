@@ -18,7 +18,7 @@ from babel_lens.host.replica import Block, WriteEdit, replicate
 Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]
 
 CHUNK_TOKENS = 1024  # small enough that the allocator reuses a block's temporaries
-PROBE_TOLERANCE = 1e-3
+REHEARSAL_TOLERANCE = 1e-3
 ROUGH_TOLERANCE = 0.15  # at the median token, for passes that only yield gradients
 
 
@@ -187,7 +187,7 @@ class Runner:
         return state
 
     @cached_property
-    def _probe(self) -> tuple[Trace, Tensor, Tensor]:
+    def _rehearsal(self) -> tuple[Trace, Tensor, Tensor]:
         """A short left-padded batch, with the model's own last state and log-probabilities."""
         host = self.host
         shape = (2, min(24, host.n_ctx))
@@ -202,11 +202,11 @@ class Runner:
         return trace, tap.value, logits.log_softmax(-1)
 
     @property
-    def probe_tokens(self) -> Tensor:
-        return self._probe[0].tokens
+    def rehearsal_tokens(self) -> Tensor:
+        return self._rehearsal[0].tokens
 
     def _agrees(self, what: str, compute: Callable[[], Tensor], expected: Tensor) -> bool:
-        mask = self._probe[0].mask
+        mask = self._rehearsal[0].mask
         return self.agrees(what, lambda: compute()[mask], expected[mask])
 
     def agrees(
@@ -220,7 +220,7 @@ class Runner:
         try:
             with torch.no_grad():
                 error = (compute() - expected).norm(dim=-1) / expected.norm(dim=-1)
-            if error.median() <= ROUGH_TOLERANCE if rough else error.max() <= PROBE_TOLERANCE:
+            if error.median() <= ROUGH_TOLERANCE if rough else error.max() <= REHEARSAL_TOLERANCE:
                 return True
         except (AttributeError, KeyError, TypeError, RuntimeError):
             pass  # an architecture that this path does not know
@@ -228,7 +228,7 @@ class Runner:
         return False
 
     def _blocks_agree(self, what: str, step: Callable[[int, Tensor, Trace], Tensor]) -> bool:
-        trace, last, _ = self._probe
+        trace, last, _ = self._rehearsal
 
         def run() -> Tensor:
             state = trace.states[0]
@@ -252,7 +252,7 @@ class Runner:
     @cached_property
     def head(self) -> Head | None:
         """None where logits are not affine in the normed state, as under a soft cap."""
-        _, last, log_probs = self._probe
+        _, last, log_probs = self._rehearsal
         if (getattr(self.host.model.cfg, "output_logits_soft_cap", None) or 0) > 0:
             return None
         head = Head(self.host, self.host.dtype)
@@ -263,5 +263,5 @@ class Runner:
 
     @cached_property
     def has_own_head(self) -> bool:
-        _, last, log_probs = self._probe
+        _, last, log_probs = self._rehearsal
         return self._agrees("The head", lambda: self.own_logits(last).log_softmax(-1), log_probs)

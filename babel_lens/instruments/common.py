@@ -7,24 +7,24 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.corpora import token_hash
 from babel_lens.errors import BabelError
-from babel_lens.fitting.basis import damped
 from babel_lens.host import Hooks, Host, Runner
-from babel_lens.host.kernels import gram
-from babel_lens.readout import Readout
+from babel_lens.inputs.corpora import token_hash
+from babel_lens.maths.algebra import principal, ridge
+from babel_lens.maths.kernels import gram
+from babel_lens.measure.readout import Readout
 
 RIDGE = 1e-3
 
 Predictor = Callable[[Tensor], Tensor]
 
 
-def ridge(inputs: Float[Tensor, "... a"], targets: Float[Tensor, "... b"]) -> Predictor:
+def fit_linear(inputs: Float[Tensor, "... a"], targets: Float[Tensor, "... b"]) -> Predictor:
     """An affine map, damped by a share of the inputs' mean eigenvalue, as in the paper."""
     x, y = inputs.flatten(0, -2), targets.flatten(0, -2)
     x_mean, y_mean = x.mean(0), y.mean(0)
     x, y = x - x_mean, y - y_mean
-    weight = torch.linalg.solve(damped(gram(x, x), RIDGE), gram(x, y)).to(x)
+    weight = ridge(gram(x, x), gram(x, y), share=RIDGE).to(x)
     return lambda new: (new - x_mean) @ weight + y_mean
 
 
@@ -36,7 +36,7 @@ def median_r2(predicted: Float[Tensor, "... k"], true: Float[Tensor, "... k"]) -
 def top_directions(rows: Float[Tensor, "... d_model"]) -> Float[Tensor, "d_model d_model"]:
     """Right singular vectors, largest first."""
     rows = rows.flatten(0, -2)
-    return torch.linalg.eigh(gram(rows, rows)).eigenvectors.T.flip(0).to(rows)
+    return principal(gram(rows, rows)).to(rows)
 
 
 def states_after_first(runner: Runner, tokens: Tensor, boundaries: list[int]) -> list[Tensor]:

@@ -8,13 +8,13 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import plots, tables
+from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Runner
-from babel_lens.instruments.common import require_apart, ridge, top_directions
-from babel_lens.lens import BabelLens
-from babel_lens.speak.closure import Closure, Pairs
-from babel_lens.stats import generator
+from babel_lens.instruments.common import fit_linear, require_apart, top_directions
+from babel_lens.maths.stats import generator
+from babel_lens.speak.closure import Closure, Transplants
 
 ENOUGH = 0.8
 
@@ -59,28 +59,29 @@ class DarkLadder(tables.Shown):
 
 
 def dark_ladder(
-    lens: BabelLens, boundary: int, fit: Tensor, test: Tensor, *, seed: int = 0
+    lens: Lens, boundary: int, fit: Tensor, test: Tensor, *, seed: int = 0
 ) -> DarkLadder:
     """Directions come from pairs of `fit` rows, and are scored on pairs of `test` rows.
 
     Only what the token term missed is added to it, so nothing is counted twice and the last step is
     the true state.
     """
-    runner, codec, earlier = Runner(lens.model), lens.codec(boundary), max(boundary - 1, 0)
+    bound = bound_of(lens)
+    runner, maps, earlier = Runner(bound.model), bound.maps(boundary), max(boundary - 1, 0)
     require_apart(runner.host, fit, test)
     if len(runner.host.tokens(fit)) < 2:
         raise BabelError("The directions are fitted on pairs of rows, so give at least two.")
-    pairs, trace = Pairs(runner, test), runner.record(fit, stop=boundary)
+    pairs, trace = Transplants(runner, test), runner.record(fit, stop=boundary)
     embedding, previous, state = (
         runner.host.centre(x[:, 1:])
         for x in (trace.embedding, trace.states[earlier], trace.states[boundary])
     )
-    fit_dark = state - codec.reconstruct(state, embedding)
-    from_earlier = ridge(lens.codec(earlier).encode(previous), fit_dark)
-    width = runner.host.d_model - codec.rank - runner.host.centred
+    fit_dark = state - maps.reconstruct(state, embedding)
+    from_earlier = fit_linear(bound.maps(earlier).encode(previous), fit_dark)
+    width = runner.host.d_model - maps.rank - runner.host.centred
     axes = top_directions(fit_dark.roll(1, 0) - fit_dark)[:width]
 
-    readable = pairs.reconstruction(boundary, codec)
+    readable = pairs.reconstruction(boundary, maps)
     dark = pairs.state(boundary) - readable
     base, whole = pairs.move(boundary, readable), pairs.move(boundary, readable + dark)
 
@@ -91,10 +92,10 @@ def dark_ladder(
     def with_extra(change: Tensor) -> Step:
         return step(pairs.shift(boundary, readable.roll(1, 0) - readable + change))
 
-    guess = from_earlier(lens.codec(earlier).encode(pairs.state(earlier)))
+    guess = from_earlier(bound.maps(earlier).encode(pairs.state(earlier)))
     guess[:, 0] = 0  # position 0 was not fitted
     payloads = {
-        "channels": step(pairs.move(boundary, codec.encode(pairs.state(boundary)) @ codec.write.T)),
+        "channels": step(pairs.move(boundary, maps.encode(pairs.state(boundary)) @ maps.write.T)),
         "channels and token term": step(base),
         "and the earlier boundary's channels": step(pairs.move(boundary, readable + guess)),
         "whole state": step(whole),

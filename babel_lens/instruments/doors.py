@@ -10,19 +10,20 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import hooks, plots, tables
+from babel_lens import hooks
+from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
-from babel_lens.fitting.basis import stream_axes
-from babel_lens.fitting.doors import WriteMoments, principal, refine_door, sensitivities
+from babel_lens.fitting.doors import WriteMoments, refine_door, sensitivities
 from babel_lens.fitting.draft import Draft
 from babel_lens.fitting.mix import PIECE_TOKENS
 from babel_lens.host import Hooks, Model, Runner
+from babel_lens.inputs.recipe import Recipe
 from babel_lens.instruments.common import require_apart
-from babel_lens.meter import Meter
-from babel_lens.progress import track
-from babel_lens.recipe import Recipe
-from babel_lens.stats import Estimate
-from babel_lens.storage import plain
+from babel_lens.jobs.progress import track
+from babel_lens.jobs.storage import plain
+from babel_lens.maths.algebra import principal, stream_axes
+from babel_lens.maths.stats import Estimate
+from babel_lens.measure.meter import Meter
 
 SENSITIVITY_BATCHES = 4
 PRECISION = 32  # the least rank is found to one part in this many
@@ -109,11 +110,11 @@ def door(
     batches = fit.split(max(1, PIECE_TOKENS // fit.shape[1]))
     weights = sensitivities(draft, sites, batches[:SENSITIVITY_BATCHES], seed)
     pools = torch.stack([torch.ones_like(weights), weights])
-    moments = WriteMoments.empty(pools, host.d_model)
+    moments = WriteMoments(pools, host.d_model)
     for batch in track(batches, "writes"):
         writes = runner.record_writes(batch)[1]
-        moments.add(pools, [host.centre(writes[site]) for site in sites])
-    means = dict(zip(sites, (moments.totals / moments.count).float().to(host.device), strict=True))
+        moments.add([host.centre(writes[site]) for site in sites])
+    means = dict(zip(sites, moments.means().float().to(host.device), strict=True))
     result, meter = Door(sites, bar, {}, {}, {}, space, means), Meter(runner, test)
 
     def measure(method: str, axes: Tensor) -> Door:
@@ -130,7 +131,7 @@ def door(
         curves = {method: dict(sorted(curve.items()))}
         return replace(fitted, curves=result.curves | curves, least=result.least | least)
 
-    scatters = moments.around_means(pools)
+    scatters = moments.around_means()
     for method, scatter in track(list(zip(["pooled", "weighted"], scatters, strict=True)), "doors"):
         result = measure(method, principal(scatter, space))
     seen, aims = Meter(runner, fit[: len(host.tokens(test))]), list(ranks)

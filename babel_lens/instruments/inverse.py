@@ -8,26 +8,28 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import plots, tables
-from babel_lens.hooks import add, require_width
+from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.display import plots, tables
+from babel_lens.hooks import add
+from babel_lens.hooks.core import require_width
 from babel_lens.host import Runner
 from babel_lens.instruments.common import random_like
-from babel_lens.lens import BabelLens
-from babel_lens.meter import Meter
-from babel_lens.stats import generator, p_value
+from babel_lens.maths.stats import generator, p_value
+from babel_lens.measure.meter import Meter
 
 DOSES = (3, 5, 10)
 SATURATED = 2.0  # nats
 
 
-def round_trip(lens: BabelLens, tokens: str | Tensor) -> list[float]:
+def round_trip(lens: Lens, tokens: str | Tensor) -> list[float]:
     """Per boundary, the largest |encode(decode(c)) - c| / |c| of any token."""
-    embedding, states = lens._host.observe(lens._host.tokens(tokens))
+    bound = bound_of(lens)
+    embedding, states = bound.host.observe(bound.host.tokens(tokens))
     errors = []
     for boundary, state in enumerate(states):
-        codec = lens.codec(boundary)
-        read = codec.encode(state)
-        again = codec.encode(codec.decode(read, embedding))
+        maps = bound.maps(boundary)
+        read = maps.encode(state)
+        again = maps.encode(maps.decode(read, embedding))
         errors.append(float(((again - read).norm(dim=-1) / read.norm(dim=-1)).max()))
     return errors
 
@@ -57,7 +59,7 @@ class OffSpan(tables.Shown):
 
 
 def off_span(
-    lens: BabelLens,
+    lens: Lens,
     boundary: int,
     sigma: Float[Tensor, "d_model"],
     tokens: str | Tensor,
@@ -66,13 +68,14 @@ def off_span(
     seed: int = 0,
 ) -> OffSpan:
     """Push far along `sigma`, one deviation of an axis such as `lens.codec(b).write[:, i]`."""
-    require_width(lens._host, sigma, "sigma", (1,))
-    meter = Meter(Runner(lens.model), tokens)
+    bound = bound_of(lens)
+    require_width(bound.host, sigma, "sigma", (1,))
+    meter = Meter(Runner(bound.model), tokens)
 
     def cost(vector: Tensor) -> float:
-        return meter.kl(add(lens.model, boundary, vector, positions=slice(1, None))).mean
+        return meter.kl(add(bound.model, boundary, vector, positions=slice(1, None))).mean
 
-    random = random_like(lens._host, sigma, nulls, generator(seed, "off-span"))
+    random = random_like(bound.host, sigma, nulls, generator(seed, "off-span"))
     kl = {dose: (cost(dose * sigma) + cost(-dose * sigma)) / 2 for dose in DOSES}
     draws = {
         dose: torch.tensor([(cost(dose * v) + cost(-dose * v)) / 2 for v in random])

@@ -9,14 +9,14 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import plots, tables
+from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
-from babel_lens.hooks import require_width
+from babel_lens.hooks.core import require_width
 from babel_lens.host import Runner
 from babel_lens.instruments.common import random_like
-from babel_lens.lens import BabelLens
-from babel_lens.shifts import Shifts
-from babel_lens.stats import generator, p_value
+from babel_lens.maths.stats import generator, p_value
+from babel_lens.measure.shifts import Shifts
 
 LEVEL = 0.05
 SHOWN = 12
@@ -45,7 +45,7 @@ class Listeners(tables.Shown):
 
 
 def listeners(
-    lens: BabelLens,
+    lens: Lens,
     boundary: int,
     push: Float[Tensor, "d_model"],
     tokens: Tensor,
@@ -54,25 +54,26 @@ def listeners(
     seed: int = 0,
 ) -> Listeners:
     """Add `push` at every position after the first. Standard errors are over rows."""
-    runner, codec = Runner(lens.model), lens.codec(boundary)
+    bound = bound_of(lens)
+    runner, maps = Runner(bound.model), bound.maps(boundary)
     host, tokens = runner.host, runner.host.tokens(tokens)
     require_width(host, push, "push", (1,))
     later = host.boundaries[boundary + 1 :]
     if not later or min(tokens.shape) < 2:
         raise BabelError("Listeners need a later boundary, and at least two rows of two tokens.")
-    shifts, push = Shifts(runner, tokens), host.centre(push).to(codec.read)
+    shifts, push = Shifts(runner, tokens), host.centre(push).to(maps.read)
     random = random_like(host, push, nulls, generator(seed, "listeners"))
-    random = F.normalize(random - random @ codec.read.T @ codec.write.T, dim=1) * push.norm()
+    random = F.normalize(random - random @ maps.read.T @ maps.write.T, dim=1) * push.norm()
     pushes = torch.cat([push[None], random])
     caused = shifts.odd(boundary, pushes)[:, 1:-1] - pushes[:, None, None]
 
     spreads = [
-        lens.codec(b).encode(host.centre(shifts.trace.states[b][:, 1:])).std((0, 1)) for b in later
+        bound.maps(b).encode(host.centre(shifts.trace.states[b][:, 1:])).std((0, 1)) for b in later
     ]
     z = torch.cat(
-        [caused[:, i] @ lens.codec(b).read.T / spreads[i] for i, b in enumerate(later)], -1
+        [caused[:, i] @ bound.maps(b).read.T / spreads[i] for i, b in enumerate(later)], -1
     )
-    ids = [f"b{b}.{index}" for b in later for index in range(lens.rank(b))]
+    ids = [f"b{b}.{index}" for b in later for index in range(bound.rank(b))]
     mean, null = z[0].mean(0), z[1:].mean(1).abs().amax(1)
     heard = (p_value(mean.abs(), null) <= LEVEL) & (
         mean.abs() >= 2 * z[0].std(0) / len(tokens) ** 0.5
@@ -82,7 +83,7 @@ def listeners(
     }
 
     # Had a block copied the push, at full length, into a typical channel: would we have seen it?
-    following = lens.codec(later[0])
+    following = bound.maps(later[0])
     typical = int((following.write.norm(dim=0) * spreads[0]).argsort()[following.rank // 2])
     planted = F.normalize(following.write[:, typical], dim=0) * push.norm()
     control = (

@@ -7,12 +7,12 @@ from itertools import pairwise
 from rich.console import Group
 from torch import Tensor
 
-from babel_lens import plots, tables
+from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Runner
 from babel_lens.host.generation import generate
-from babel_lens.instruments.common import median_r2, ridge, states_after_first
-from babel_lens.lens import BabelLens
+from babel_lens.instruments.common import fit_linear, median_r2, states_after_first
 
 SHOWN = 3
 
@@ -48,7 +48,7 @@ class Narration(tables.Shown):
 
 
 def narrate(
-    lens: BabelLens,
+    lens: Lens,
     prompt: str | Tensor,
     boundary: int,
     fit: Tensor,
@@ -58,7 +58,8 @@ def narrate(
     seed: int = 0,
 ) -> Narration:
     """Sample a continuation. The forecast chains a linear map per block, fitted on `fit`."""
-    runner, codecs = Runner(lens.model), [lens.codec(b) for b in lens.boundaries]
+    bound = bound_of(lens)
+    runner, maps_at = Runner(bound.model), [bound.maps(b) for b in bound.host.boundaries]
     host, tokens = runner.host, runner.host.tokens(prompt)
     host.site(boundary)
     if not 0 < ahead <= host.n_layers - boundary or len(tokens) != 1 or steps < 2:
@@ -67,17 +68,19 @@ def narrate(
         )
     known = [
         c.encode(s)
-        for c, s in zip(codecs, states_after_first(runner, fit, list(lens.boundaries)), strict=True)
+        for c, s in zip(
+            maps_at, states_after_first(runner, fit, list(bound.host.boundaries)), strict=True
+        )
     ]
-    maps = [ridge(*pair) for pair in pairwise(known)]
+    forecasters = [fit_linear(*pair) for pair in pairwise(known)]
 
-    text = generate(lens.model, tokens, max_new_tokens=steps, temperature=1, top_k=40, seed=seed)
+    text = generate(bound.model, tokens, max_new_tokens=steps, temperature=1, top_k=40, seed=seed)
     states = [
-        state[0, -steps:] for state in states_after_first(runner, text, list(lens.boundaries))
+        state[0, -steps:] for state in states_after_first(runner, text, list(bound.host.boundaries))
     ]
-    z = [codec.encode(state) for codec, state in zip(codecs, states, strict=True)]
+    z = [maps.encode(state) for maps, state in zip(maps_at, states, strict=True)]
     starts = range(host.n_layers - ahead + 1)
-    forecasts = [reduce(lambda x, step: step(x), maps[b : b + ahead], z[b]) for b in starts]
+    forecasts = [reduce(lambda x, step: step(x), forecasters[b : b + ahead], z[b]) for b in starts]
 
     def highest(b: int, values: Tensor) -> dict[str, float]:
         top = values.topk(min(SHOWN, len(values)))
@@ -97,5 +100,5 @@ def narrate(
             for i, word in enumerate(host.spell(text[0, -steps:].tolist()))
         ],
         forecast_r2={b: median_r2(forecasts[b], z[b + ahead]) for b in starts},
-        copy_r2={b: median_r2(codecs[b + ahead].encode(states[b]), z[b + ahead]) for b in starts},
+        copy_r2={b: median_r2(maps_at[b + ahead].encode(states[b]), z[b + ahead]) for b in starts},
     )

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from babel_lens.progress import track
+from babel_lens.jobs.progress import track
 
 STEP_TOKENS = 1024
 RATE = 1e-3

@@ -8,21 +8,21 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import plots, tables
-from babel_lens.construction import Part
+from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.codec.construction import Part
+from babel_lens.display import plots, tables
 from babel_lens.hooks import add
 from babel_lens.host import Runner
 from babel_lens.instruments.common import (
     Predictor,
+    fit_linear,
     median_r2,
     require_apart,
-    ridge,
     states_after_first,
     top_directions,
 )
-from babel_lens.lens import BabelLens
-from babel_lens.meter import Meter
-from babel_lens.stats import derive_seed, generator
+from babel_lens.maths.stats import derive_seed, generator
+from babel_lens.measure.meter import Meter
 
 JITTER = 0.05  # of each read vector's length
 MLP_WIDTH = 128
@@ -61,7 +61,7 @@ class Seam(tables.Shown):
 
 
 def seam(
-    lens: BabelLens,
+    lens: Lens,
     boundary: int,
     fit: Tensor,
     test: Tensor,
@@ -73,10 +73,11 @@ def seam(
 
     With `part`, only those channels of a paper codec are used. The paper uses its "core".
     """
-    runner, before, after = Runner(lens.model), lens.codec(boundary), lens.codec(boundary + 1)
+    bound = bound_of(lens)
+    runner, before, after = Runner(bound.model), bound.maps(boundary), bound.maps(boundary + 1)
     require_apart(runner.host, fit, test)
     if part:
-        rows = lens._construction(boundary).rows(part)
+        rows = bound.codec.paper().rows(part)
         before, after = (
             replace(c, read=c.read[rows], write=c.write[:, rows]) for c in (before, after)
         )
@@ -86,10 +87,10 @@ def seam(
 
     def price(predicted: Tensor, read: Tensor = after.read, write: Tensor = after.write) -> float:
         error = F.pad((predicted - test_out @ read.T) @ write.T, (0, 0, 1, 0))
-        return meter.kl(add(lens.model, boundary + 1, error)).mean
+        return meter.kl(add(bound.model, boundary + 1, error)).mean
 
     def linear_through(read_in: Tensor, read: Tensor, write: Tensor) -> float:
-        predicted = ridge(fit_in @ read_in.T, fit_out @ read.T)(test_in @ read_in.T)
+        predicted = fit_linear(fit_in @ read_in.T, fit_out @ read.T)(test_in @ read_in.T)
         return price(predicted, read, torch.linalg.solve(read @ write, write, left=False))
 
     def rotation(size: int) -> Tensor:
@@ -100,10 +101,10 @@ def seam(
         return read + JITTER * read.norm(dim=1, keepdim=True) * draws
 
     x, y, new = fit_in @ before.read.T, fit_out @ after.read.T, test_in @ before.read.T
-    predict, both = ridge(x, y), torch.cat([fit_in, fit_out])
+    predict, both = fit_linear(x, y), torch.cat([fit_in, fit_out])
     top = top_directions(both - both.mean((0, 1)))
     linear, copy, ablate = price(predict(new)), price(test_in @ after.read.T), price(y.mean((0, 1)))
-    anchor = lens._codec.header.provenance.recipe["floors"]["anchor"]
+    anchor = bound.codec.header.provenance.recipe["floors"]["anchor"]
     return Seam(
         boundary=boundary,
         linear=linear,

@@ -8,24 +8,30 @@ from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens import plots, tables
-from babel_lens.corpora import REPEATS
-from babel_lens.edits import run_rung
+from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.codec.boundary import Reconstruction, Rung
+from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.fitting.rungs import lessons
+from babel_lens.hooks.edits import reconstruct, substitute
+from babel_lens.hooks.positions import Positions
 from babel_lens.host import Hooks, Runner
-from babel_lens.instruments import networks
-from babel_lens.instruments.common import Predictor, next_token_probability, require_apart, ridge
-from babel_lens.lens import BabelLens
-from babel_lens.meter import Meter
-from babel_lens.positions import Positions
-from babel_lens.progress import track
-from babel_lens.stats import Estimate, block_mean, derive_seed
+from babel_lens.inputs.corpora import REPEATS
+from babel_lens.instruments.common import (
+    Predictor,
+    fit_linear,
+    next_token_probability,
+    require_apart,
+)
+from babel_lens.instruments.networks import Attention, mlp, train
+from babel_lens.jobs.progress import track
+from babel_lens.maths.stats import Estimate, block_mean, derive_seed
+from babel_lens.measure.meter import Meter
 
 SEEN_ROWS = 2
 NETWORKS: dict[str, Callable[[int, int, int], torch.nn.Module]] = {
-    "MLP": networks.mlp,
-    "attention": networks.Attention,
+    "MLP": mlp,
+    "attention": Attention,
 }
 
 
@@ -68,12 +74,13 @@ class Students(tables.Shown):
 
 
 def students(
-    lens: BabelLens, boundary: int, fit: Tensor, test: Tensor, *, steps: int = 400, seed: int = 0
+    lens: Lens, boundary: int, fit: Tensor, test: Tensor, *, steps: int = 400, seed: int = 0
 ) -> Students:
     """Train rungs for a paper codec: linear in closed form, and two networks for `steps` steps."""
-    runner, paper = Runner(lens.model), lens._construction(boundary)
+    bound = bound_of(lens)
+    runner, paper = Runner(bound.model), bound.codec.paper()
     host, source = runner.host, paper.layout.rung_source
-    fit, test = host.tokens(fit), host.tokens(test)
+    boundary, fit, test = host.boundary(boundary), host.tokens(fit), host.tokens(test)
     require_apart(host, fit, test)
     if boundary <= source or steps < 0 or not fit.shape[1] == test.shape[1] >= REPEATS:
         raise BabelError(
@@ -86,21 +93,21 @@ def students(
     tail = slice(3 * fit.shape[1] // 4, None)
     counted = torch.ones_like(fit, dtype=torch.bool)
     counted[:SEEN_ROWS, tail] = False
-    codec, dark = paper.codec(boundary, "doors+corridor").to(host.device), paper.after("corridor")
+    maps, dark = paper.maps(boundary, "doors+corridor").to(host.device), paper.after("corridor")
     whole, *ends = (Meter(runner, rows) for rows in (test, fit[:SEEN_ROWS], test[:SEEN_ROWS]))
 
     def teach(name: str, lesson: Tensor) -> tuple[Predictor, int]:
         if name not in NETWORKS:
-            return ridge(inputs[counted], lesson[counted]), (len(mean) + 1) * len(dark)
+            return fit_linear(inputs[counted], lesson[counted]), (len(mean) + 1) * len(dark)
         net = NETWORKS[name](len(mean), len(dark), fit.shape[1]).to(host.device)
         count = sum(weight.numel() for weight in net.parameters())
-        return networks.train(net, inputs, lesson, counted, steps), count
+        return train(net, inputs, lesson, counted, steps), count
 
     def hooks(student: Predictor, positions: Positions = None) -> Hooks:
         def guess(raw: Tensor) -> Tensor:
             return size * student((raw - mean) / scale) @ dark.to(raw)
 
-        return run_rung(host, boundary, codec, source, guess, positions)
+        return reconstruct(host, boundary, Reconstruction(maps, Rung(source, guess)), positions)
 
     def copying(edits: Hooks) -> float:
         chances = next_token_probability(runner, test[:SEEN_ROWS], edits)
@@ -120,5 +127,5 @@ def students(
         results[name] = Student(
             parameters, kl, twin_kl, seen, unseen, copying(hooks(student)) / clean
         )
-    silent = whole.kl(lens.substitute(boundary, grain="doors+corridor")).estimate
+    silent = whole.kl(substitute(host, boundary, maps)).estimate
     return Students(boundary, steps, silent, results)

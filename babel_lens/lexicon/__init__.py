@@ -1,1 +1,1 @@
-"""Channels and their names. `naming` runs the steps that the other modules define."""
+"""Channels' entries, and readings of a text."""

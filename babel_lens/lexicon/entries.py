@@ -3,23 +3,33 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from rich.console import Group
 from rich.text import Text
+from torch import Tensor
 
-from babel_lens import plots, storage, tables
-from babel_lens.lexicon.battery import TESTS, paper_verdict
-from babel_lens.lexicon.evidence import Evidence, LexiconHeader
-from babel_lens.lexicon.glossing import LISTS
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from babel_lens.lens import BabelLens
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.display import plots, tables
+from babel_lens.host import Model
+from babel_lens.jobs import storage
+from babel_lens.lexicon.card import card, dose_curve
+from babel_lens.lexicon.evidence import HASHED, Evidence, LexiconHeader
+from babel_lens.trials.battery import TESTS, paper_verdict
+from babel_lens.trials.glossing import LISTS, mechanical_label
 
 MECHANICAL = "mechanical"
 Verdict = Literal["named", "no gloss", "underpowered"]
+
+
+class LensView(Protocol):
+    """What an entry needs of a `BabelLens`, which lies in a higher layer."""
+
+    @property
+    def model(self) -> Model: ...
+    @property
+    def lexicon(self) -> Any: ...
+    def codec(self, boundary: int) -> BoundaryCodec: ...
 
 
 @dataclass(frozen=True)
@@ -74,12 +84,15 @@ class Entry(tables.Shown):
         return {"named": self.named}
 
     def plot(
-        self, lens: "BabelLens | None" = None, text: "str | Tensor | None" = None
+        self, lens: "LensView | None" = None, text: str | Tensor | None = None
     ) -> plots.Figure:
-        """Its evidence and its null; with the lens, also its dose curve, measured on `text`."""
-        from babel_lens.lexicon.card import card, dose_curve  # they are built on this class
-
-        return card(self, None if lens is None else dose_curve(lens, self, text))
+        """Its evidence and its null; with the `lens`, also its dose curve, measured on `text`."""
+        doses = None
+        if lens is not None:
+            push = lens.codec(self.boundary).write[:, lens.lexicon[self].index]
+            doses = dose_curve(lens.model, self.boundary, push, self.token_ids, text)
+        title = f"{self.id}, {self.label} ({self.label_source}): {self.verdict}, q = {self.q:.4f}"
+        return card(title, self.tokens, self.shares, self.score, self.null, doses)
 
     def __rich__(self) -> Group:
         lists = [[k, self.shares[k], " ".join(map(repr, v))] for k, v in self.tokens.items()]
@@ -97,22 +110,10 @@ class Entry(tables.Shown):
         )
 
 
-def mechanical_label(tokens: dict[str, list[str]], shares: dict[str, float]) -> str:
-    """The strongest list of triggers, then what the channel promotes."""
-
-    def some(name: str, count: int) -> str:
-        words = dict.fromkeys(tables.visible(t.strip(" ")) or "(space)" for t in tokens[name])
-        return " ".join(list(words)[:count])
-
-    role = max(("on", "after", "near"), key=shares.__getitem__)
-    return f"{role}: {some(role, 4)} -> {some('promotes', 3)}"
-
-
 def entries_of(
     header: LexiconHeader, boundary: int, evidence: Evidence, spell: Callable[[int], str]
 ) -> Iterator[Entry]:
-    names = [name for name in vars(evidence) if name not in ("mixing", "centre", "null")]
-    columns = {name: getattr(evidence, name).tolist() for name in names}
+    columns = {name: getattr(evidence, name).tolist() for name in HASHED}
     null = tuple(evidence.null.tolist())
     paper_named = paper_verdict(evidence.push_stable).tolist()
     for index in range(len(evidence.p)):

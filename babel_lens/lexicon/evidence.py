@@ -7,8 +7,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from babel_lens import storage
-from babel_lens.codec import Provenance
+from babel_lens.codec.provenance import Provenance
+from babel_lens.jobs import storage
+from babel_lens.jobs.folder import Files
+
+# An entry's hash digests its row of these stored tensors, by these names.
+HASHED = (
+    *("tokens", "weights", "shares", "score", "p", "q", "holm", "detectable"),
+    *("push_value", "push_p", "push_stable", "push_echo", "push_computed_p"),
+)
 
 
 @dataclass(frozen=True)
@@ -62,15 +69,17 @@ class _File:
     sha256: str
 
 
-def save_evidence(folder: Path, header: LexiconHeader, evidence: list[Evidence]) -> None:
-    tensors = storage.by_boundary([part.pack() for part in evidence])
-    sha256 = storage.write_tensors(folder / "lexicon.safetensors", tensors)
-    file = _File(header, sha256)
-    storage.publish(folder / "lexicon.json", "lexicon", file, {"lexicon.safetensors": sha256})
+def evidence_files(header: LexiconHeader, evidence: list[Evidence]) -> Files:
+    data = storage.tensor_bytes(storage.by_boundary([part.pack() for part in evidence]))
+    file = storage.document("lexicon", _File(header, storage.sha256(data)))
+    return {"lexicon.safetensors": data, "lexicon.json": file}
 
 
 def load_evidence(folder: Path) -> tuple[LexiconHeader, list[Evidence]]:
     file = storage.read_json(folder / "lexicon.json", "lexicon", _File)
     tensors = storage.read_tensors(folder / "lexicon.safetensors", file.sha256)
-    boundaries = range(len(file.header.axes_recovered))
-    return file.header, [Evidence.unpack(storage.group(tensors, f"b{b}")) for b in boundaries]
+    header, count = file.header, sum(name.endswith(".mixing") for name in tensors)
+    lengths = len(header.axes_recovered), len(header.controls_passed), len(header.regimes)
+    if lengths != (count, count, tensors["b0.push_p"].shape[1]):
+        raise storage.damaged(folder / "lexicon.json", "its lists do not fit its tensors")
+    return header, [Evidence.unpack(storage.group(tensors, f"b{b}")) for b in range(count)]

@@ -11,26 +11,20 @@ from typing import Any, overload
 from rich.console import Group
 from rich.text import Text
 
-from babel_lens import plots, storage, tables
+from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
+from babel_lens.inputs.textfiles import read_text
+from babel_lens.jobs import storage
 from babel_lens.lexicon.entries import MECHANICAL, Entry, Verdict, entries_of
-from babel_lens.lexicon.evidence import Evidence, LexiconHeader, load_evidence, save_evidence
+from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.search import akin, mentioning
-from babel_lens.textfiles import read_text
 
 SHOWN = 40
 LONGEST_LABEL = 200
 VERDICTS: tuple[Verdict, ...] = ("named", "no gloss", "underpowered")
 
 Labels = Callable[[Entry], str | None] | Mapping[str, str] | storage.Folder
-
-
-@dataclass(frozen=True)
-class Label:
-    text: str
-    source: str
-    evidence_hash: str
 
 
 class Entries(tables.Shown):
@@ -46,7 +40,15 @@ class Entries(tables.Shown):
         return len(self._by_id)
 
     def __contains__(self, key: object) -> bool:
-        return (key.id if isinstance(key, Entry) else key) in self._by_id
+        return isinstance(key, str | Entry) and bool(self._matching(key))
+
+    def _matching(self, key: str | Entry) -> list[Entry]:
+        """Ids recur in every lexicon, so an entry must have the same evidence too."""
+        if isinstance(key, Entry):
+            return [e for e in self._matching(key.id) if e.evidence_hash == key.evidence_hash]
+        if (name := key.strip()) in self._by_id:
+            return [self._by_id[name]]
+        return [entry for entry in self if entry.label.casefold() == name.casefold()]
 
     def __repr__(self) -> str:
         return f"<{len(self)} channels, {sum(entry.named for entry in self)} named>"
@@ -60,12 +62,11 @@ class Entries(tables.Shown):
             return Entries(self._host, list(self)[key])
         if not isinstance(key, str | Entry):
             return list(self)[key]
-        name = key.strip() if isinstance(key, str) else key.id
-        if name in self._by_id:
-            return self._by_id[name]
-        found = [entry for entry in self if entry.label.casefold() == name.casefold()]
-        if len(found) == 1:
+        if len(found := self._matching(key)) == 1:
             return found[0]
+        name = key.strip() if isinstance(key, str) else key.id
+        if isinstance(key, Entry) and name in self._by_id:
+            raise BabelError(f"This {name} is an entry of another lens's lexicon. Search this one.")
         if found:
             ids = ", ".join(entry.id for entry in found)
             raise BabelError(f"Several channels have the label {name!r}: {ids}. Give one's id.")
@@ -138,12 +139,11 @@ class Lexicon(Entries):
     """Every channel of a codec."""
 
     def __init__(self, host: Host, header: LexiconHeader, evidence: list[Evidence]) -> None:
-        self._header, self._evidence = header, evidence
+        self._header = header
         spell = cache(lambda token: host.spell([token])[0])
         super().__init__(
             host, [e for b, part in enumerate(evidence) for e in entries_of(header, b, part, spell)]
         )
-        self._hash = storage.digest([entry.evidence_hash for entry in self])
 
     def relabel(self, labels: Labels, *, source: str = "user") -> None:
         """Label channels from a function, a mapping, or a file of `id label` lines.
@@ -174,29 +174,6 @@ class Lexicon(Entries):
             )
         return Overview(header.controls, rows)  # type: ignore[arg-type]
 
-    def _save(self, folder: Path) -> None:
-        labels = {
-            entry.id: Label(entry.label, entry.label_source, entry.evidence_hash)
-            for entry in self
-            if entry.label_source != MECHANICAL
-        }
-        if not (folder / "lexicon.json").exists():
-            save_evidence(folder, self._header, self._evidence)
-        elif Lexicon(self._host, *load_evidence(folder))._hash != self._hash:
-            raise BabelError(f"{folder} already holds another lexicon. Choose a new folder.")
-        storage.publish(folder / "labels.json", "labels", _stored_labels(folder) | labels)
-
-    @classmethod
-    def _load(cls, host: Host, folder: Path) -> "Lexicon":
-        lexicon, path = cls(host, *load_evidence(folder)), folder / "labels.json"
-        for key, label in _stored_labels(folder).items():
-            if lexicon[key].evidence_hash != label.evidence_hash:
-                raise BabelError(
-                    f"The label of {key} in {path} is about another lexicon. Move it away."
-                )
-            lexicon.relabel({key: label.text}, source=label.source)
-        return lexicon
-
 
 @dataclass(frozen=True)
 class Overview(tables.Shown):
@@ -226,11 +203,6 @@ def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:
         verdict: {str(row["boundary"]): row[verdict] for row in counts} for verdict in VERDICTS
     }
     return plots.bars("Channels by verdict", "boundary", "channels", series, stacked=True)
-
-
-def _stored_labels(folder: Path) -> dict[str, Label]:
-    path = folder / "labels.json"
-    return storage.read_json(path, "labels", dict[str, Label]) if path.exists() else {}
 
 
 def _checked(key: str, text: object) -> str:

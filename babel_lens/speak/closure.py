@@ -6,14 +6,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.baselines import random_axes
-from babel_lens.boundary import BoundaryCodec
+from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add, noise
 from babel_lens.host import Hooks, Runner
 from babel_lens.host.head import Forecast
-from babel_lens.readout import Readout
-from babel_lens.stats import Estimate, block_mean, bootstrap, derive_seed
+from babel_lens.maths.algebra import random_axes
+from babel_lens.maths.stats import Estimate, block_mean, bootstrap, derive_seed
+from babel_lens.measure.readout import Readout
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TransplantCell:
     random: Closure
 
 
-class Pairs:
+class Transplants:
     """Each block is a target, and the one before it is its source."""
 
     def __init__(self, runner: Runner, blocks: Tensor) -> None:
@@ -55,8 +55,8 @@ class Pairs:
     def state(self, boundary: int) -> Tensor:
         return self.host.centre(self.trace.states[boundary])
 
-    def reconstruction(self, boundary: int, codec: BoundaryCodec) -> Tensor:
-        return codec.reconstruct(self.state(boundary), self.host.centre(self.trace.embedding))
+    def reconstruction(self, boundary: int, maps: BoundaryCodec) -> Tensor:
+        return maps.reconstruct(self.state(boundary), self.host.centre(self.trace.embedding))
 
     @torch.no_grad()
     def closure(self, hooks: Hooks) -> Closure:
@@ -80,18 +80,18 @@ class Pairs:
         return self.closure(add(self.host.model, boundary, change))
 
     def cell(
-        self, regime: str, boundary: int, codec: BoundaryCodec, pca: Tensor, seed: int
+        self, regime: str, boundary: int, maps: BoundaryCodec, pca: Tensor, seed: int
     ) -> TransplantCell:
-        state, readable = self.state(boundary), self.reconstruction(boundary, codec)
+        state, readable = self.state(boundary), self.reconstruction(boundary, maps)
         lengths = (readable.roll(1, 0) - readable).norm(dim=-1)
         subspaces = (
-            pca[: codec.rank],
-            random_axes(codec.rank, self.host.d_model, seed, "baseline", boundary),
+            pca[: maps.rank],
+            random_axes(maps.rank, self.host.d_model, seed, "baseline", boundary),
         )
         return TransplantCell(
             regime,
             boundary,
-            codec.rank,
+            maps.rank,
             len(state),
             self.move(boundary, readable),
             self.closure(

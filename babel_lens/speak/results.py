@@ -1,16 +1,16 @@
 """The speak test's results, and its three verdicts."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from rich.console import Group
 from rich.text import Text
 
-from babel_lens import plots, storage, tables
-from babel_lens.codec import Provenance
+from babel_lens.codec.provenance import Provenance
+from babel_lens.display import plots, tables
+from babel_lens.jobs import storage
+from babel_lens.maths.stats import Estimate
 from babel_lens.speak.closure import TransplantCell
-from babel_lens.speak.steering import LEVEL, EditResult, SampledResult
-from babel_lens.stats import Estimate
+from babel_lens.trials.edit import LEVEL, EditResult, SampledResult
 
 MARGIN = 0.15  # by which a transplant must beat noise, as in the paper
 ARMS = ("codec", "noise", "unrelated", "pca", "random")
@@ -34,7 +34,15 @@ class Abridgement:
 
 
 @dataclass(frozen=True)
-class SpeakTest(tables.Shown):
+class SpeakTest(tables.Shown, storage.Stored):
+    """Whether a lens can be spoken through. Print or plot it.
+
+    `text` has the cost of rebuilding states from a gloss's text, `transplants` the share of the gap
+    between two contexts that its channels close, and `edits` what pushing named channels does.
+    """
+
+    _kind = "speak"
+
     provenance: Provenance
     lexicon_hash: str
     boundary: int  # where the headline transplant and the abridgements are measured
@@ -43,10 +51,6 @@ class SpeakTest(tables.Shown):
     transplants: list[TransplantCell]
     edits: list[EditResult]
     sampled: list[SampledResult]
-
-    @classmethod
-    def load(cls, path: storage.Folder) -> "SpeakTest":
-        return storage.read_json(Path(path), "speak", cls)
 
     def summary(self) -> dict[str, object]:
         bars = self.provenance.recipe["speak"]

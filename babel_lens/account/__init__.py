@@ -1,0 +1,1 @@
+"""Pricing a codec cell by cell, and replaying a stored price."""

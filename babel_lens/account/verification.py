@@ -1,0 +1,127 @@
+"""Is a stored codec whole, and do its stored figures still come out?"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rich.console import Group
+from rich.text import Text
+from torch import Tensor
+
+from babel_lens.account.results import Account, Cell
+from babel_lens.bound.codec import BoundCodec
+from babel_lens.codec.codec import load_codec
+from babel_lens.codec.places import locate, model_of
+from babel_lens.display import plots, tables
+from babel_lens.errors import BabelError
+from babel_lens.hooks.edits import reconstruct
+from babel_lens.host import Model, load_model
+from babel_lens.inputs.corpora import Corpus, token_hash
+from babel_lens.jobs import storage
+from babel_lens.jobs.folder import checksum, read_manifest
+from babel_lens.jobs.progress import track
+from babel_lens.measure.meter import Meter
+
+REPLAY_TOLERANCE = 2e-3
+WORDS = {True: "ok", False: "FAILED", None: "skipped"}
+STORED = (
+    "codec.json",
+    "codec.safetensors",
+    "lexicon.json",
+    "lexicon.safetensors",
+    "labels.json",
+    "account-*.json",
+    "speak-*.json",
+    "compare-*.json",
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    what: str
+    passed: bool | None  # None: it could not be made
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verification(tables.Shown):
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed is not False for check in self.checks)
+
+    def summary(self) -> dict[str, object]:
+        return {"passed": self.passed}
+
+    def plot(self) -> plots.Figure:
+        counts = {word: sum(c.passed is key for c in self.checks) for key, word in WORDS.items()}
+        return plots.bars("Checks of a stored codec", "result", "checks", {"checks": counts})
+
+    def __rich__(self) -> Group:
+        rows = [[check.what, WORDS[check.passed], check.detail] for check in self.checks]
+        verdict = Text("Verified." if self.passed else "Not verified.")
+        return Group(tables.table("Checks", ["what", "result", "detail"], rows), verdict)
+
+
+def verify(
+    source: storage.Folder = "compact", *, model: Model = None, corpus: Corpus | None = None
+) -> Verification:
+    """Check each file's hash, then replay the first holdout block of every cell of every account.
+
+    Repetition and the builtin corpus are rebuilt here; other text needs `corpus`.
+    """
+    folder = locate(source)
+    manifest = read_manifest(folder)
+    found = sorted(path.name for pattern in STORED for path in folder.glob(pattern))
+    checks = [Check(name, False, "not in the manifest") for name in found if name not in manifest]
+    for name, expected in manifest.items():
+        path = folder / name
+        same = path.is_file() and checksum(name, path.read_bytes()) == expected
+        checks.append(Check(name, same, "SHA-256 matches" if same else "changed or missing"))
+    if all(check.passed for check in checks):
+        codec = load_codec(folder)
+        bound = BoundCodec(load_model(model_of(codec)) if model is None else model, codec)
+        accounts = {path.name: Account.load(path) for path in sorted(folder.glob("account-*.json"))}
+        checks += _replay(accounts, bound, corpus)
+    return Verification(checks)
+
+
+def _holdouts(bound: BoundCodec, corpus: Corpus) -> dict[str, Tensor]:
+    found = []
+    for source in corpus.regimes.values():
+        with suppress(BabelError):  # too short to be the text that an account used
+            found.append(source.split(bound.host, bound.recipe().splits).holdout)
+    return {token_hash(holdout): holdout for holdout in found}
+
+
+def _replay(
+    accounts: dict[str, Account], bound: BoundCodec, corpus: Corpus | None
+) -> Iterator[Check]:
+    given = _holdouts(bound, corpus) if corpus else {}
+    holdouts = given | (_holdouts(bound, Corpus.builtin()) if accounts else {})
+    # A folder may hold accounts of several texts of one name. The one given must be among them.
+    is_known = any(
+        all(hashes["holdout"] in given for hashes in account.provenance.splits.values())
+        for account in accounts.values()
+    )
+    for name, account in accounts.items():
+        for regime, hashes in account.provenance.splits.items():
+            what, cells = f"{name}, {regime}", [c for c in account.cells if c.regime == regime]
+            if hashes["holdout"] in holdouts:
+                worst = _worst_miss(bound, holdouts[hashes["holdout"]][:1], cells)
+                detail = f"{len(cells)} cells, off by {worst:.1e} at most"
+                yield Check(what, worst <= REPLAY_TOLERANCE, detail)
+            elif corpus and corpus.name == account.provenance.corpus and not is_known:
+                yield Check(what, False, "the corpus given is other text")
+            else:
+                yield Check(what, None, "name its corpus to replay it")
+
+
+def _worst_miss(bound: BoundCodec, block: Tensor, cells: list[Cell]) -> float:
+    meter, misses = Meter(bound.model, block), []
+    for cell in track(cells, "replay"):
+        how = bound.reconstruction(cell.boundary, cell.regime)
+        price = meter.kl(reconstruct(bound.host, cell.boundary, how))
+        misses.append(abs(price.mean - cell.first_block_kl))
+    return max(misses, default=0)

@@ -1,0 +1,60 @@
+"""Opening and saving a bound codec, with all that belongs to it."""
+
+import warnings
+from pathlib import Path
+
+from babel_lens.bound.codec import BoundCodec
+from babel_lens.codec.codec import Codec, load_codec
+from babel_lens.errors import BabelError
+from babel_lens.jobs.folder import Files, checksum, listed, locked, publish
+from babel_lens.lexicon.evidence import load_evidence
+from babel_lens.lexicon.named import Named
+
+OWN = ("codec.", "lexicon.", "labels.")  # the files that are written from memory
+
+
+def open_home(bound: BoundCodec, folder: Path) -> None:
+    """Take up what else the codec's folder holds."""
+    bound.home = folder
+    if (folder / "lexicon.json").exists():
+        bound.adopt(Named.load(bound.host, folder))
+
+
+def holds_codec(folder: Path, codec: Codec) -> bool:
+    """Whether the folder has this codec. If it has another, that is an error."""
+    if not (folder / "codec.json").exists():
+        return False
+    if load_codec(folder).hash != codec.hash:
+        raise BabelError(f"{folder} already holds another codec. Choose a new folder.")
+    return True
+
+
+def save(bound: BoundCodec, folder: Path) -> None:
+    with locked(folder):
+        files = {} if holds_codec(folder, bound.codec) else bound.codec.files()
+        if named := bound.named:
+            files |= named.files(folder)
+            if (folder / "lexicon.json").exists():
+                if Named.of(bound.host, *load_evidence(folder)).hash != named.hash:
+                    raise BabelError(
+                        f"{folder} already holds another lexicon. Choose a new folder."
+                    )
+                del files["lexicon.json"], files["lexicon.safetensors"]
+        for name, data in _results(bound).items():
+            if not (folder / name).exists():
+                files[name] = data
+            elif checksum(name, (folder / name).read_bytes()) != checksum(name, data):
+                warnings.warn(f"{folder} has another {name}, so ours is left out.", stacklevel=3)
+        publish(folder, files)
+
+
+def _results(bound: BoundCodec) -> Files:
+    """The other files of its home. If it has been named anew, only accounts are still about it."""
+    if (home := bound.home) is None:
+        return {}
+    names = [name for name in listed(home) if not name.startswith(OWN)]
+    if (home / "lexicon.json").exists() and (
+        bound.named is None or load_evidence(home)[0] != bound.named.header
+    ):
+        names = [name for name in names if name.startswith("account-")]
+    return {name: (home / name).read_bytes() for name in names}

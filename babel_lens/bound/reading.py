@@ -1,0 +1,54 @@
+"""Reading a text into channels, and writing a reading back."""
+
+from torch import Tensor
+
+from babel_lens.bound.codec import BoundCodec
+from babel_lens.errors import BabelError
+from babel_lens.hooks import edits
+from babel_lens.hooks.positions import Positions
+from babel_lens.host import Hooks
+from babel_lens.lexicon.reading import Annotations, Gloss
+
+Boundaries = int | list[int] | tuple[int, ...] | range | None
+
+
+def read(
+    bound: BoundCodec, tokens: str | Tensor, boundary: Boundaries, mask: Tensor | None
+) -> Gloss:
+    host, lexicon = bound.host, bound.lexicon
+    wanted = host.boundaries if boundary is None else boundary
+    wanted = wanted if isinstance(wanted, list | tuple | range) else [wanted]
+    checked = list(map(bound.maps, wanted))
+    chosen = dict(zip(map(int, wanted), checked, strict=True))
+    tokens = host.tokens(tokens)
+    mask = host.mask(mask, tokens)
+    embedding, states = host.observe(tokens, mask)
+    z, unread = {}, {}
+    for b, maps in chosen.items():
+        state = states[b].to(maps.mean)
+        z[b] = maps.encode(state).cpu()
+        missed = state - maps.reconstruct(state, embedding.to(state))
+        unread[b] = (missed.square().sum(-1) / (state - maps.mean).square().sum(-1)).cpu()
+    ids = tokens.unique().tolist()
+    entries = {b: list(lexicon.filter(boundary=b)) for b in chosen}
+    notes = Annotations(dict(zip(ids, host.spell(ids), strict=True)), entries, unread)
+    return Gloss(tokens.cpu(), mask.cpu(), z, bound.require_named().hash, notes)
+
+
+def write(bound: BoundCodec, reading: Gloss, positions: Positions, mask: Tensor | None) -> Hooks:
+    if not isinstance(reading, Gloss):
+        raise BabelError("Give a Gloss: from `read`, `Gloss.from_text` or `Gloss.load`.")
+    if reading.lexicon_hash != bound.require_named().hash:
+        raise BabelError("This gloss was read with another lexicon. Load that one, or read again.")
+    host, hooks = bound.host, []
+    if mask is None and not reading.mask[:, 0].all():
+        mask = reading.mask  # read from a left-padded batch, and most likely going back to it
+    embedding = host.embed(host.tokens(reading.tokens))
+    for b, z in reading.z.items():
+        if z.shape[-1] != bound.rank(b):
+            raise BabelError(
+                f"Boundary {b} has {bound.rank(b)} channels, not the gloss's {z.shape[-1]}."
+            )
+        states = bound.maps(b).decode(z.to(host.device), embedding)
+        hooks += edits.write(host, b, states, reading.mask.to(host.device), positions, mask)
+    return hooks

@@ -1,0 +1,31 @@
+"""The `babel-lens` command: a thin layer over the public functions.
+
+Its modules import the rest of the package late, so that `--help` does not wait for PyTorch.
+"""
+
+import sys
+
+import typer
+
+from babel_lens.cli.demo import demo
+from babel_lens.cli.making import account, compare, fit, name, speak, verify
+from babel_lens.cli.reading import read, report
+from babel_lens.cli.steering import steer
+from babel_lens.errors import BabelError
+
+app = typer.Typer(
+    help="Read, price and edit a language model's residual stream.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo, fit, account, name, read, steer, speak, compare, report, verify):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (BabelError, OSError) as error:
+        sys.exit(f"babel-lens: {error}")

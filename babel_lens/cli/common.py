@@ -1,0 +1,122 @@
+"""The options and steps that commands share."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+import babel_lens as bl
+from babel_lens.errors import BabelError
+
+
+def path(text: str) -> Path:
+    """An unset shell variable gives an empty path, which would mean the working folder."""
+    if not str(text).strip():
+        raise BabelError("A path is empty. Give a file or a folder, or '.' for this one.")
+    return Path(text)
+
+
+Source = Annotated[str, typer.Argument(metavar="LENS", help="A frozen codec's name, or a folder.")]
+OwnModel = Annotated[
+    str | None, typer.Option("--model", help="Hub name or folder. Default: the codec's own model.")
+]
+CORPUS_HELP = "paper, builtin, or NAME=PATH for each regime of your own text (repeat the option)."
+Corpora = Annotated[list[str], typer.Option("--corpus", help=CORPUS_HELP)]
+Data = Annotated[
+    Path | None,
+    typer.Option(parser=path, metavar="PATH", help="A folder with the paper corpus's two files."),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        parser=path,
+        metavar="PATH",
+        help="Where to save. Default: the codec's folder, if it is yours.",
+    ),
+]
+LensOption = Annotated[str, typer.Option("--lens", help="A frozen codec's name, or a folder.")]
+LaterRecipe = Annotated[
+    str | None, typer.Option("--recipe", help="A recipe, of which this step's section is used.")
+]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or mps.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def corpus_of(names: list[str], data: Path | None) -> "bl.Corpus":
+    if names == ["paper"]:
+        return bl.Corpus.paper(data)
+    if data:
+        raise BabelError("--data goes with --corpus paper.")
+    if names == ["builtin"]:
+        return bl.Corpus.builtin()
+    regimes = dict(name.split("=", 1) for name in names if "=" in name)
+    if len(regimes) != len(names):
+        raise BabelError(f"Cannot read --corpus {' '.join(names)}. Give {CORPUS_HELP}")
+    return bl.Corpus.from_files({name: path(text).expanduser() for name, text in regimes.items()})
+
+
+def load_on(name: str, device: str) -> Any:
+    from babel_lens.jobs import workers
+
+    workers.join()
+    if device == "cuda":  # under torchrun, each worker takes a GPU of its own
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    return bl.load_model(name) if device == "cpu" else bl.load_model(name, device=device)
+
+
+def model_for(source: str, model: str | None, device: str) -> Any:
+    from babel_lens.codec.codec import load_codec
+    from babel_lens.codec.places import locate, model_of
+
+    name = model or model_of(load_codec(locate(source)))
+    try:
+        return load_on(name, device)
+    except BabelError as error:
+        advice = " If it has moved, give --model." * ("the model" in str(error))
+        raise BabelError(f"{error}{advice}") from error
+
+
+def open_lens(source: str, model: str | None, device: str) -> "bl.BabelLens":
+    return bl.BabelLens.from_pretrained(model_for(source, model, device), source)
+
+
+def destination(source: str, out: Path | None) -> Path:
+    """Results go beside the user's own codec, and never into the installed package."""
+    from babel_lens.codec.places import locate
+
+    return out or (Path(source) if locate(source) == Path(source) else Path(f"babel-{source}"))
+
+
+def save_heatmap(result: "bl.Account", out: Path) -> None:
+    stored = next(file for file in out.glob("account-*.json") if bl.Account.load(file) == result)
+    save_plot(result.plot(), stored.with_suffix(".html"))
+
+
+def save_plot(figure: Any, page: Path) -> None:
+    if is_first():
+        figure.write_html(page)
+        tell(f"A plot is in {page}")
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def is_first() -> bool:
+    """Under torchrun, one worker speaks for all."""
+    from babel_lens.jobs import workers
+
+    return workers.is_first()
+
+
+def show(result: Any, as_json: bool) -> None:
+    if not is_first():
+        return
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=1))
+    else:
+        Console(width=None if sys.stdout.isatty() else 110).print(result)

@@ -1,0 +1,161 @@
+"""The commands that run a long job, or check what one made."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import babel_lens as bl
+from babel_lens.cli.common import (
+    CORPUS_HELP,
+    Corpora,
+    Data,
+    Device,
+    Json,
+    LaterRecipe,
+    Out,
+    OwnModel,
+    Source,
+    corpus_of,
+    destination,
+    is_first,
+    load_on,
+    model_for,
+    open_lens,
+    path,
+    save_heatmap,
+    save_plot,
+    show,
+)
+
+
+def fit(
+    model: Annotated[str, typer.Argument(help="Hub name or folder.")],
+    corpus: Corpora,
+    out: Annotated[
+        Path, typer.Option(parser=path, metavar="PATH", help="Where to save. Run again to resume.")
+    ],
+    recipe: Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.")] = "compact",
+    data: Data = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Fit a codec."""
+    text = corpus_of(corpus, data)
+    lens = bl.BabelLens.fit(load_on(model, device), text, recipe, out=out)
+    ranks = [lens.rank(boundary) for boundary in lens.boundaries]
+    if is_first():
+        saved = {"out": str(out), "ranks": ranks}
+        print(json.dumps(saved) if as_json else f"Saved {lens} in {out}.")
+
+
+def account(
+    corpus: Corpora,
+    source: Source = "compact",
+    out: Out = None,
+    model: OwnModel = None,
+    data: Data = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Price every cell of a codec against its floors and baselines."""
+    text, out = corpus_of(corpus, data), destination(source, out)
+    result = open_lens(source, model, device).account(text, out=out)
+    save_heatmap(result, out)
+    show(result, as_json)
+
+
+def name(
+    source: Annotated[str, typer.Argument(metavar="LENS", help="A folder that `fit` wrote.")],
+    corpus: Corpora,
+    recipe: LaterRecipe = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(parser=path, metavar="PATH", help="Your own labels: `id label` on each line."),
+    ] = None,
+    out: Out = None,
+    model: OwnModel = None,
+    data: Data = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Find a codec's readable channels, gloss them and test the glosses."""
+    text, out, lens = (
+        corpus_of(corpus, data),
+        destination(source, out),
+        open_lens(source, model, device),
+    )
+    lexicon = lens.name(text, recipe, out=out)
+    if labels and is_first():
+        lexicon.relabel(labels)
+        lens.save(out)
+    show(lexicon.overview(), as_json)
+
+
+def speak(
+    corpus: Corpora,
+    source: Source = "compact",
+    recipe: LaterRecipe = None,
+    out: Out = None,
+    model: OwnModel = None,
+    data: Data = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Run the three tiers: write states from text, transplant them, and steer."""
+    text, out = corpus_of(corpus, data), destination(source, out)
+    show(open_lens(source, model, device).speak(text, recipe, out=out), as_json)
+
+
+def compare(
+    sae: Annotated[str, typer.Argument(help="An SAE-Lens folder, or RELEASE:ID.")],
+    corpus: Corpora,
+    sources: Annotated[
+        list[str] | None,
+        typer.Option("--lens", help="A frozen codec's name, or a folder. Repeat it for several."),
+    ] = None,
+    recipe: Annotated[
+        str, typer.Option(help="Its [naming] and [speak] set the budgets.")
+    ] = "quick",
+    sample: Annotated[int, typer.Option(help="Directions of each to test; 0 only prices.")] = 200,
+    out: Annotated[Path, typer.Option(parser=path, metavar="PATH", help="Where to save.")] = Path(
+        "babel-compare"
+    ),
+    model: OwnModel = None,
+    data: Data = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Set an SAE beside codecs and PCA: on one meter, and through the same tests."""
+    text, sources = corpus_of(corpus, data), sources or ["compact"]
+    loaded = model_for(sources[0], model, device)
+    # The result may be shared, so it names a lens by its folder alone, if that tells them apart.
+    names = [Path(source).name if Path(source).is_absolute() else source for source in sources]
+    lenses = {
+        name if names.count(name) == 1 else source: bl.BabelLens.from_pretrained(loaded, source)
+        for name, source in zip(names, sources, strict=True)
+    }
+    result = bl.compare(lenses, sae, text, recipe, sample=sample, out=out)
+    for kind in ("active", "parameters"):
+        save_plot(result.plot(kind), out / f"compare-{text.name}-{kind}.html")
+    show(result, as_json)
+
+
+def verify(
+    source: Source = "compact",
+    corpus: Annotated[list[str] | None, typer.Option(help=CORPUS_HELP)] = None,
+    model: OwnModel = None,
+    data: Data = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Check a codec's files, and replay its stored figures."""
+    text = corpus_of(corpus or [], data) if corpus or data else None
+    result = bl.verify(
+        source,
+        model=model_for(source, model, device) if model or device != "cpu" else None,
+        corpus=text,
+    )
+    show(result, as_json)
+    raise typer.Exit(0 if result.passed else 1)

@@ -1,0 +1,47 @@
+"""The commands that show what a lens holds."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from babel_lens.cli.common import Device, Json, LensOption, OwnModel, Source, open_lens, path, show
+
+
+def read(
+    text: str,
+    boundary: Annotated[
+        list[int] | None,
+        typer.Option(help="Repeat it for several. Default: early, middle and late."),
+    ] = None,
+    source: LensOption = "compact",
+    save: Annotated[
+        Path | None,
+        typer.Option(parser=path, metavar="PATH", help="Also write the gloss, as editable text."),
+    ] = None,
+    model: OwnModel = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Show which channels are active at each token of a text, and what they mean."""
+    lens = open_lens(source, model, device)
+    gloss = lens.read(
+        text, boundary or [round(lens.boundaries[-1] * part / 4) for part in (1, 2, 3)]
+    )
+    if save:
+        gloss.save(save)
+    show(gloss, as_json)
+
+
+def report(
+    source: Source = "compact",
+    out: Annotated[
+        Path, typer.Option(parser=path, metavar="PATH", help="The page to write.")
+    ] = Path("report.html"),
+    model: OwnModel = None,
+    as_json: Json = False,
+) -> None:
+    """Write one offline HTML page: a codec's account, lexicon, speak test and provenance."""
+    open_lens(source, model, "cpu").report(out)
+    print(json.dumps({"out": str(out)}) if as_json else f"The report is in {out}")

@@ -1,0 +1,1 @@
+"""The stored maps. Compact and paper codecs stand behind one interface, `Codec`."""

@@ -1,0 +1,109 @@
+"""One boundary's codec: what is read, how it is written back, and a guess at the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.maths.kernels import linear
+
+INVERSE_TOLERANCE = 1e-3
+STORED_MAPS = ("mean", "read", "write", "token_weight", "token_bias")  # hashed in this order
+
+
+@dataclass(frozen=True)
+class BoundaryCodec:
+    """c = R (h - mean) and h' = mean + W c + (I - W R) y, with R W = I.
+
+    y is the token term, an affine map of the token's embedding. It fills in only the dark part:
+    what is not read.
+    States and embeddings are in codec coordinates: centred, on a LayerNorm model.
+    """
+
+    mean: Float[Tensor, "d_model"]
+    read: Float[Tensor, "rank d_model"]
+    write: Float[Tensor, "d_model rank"]
+    token_weight: Float[Tensor, "d_model d_model"]
+    token_bias: Float[Tensor, "d_model"]
+
+    def __post_init__(self) -> None:
+        k, d = self.read.shape
+        shapes = [tuple(tensor.shape) for tensor in vars(self).values()]
+        if shapes != [(d,), (k, d), (d, k), (d, d), (d,)]:
+            raise BabelError(f"A codec's tensors do not fit together: {shapes}.")
+        if not all(tensor.isfinite().all() for tensor in vars(self).values()):
+            raise BabelError("A codec's tensors hold NaN or infinity.")
+        error = (self.read @ self.write).cpu() - torch.eye(k)
+        if (error.abs() > INVERSE_TOLERANCE).any():
+            raise BabelError("A codec's write map is not the inverse of its read map.")
+
+    @property
+    def rank(self) -> int:
+        return len(self.read)
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in vars(self).values())
+
+    def encode(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... rank"]:
+        return linear(state - self.mean, self.read)
+
+    def decode(
+        self, coordinates: Float[Tensor, "... rank"], embedding: Float[Tensor, "... d_model"]
+    ) -> Float[Tensor, "... d_model"]:
+        return self.complete(coordinates, linear(embedding, self.token_weight, self.token_bias))
+
+    def complete(
+        self, coordinates: Float[Tensor, "... rank"], guess: Float[Tensor, "... d_model"]
+    ) -> Float[Tensor, "... d_model"]:
+        """The state with these coordinates, and the dark part of `guess`."""
+        return self.mean + guess + linear(coordinates - linear(guess, self.read), self.write)
+
+    def reconstruct(
+        self, state: Float[Tensor, "... d_model"], embedding: Float[Tensor, "... d_model"]
+    ) -> Float[Tensor, "... d_model"]:
+        return self.decode(self.encode(state), embedding)
+
+    def rotate(
+        self, mixing: Float[Tensor, "rank rank"], centre: Float[Tensor, "rank"]
+    ) -> "BoundaryCodec":
+        """New coordinates, mixing @ (c - centre). Reconstructions are unchanged."""
+        mixing, write = mixing.cpu().double(), self.write.cpu().double()
+        return replace(
+            self,
+            mean=self.mean + (write @ centre.cpu().double()).to(self.mean),
+            read=(mixing @ self.read.cpu().double()).to(self.read),
+            write=torch.linalg.solve(mixing, write, left=False).to(self.write).contiguous(),
+        )
+
+    def to(self, device: torch.device | str) -> "BoundaryCodec":
+        return BoundaryCodec(*(tensor.to(device) for tensor in vars(self).values()))
+
+    def pack(self) -> dict[str, Tensor]:
+        """The token weight is most of a file, so it is stored in float16 where that is exact."""
+        half = self.token_weight.half()
+        exact = torch.equal(half.float(), self.token_weight)
+        return vars(self) | ({"token_weight": half} if exact else {})
+
+    @classmethod
+    def unpack(cls, tensors: dict[str, Tensor]) -> "BoundaryCodec":
+        return cls(**{name: tensor.float() for name, tensor in tensors.items()})
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A guess at the dark part, from the embedding and the state at `source`, side by side."""
+
+    source: int
+    guess: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    """All that rebuilding one boundary's state takes. A rung stands in for the token term."""
+
+    maps: BoundaryCodec
+    rung: Rung | None = None

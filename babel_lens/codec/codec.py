@@ -1,0 +1,167 @@
+"""A whole codec, compact or paper, and its files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sized
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from torch import Tensor
+
+from babel_lens.codec.boundary import STORED_MAPS, BoundaryCodec, Reconstruction
+from babel_lens.codec.construction import Construction, Layout
+from babel_lens.codec.provenance import Header
+from babel_lens.errors import BabelError
+from babel_lens.host import Host
+from babel_lens.inputs.corpora import Splits, token_hash, windows
+from babel_lens.jobs import storage
+from babel_lens.jobs.folder import Files
+
+
+@dataclass(frozen=True)
+class _File:
+    header: Header
+    ranks: list[int]
+    sha256: str
+
+
+@dataclass(frozen=True)
+class _PaperFile(_File):
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Codec(ABC):
+    """The maps of every boundary, as they were fitted."""
+
+    header: Header
+    boundaries: list[BoundaryCodec]
+    keeps_axes: ClassVar[bool]  # whether naming must leave its coordinates unmixed
+
+    @abstractmethod
+    def reconstruction(
+        self, boundary: int, regime: str | None, grain: str | None
+    ) -> Reconstruction:
+        """How the state is rebuilt in a regime, or at a grain."""
+
+    @abstractmethod
+    def any_text(self, boundary: int, regime: str) -> Reconstruction:
+        """The same, for a regime that the codec may not have been fitted on."""
+
+    @abstractmethod
+    def paper(self) -> Construction:
+        """The doors, folds and rungs, or an error that says that it has none."""
+
+    @abstractmethod
+    def files(self) -> Files: ...
+
+    @abstractmethod
+    def _hashed(self) -> tuple[list[Tensor], list[object]]:
+        """Every tensor, and any plain data, in the order that stored hashes depend on."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self._hashed()[0])
+
+    @cached_property
+    def hash(self) -> str:
+        """Ties accounts and lexicons to the very tensors that they describe."""
+        tensors, data = self._hashed()
+        return storage.digest([storage.sha256(t.cpu().numpy().tobytes()) for t in tensors] + data)
+
+    def require_fitted_on(self, host: Host) -> None:
+        if not host.matches(self.header.fingerprint):
+            raise BabelError(
+                f"This codec was fitted on {self.header.provenance.model}, and the weights of "
+                f"{host.name} are another checkpoint's. Load that model, or fit this one."
+            )
+
+    def unseen_holdouts(self, splits: dict[str, Splits]) -> dict[str, Tensor]:
+        length, seen = self.header.provenance.recipe["splits"]["block"], self.header.seen_blocks
+        for name, split in splits.items():
+            # At every offset: the same text, begun a word later, is cut into other blocks.
+            if not set(map(token_hash, windows(split.holdout.flatten(), length))).isdisjoint(seen):
+                raise BabelError(f"The holdout of {name!r} is text that this codec was fitted on.")
+        return {name: split.holdout for name, split in splits.items()}
+
+    def _files(self, kind: str, tensors: dict[str, Tensor], **more: object) -> Files:
+        data, ranks = storage.tensor_bytes(tensors), [maps.rank for maps in self.boundaries]
+        content = {"header": self.header, "ranks": ranks, "sha256": storage.sha256(data), **more}
+        return {"codec.safetensors": data, "codec.json": storage.document(kind, content)}
+
+
+class CompactCodec(Codec):
+    """One pair of maps for each boundary, whatever the text."""
+
+    keeps_axes = False
+
+    def reconstruction(
+        self, boundary: int, regime: str | None, grain: str | None
+    ) -> Reconstruction:
+        if grain is not None:
+            self.paper()
+        return Reconstruction(self.boundaries[boundary])
+
+    def any_text(self, boundary: int, regime: str) -> Reconstruction:
+        return Reconstruction(self.boundaries[boundary])
+
+    def paper(self) -> Construction:
+        raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
+
+    def files(self) -> Files:
+        return self._files("codec", storage.by_boundary([maps.pack() for maps in self.boundaries]))
+
+    def _hashed(self) -> tuple[list[Tensor], list[object]]:
+        return [getattr(maps, name) for maps in self.boundaries for name in STORED_MAPS], []
+
+
+@dataclass(frozen=True)
+class PaperCodec(Codec):
+    """The paper's construction. Its `boundaries` are those of the grain "fold"."""
+
+    construction: Construction
+    keeps_axes = True  # they are the objects that the paper's claims are about
+
+    @classmethod
+    def of(cls, header: Header, construction: Construction) -> "PaperCodec":
+        boundaries = range(len(header.validation_kl))
+        return cls(header, [construction.maps(b, "fold") for b in boundaries], construction)
+
+    def reconstruction(
+        self, boundary: int, regime: str | None, grain: str | None
+    ) -> Reconstruction:
+        grain = grain or self.construction.grain_of(boundary, regime)
+        return self.construction.reconstruction(boundary, grain)
+
+    def any_text(self, boundary: int, regime: str) -> Reconstruction:
+        grain = self.construction.layout.grains[boundary].get(regime, "fold")
+        return self.construction.reconstruction(boundary, grain)
+
+    def paper(self) -> Construction:
+        return self.construction
+
+    def files(self) -> Files:
+        return self._files(
+            "paper codec", self.construction.tensors, layout=self.construction.layout
+        )
+
+    def _hashed(self) -> tuple[list[Tensor], list[object]]:
+        stored = sorted(self.construction.tensors.items())  # what is derived varies in the last bit
+        return [tensor for _, tensor in stored], [self.construction.layout.grains]
+
+
+def load_codec(folder: Path) -> Codec:
+    path = folder / "codec.json"
+    kinds: dict[str, type[_File]] = {"codec": _File, "paper codec": _PaperFile}
+    file = storage.read_any(path, kinds)
+    header, tensors = file.header, storage.read_tensors(folder / "codec.safetensors", file.sha256)
+    count = sum(name.endswith(".mean") for name in tensors)
+    lists: list[Sized] = [file.ranks, header.validation_kl, header.validation_bar]
+    lists += [file.layout.grains] if isinstance(file, _PaperFile) else []
+    if {len(one) for one in lists} != {count} or len(set(map(len, header.fingerprint))) != 1:
+        raise storage.damaged(path, f"its lists do not fit its {count} boundaries")
+    if isinstance(file, _PaperFile):
+        return PaperCodec.of(header, Construction(file.layout, tensors))
+    parts = [storage.group(tensors, f"b{boundary}") for boundary in range(count)]
+    return CompactCodec(header, list(map(BoundaryCodec.unpack, parts)))

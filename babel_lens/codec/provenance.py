@@ -1,0 +1,81 @@
+"""What a codec, or a result, was made from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.host import Host
+from babel_lens.inputs.corpora import Splits, into_blocks, token_hash
+from babel_lens.inputs.recipe import Recipe
+from babel_lens.jobs import storage
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a result was made from."""
+
+    model: str
+    recipe: dict[str, Any]
+    recipe_hash: str
+    corpus: str
+    splits: dict[str, dict[str, str]]  # regime -> split -> hash of its token ids
+    versions: dict[str, str]
+
+    @classmethod
+    def of(
+        cls, host: Host, recipe: Recipe, corpus: str, splits: dict[str, Splits], *stages: str
+    ) -> "Provenance":
+        """For a job on `host` with this `recipe`, `corpus` name, `splits` and later `stages`."""
+        settings = recipe.record(*stages)
+        hashes = {name: split.hashes() for name, split in splits.items()}
+        return cls(
+            host.name, settings, storage.digest(settings), corpus, hashes, storage.versions()
+        )
+
+    def require_same(self, finished: "Provenance", path: Path) -> None:
+        """Raise unless `finished`, read from `path`, had the same recipe and the same text."""
+        if not same_inputs(self, finished):
+            raise BabelError(f"{path} was made from another recipe or corpus. Choose a new folder.")
+
+
+def same_inputs(one: Provenance, other: Provenance) -> bool:
+    """The order of the regimes counts: the first anchors the floors."""
+    same_text = list(one.splits.items()) == list(other.splits.items())
+    return same_text and Recipe.load(one.recipe) == Recipe.load(other.recipe)
+
+
+@dataclass(frozen=True)
+class Header:
+    provenance: Provenance
+    fingerprint: list[list[float]]
+    centred: bool
+    prepend_bos: bool  # whether blocks of corpus text began with BOS
+    seen_blocks: list[str]  # a hash of each block that was fitted or chosen on
+    validation_kl: list[dict[str, float]]  # per boundary and regime, at the chosen rank
+    validation_bar: list[dict[str, float]]
+    later_stages: dict[str, Any]  # the recipe's sections for naming and speaking
+
+    @classmethod
+    def of(
+        cls,
+        host: Host,
+        recipe: Recipe,
+        provenance: Provenance,
+        seen: list[Tensor],
+        kl: list[list[float]],
+        bars: list[list[float]],
+    ) -> "Header":
+        blocks = [row for rows in seen for row in into_blocks(rows, recipe.splits.block)]
+        return cls(
+            provenance=provenance,
+            fingerprint=host.fingerprint(),
+            centred=host.centred,
+            prepend_bos=False,
+            seen_blocks=list(map(token_hash, blocks)),
+            validation_kl=[dict(zip(provenance.splits, row, strict=True)) for row in kl],
+            validation_bar=[dict(zip(provenance.splits, row, strict=True)) for row in bars],
+            later_stages=recipe.model_dump(mode="json", include={"naming", "speak"}),
+        )

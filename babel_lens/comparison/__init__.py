@@ -1,0 +1,1 @@
+"""An SAE beside codecs and PCA."""

@@ -1,0 +1,154 @@
+"""The one look that every figure has. Figures are returned, never shown.
+
+Every text is escaped here, so callers pass tokens and labels as they are.
+"""
+
+import html
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+from plotly.graph_objects import Figure
+
+from babel_lens.display.tables import visible
+from babel_lens.errors import BabelError
+from babel_lens.maths.stats import Estimate
+
+__all__ = ["Figure"]
+
+# Okabe and Ito's palette, which every common kind of colour blindness can tell apart.
+COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#666666"]
+SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "star", "cross"]
+DIVERGING = [(0, "#56B4E9"), (0.5, "#F7F7F7"), (1, "#E69F00")]
+RISING = [(0, "#F7F7F7"), (1, "#E69F00")]
+TITLE_WIDTH = 72  # characters
+
+Value = float | Estimate
+Lines = str | Sequence[str]
+
+
+def label(text: Lines) -> str:
+    """Plotly reads labels as HTML, and as LaTeX between dollar signs."""
+    lines = [text] if isinstance(text, str) else text
+    return "<br>".join(html.escape(visible(s), quote=False).replace("$", "&#36;") for s in lines)
+
+
+def choose(kind: str, figures: Mapping[str, Callable[[], Figure]]) -> Figure:
+    if kind not in figures:
+        raise BabelError(f"There is no plot {kind!r}. Choose one of {list(figures)}.")
+    return figures[kind]()
+
+
+def styled(figure: Figure, title: str, height: int = 430) -> Figure:
+    lines = textwrap.wrap(visible(title), TITLE_WIDTH)
+    return figure.update_layout(
+        template="simple_white",
+        colorway=COLOURS,
+        title={"text": label(lines), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 28}},
+        title_font_size=15,
+        height=height,
+        margin={"t": 50 + 20 * len(lines), "l": 70, "r": 30, "b": 55},
+        hoverlabel={"align": "left", "namelength": -1},
+    )
+
+
+def points(values: Iterable[Value]) -> dict[str, Any]:
+    """Heights, with error bars where there are intervals."""
+    found = [v if isinstance(v, Estimate) else Estimate(v) for v in values]
+    above = [None if e.high is None else e.high - e.mean for e in found]
+    below = [None if e.low is None else e.mean - e.low for e in found]
+    bars = {"array": above, "arrayminus": below, "thickness": 1, "width": 2, "visible": any(above)}
+    return {"y": [e.mean for e in found], "error_y": bars}
+
+
+def _axis(title: str, log: bool = False) -> dict[str, Any]:
+    ticks = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if log else {}
+    return {"title": label(title), "exponentformat": "none", **ticks}
+
+
+def _finish(figure: Figure, title: str, levels: Mapping[str, float] | None) -> Figure:
+    for (name, level), dash in zip((levels or {}).items(), ["dash", "dot"], strict=False):
+        line = {"dash": dash, "color": "black", "width": 1}
+        figure.add_hline(level, line=line, opacity=1, name=label(name), showlegend=True)
+    return styled(figure, title).update_layout(showlegend=len(figure.data) > 1 or bool(levels))
+
+
+def lines(
+    title: str,
+    x: str,
+    y: str,
+    series: Mapping[str, Iterable[tuple[float, Value]]],
+    *,
+    log_x: bool = False,
+    log_y: bool = False,
+    joined: bool = True,
+    levels: Mapping[str, float] | None = None,
+) -> Figure:
+    figure = Figure(layout={"xaxis": _axis(x, log_x), "yaxis": _axis(y, log_y)})
+    for number, (name, pairs) in enumerate(series.items()):
+        pairs = sorted(pairs, key=lambda pair: pair[0])
+        figure.add_scatter(
+            x=[at for at, _ in pairs],
+            **points(value for _, value in pairs),
+            name=label(name),
+            mode="lines+markers" if joined else "markers",
+            marker={"symbol": SYMBOLS[number % len(SYMBOLS)], "size": 8 if len(pairs) < 60 else 3},
+        )
+    return _finish(figure, title, levels)
+
+
+def bars(
+    title: str,
+    x: str,
+    y: str,
+    series: Mapping[str, Mapping[str, Value]],
+    *,
+    log_y: bool = False,
+    stacked: bool = False,
+    levels: Mapping[str, float] | None = None,
+) -> Figure:
+    figure = Figure(layout={"xaxis": _axis(x) | {"type": "category"}, "yaxis": _axis(y, log_y)})
+    for name, values in series.items():
+        names = [label(textwrap.wrap(visible(key), 22) or key) for key in values]
+        figure.add_bar(x=names, **points(values.values()), name=label(name))
+    return _finish(figure, title, levels).update_layout(barmode="stack" if stacked else "group")
+
+
+def heatmap(
+    title: str,
+    x: tuple[str, Sequence[Lines]],
+    y: tuple[str, Sequence[Lines]],
+    scale: str,
+    z: Sequence[Sequence[float | None]],
+    *,
+    text: Sequence[Sequence[Lines]] | None = None,
+    hover: Sequence[Sequence[Lines]] | None = None,
+    limits: tuple[float, float] | None = None,
+    diverging: bool = True,
+    row_height: int = 44,
+) -> Figure:
+    """`x` and `y` are each an axis's title and its ticks. The first row is at the top."""
+    cells = go.Heatmap(
+        z=z,
+        y=list(map(label, y[1])),
+        colorscale=DIVERGING if diverging else RISING,
+        colorbar={"title": {"text": label(scale), "side": "right"}, "thickness": 14},
+        colorbar_ticksuffix="\N{NO-BREAK SPACE}",  # keeps the title off the numbers
+        hoverongaps=False,
+        xgap=1,
+        ygap=1,
+    )
+    if limits:
+        cells.update(zmin=limits[0], zmax=limits[1])
+    if text:
+        cells.update(text=[list(map(label, row)) for row in text], texttemplate="%{text}")
+        cells.update(textfont={"size": 11, "color": "black"})
+    if hover:
+        cells.update(hovertext=[list(map(label, row)) for row in hover], hoverinfo="text")
+    bare = {"showline": False, "ticks": "", "ticklabelstandoff": 4}
+    # Columns are numbered, since as categories two equal tokens would share one.
+    columns = {"tickvals": list(range(len(x[1]))), "ticktext": list(map(label, x[1]))}
+    rows = {"type": "category", "dtick": 1, "autorange": "reversed"}
+    layout = {"xaxis": _axis(x[0]) | bare | columns, "yaxis": _axis(y[0]) | bare | rows}
+    return styled(Figure(cells, layout), title, max(300, 190 + row_height * len(z)))

@@ -1,0 +1,9 @@
+"""Interventions, as plain hook lists for `run_with_hooks` and `model.hooks`.
+
+Every one takes `positions` and `mask`. Positions count real tokens from the start of each row, and
+negative ones count back from the end of its prompt. Padding is never edited.
+"""
+
+from babel_lens.hooks.directions import ablate, add, door, keep, noise, replace
+
+__all__ = ["ablate", "add", "door", "keep", "noise", "replace"]

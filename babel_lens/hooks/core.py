@@ -1,0 +1,101 @@
+"""What every intervention is made of."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.hooks.positions import Place, Positions, Selection
+from babel_lens.host import Hooks, Host, Tap
+from babel_lens.host.model import EMBED_SITE
+
+Change = Callable[[Tensor, Place], Tensor]  # state -> what to add to it
+
+
+def edit(
+    host: Host, boundary: int, change: Change, positions: Positions, mask: Tensor | None
+) -> Hooks:
+    """Add a change to the state at a boundary. It is worked out in codec coordinates."""
+    site = host.site(boundary)
+    return edit_at(site, lambda state, place: change(host.centre(state), place), positions, mask)
+
+
+def edit_at(site: str, change: Change, positions: Positions, mask: Tensor | None) -> Hooks:
+    """The one hook that all the others are made of."""
+    selection = Selection(positions, mask)
+
+    def apply(state: Tensor, hook: Any) -> Tensor:
+        place = selection.locate(state.shape[0], state.shape[1], hook, apply)
+        edited = state + change(state, place).to(state)
+        return torch.where(place.selected.to(state.device)[..., None], edited, state)
+
+    return [(site, apply)]
+
+
+def at_positions(
+    values: Float[Tensor, "#batch pos width"], index: Int[Tensor, "batch seen"]
+) -> Tensor:
+    """Per-position values for one pass. They are zero past their end."""
+    if len(values) not in (1, len(index)):
+        raise BabelError(
+            f"The edit was made for {len(values)} rows but the batch has {len(index)}."
+        )
+    index = index.to(values.device)
+    rows = torch.arange(len(values), device=values.device)[:, None]
+    return values[rows, index.clamp(max=values.shape[1] - 1)] * (index < values.shape[1])[..., None]
+
+
+def at_columns(values: Float[Tensor, "#batch #pos width"], place: Place) -> Tensor:
+    """For values that are laid out like the batch, padding included."""
+    return at_positions(values, place.column * (values.shape[1] > 1))
+
+
+def require_width(host: Host, tensor: Tensor, name: str, ranks: tuple[int, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise BabelError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
+    if tensor.ndim not in ranks or tensor.shape[-1] != host.d_model or not tensor.numel():
+        raise BabelError(
+            f"{name} has shape {list(tensor.shape)}. It needs {' or '.join(map(str, ranks))} "
+            f"dimensions, the last of them the model's width, {host.d_model}."
+        )
+    if not tensor.isfinite().all():
+        raise BabelError(f"{name} holds NaN or infinity.")
+
+
+def tapped(sites: list[str]) -> tuple[Hooks, Callable[[Tensor], list[Tensor]]]:
+    """Hooks that look at `sites`, and a way for a later hook to get what they saw."""
+    taps = [Tap() for _ in sites]
+
+    def take(activation: Tensor) -> list[Tensor]:
+        seen = [x for tap in taps if (x := tap.take()) is not None and x.shape == activation.shape]
+        if len(seen) < len(taps):
+            raise BabelError(
+                "This edit needs the tokens, but hook_embed did not fire in this pass. It does not "
+                "under start_at_layer, or in HookedTransformer.generate: use babel_lens.generate."
+            )
+        return seen
+
+    return list(zip(sites, taps, strict=True)), take
+
+
+def edit_with_tokens(
+    host: Host,
+    boundary: int,
+    change: Callable[[Tensor, Tensor, Place], Tensor],
+    positions: Positions,
+    mask: Tensor | None,
+    earlier: int | None = None,
+) -> Hooks:
+    """An edit that also needs each token's embedding, which a first hook picks up on the way.
+
+    With `earlier`, that boundary's state in the same pass is put beside the embedding.
+    """
+    taps, take = tapped([EMBED_SITE] if earlier is None else [EMBED_SITE, host.site(earlier)])
+
+    def with_embedding(state: Tensor, place: Place) -> Tensor:
+        return change(state, torch.cat([host.centre(x).to(state) for x in take(state)], -1), place)
+
+    return taps + edit(host, boundary, with_embedding, positions, mask)

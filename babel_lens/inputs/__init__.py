@@ -1,0 +1,1 @@
+"""Corpora, recipes and the files that users write."""

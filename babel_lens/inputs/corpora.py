@@ -1,0 +1,236 @@
+"""Text to fit and score on, and its three splits."""
+
+import gzip
+import json
+import os
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.host import Host
+from babel_lens.inputs.recipe import SplitSettings
+from babel_lens.inputs.textfiles import read_documents, read_text
+from babel_lens.jobs.storage import Folder, sha256
+
+Blocks = Int[Tensor, "block pos"]
+
+REPEATS = 8
+PASSAGE = 64  # tokens
+ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
+STDLIB_MODULES = (
+    "argparse bdb calendar codecs configparser dataclasses difflib enum fractions ftplib gettext "
+    "heapq inspect ipaddress mailbox pickle pprint random shutil smtplib statistics tarfile "
+    "tempfile textwrap threading tokenize"
+)
+
+
+def token_hash(tokens: Tensor) -> str:
+    return sha256(tokens.cpu().contiguous().numpy().astype("<i8").tobytes())[:16]
+
+
+def spread(blocks: Blocks, count: int) -> Blocks:
+    """At most `count` blocks, evenly spaced."""
+    count = min(count, len(blocks))
+    return blocks[torch.arange(count) * len(blocks) // max(count, 1)]
+
+
+def into_blocks(stream: Tensor, length: int) -> Blocks:
+    stream = stream.flatten()
+    return stream[: len(stream) // length * length].view(-1, length)
+
+
+def windows(row: Int[Tensor, "pos"], length: int) -> Blocks:
+    """Every stretch of `length` tokens, at every offset."""
+    return row.unfold(0, length, 1) if len(row) >= length else row.new_empty(0, length)
+
+
+def stands_in(text: Blocks, blocks: Blocks) -> bool:
+    """Whether one of the blocks stands whole in the text, at any offset."""
+    haystack = text.numpy().tobytes()
+    return any(block.numpy().tobytes() in haystack for block in blocks)
+
+
+def apart_from(texts: list[Blocks], rows: Blocks, length: int = PASSAGE) -> Blocks:
+    """The rows that share no passage of `length` tokens with any of the texts."""
+    length = min(length, rows.shape[1])
+    known = {hash(w.tobytes()) for text in texts for w in windows(text.flatten(), length).numpy()}
+    shared = [any(hash(w.tobytes()) in known for w in windows(row, length).numpy()) for row in rows]
+    return rows[~torch.tensor(shared, dtype=torch.bool)]
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Fit on the first, choose on the second, report on the third."""
+
+    fit: Blocks
+    validation: Blocks
+    holdout: Blocks
+
+    def hashes(self) -> dict[str, str]:
+        """A short hash of each split's token ids, as results record them."""
+        stored = {"fit": self.fit, "validation": self.validation, "holdout": self.holdout}
+        return {name: token_hash(blocks) for name, blocks in stored.items()}
+
+
+@dataclass(frozen=True)
+class Text:
+    """The holdout is the text's end, and validation comes just before it."""
+
+    text: str
+
+    def split(self, host: Host, settings: SplitSettings) -> Splits:
+        pieces = range(0, len(self.text) + 1, ENCODE_CHARACTERS)
+        stream = torch.cat([host.encode(self.text[i : i + ENCODE_CHARACTERS]) for i in pieces])
+        return self.cut(stream, settings)
+
+    def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
+        blocks, kept = into_blocks(stream, settings.block), settings.validation + settings.holdout
+        if len(blocks) < 2 * kept:
+            raise BabelError(
+                f"it has {len(stream):,} tokens, and the splits need "
+                f"{2 * kept * settings.block:,}. Add text, or lower the recipe's [splits]."
+            )
+        return Splits(*blocks.split([len(blocks) - kept, settings.validation, settings.holdout]))
+
+
+@dataclass(frozen=True)
+class PaperText(Text):
+    """Fixed ranges, in GPT-2 tokens out of `total`. Other tokenisers get them in proportion."""
+
+    total: int
+    ranges: tuple[tuple[int, int], ...]  # fit, validation, holdout
+
+    def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
+        fit, validation, holdout = (
+            into_blocks(
+                stream[slice(*(i * len(stream) // self.total for i in ends))], settings.block
+            )
+            for ends in self.ranges
+        )
+        if not (len(fit) and len(validation) and len(holdout)):
+            raise BabelError("it is too short for its splits. Lower [splits] block in the recipe.")
+        return Splits(fit, spread(validation, settings.validation), holdout[: settings.holdout])
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """Random tokens, tiled eight times per block. The holdout's seed is the paper's."""
+
+    def split(self, host: Host, settings: SplitSettings) -> Splits:
+        def draw(seed: int, count: int) -> Blocks:
+            shape = (count, -(-settings.block // REPEATS))
+            rng = torch.Generator().manual_seed(seed)
+            segments = torch.randint(len(host.tokenizer) - 1, shape, generator=rng)
+            return segments.repeat(1, REPEATS)[:, : settings.block]
+
+        return Splits(draw(7000, 256), draw(8000, settings.validation), draw(3, settings.holdout))
+
+
+@dataclass(frozen=True, repr=False)
+class Corpus:
+    """Named regimes of text. The first one anchors the floors."""
+
+    name: str
+    regimes: Mapping[str, Text | Repetition]
+
+    def __repr__(self) -> str:
+        return f"Corpus({self.name!r}, regimes={list(self.regimes)})"
+
+    @classmethod
+    def builtin(cls) -> "Corpus":
+        """Python's help topics and standard library, and repetition. It needs no download."""
+        from pydoc_data.topics import topics
+
+        # Topics quote one another at length, which would leak text across the splits.
+        paragraphs = [" ".join(p.split()) for text in topics.values() for p in text.split("\n\n")]
+        prose = [p for p in dict.fromkeys(paragraphs) if len(p) > 60 and p.endswith(".")]
+        library = Path(sysconfig.get_path("stdlib"))
+        code = [read_text(library / f"{module}.py") for module in STDLIB_MODULES.split()]
+        regimes = {"prose": Text("\n\n".join(prose)), "code": Text("\n".join(code))}
+        return cls("builtin", {**regimes, "repetition": Repetition()})
+
+    @classmethod
+    def paper(cls, folder: Folder | None = None) -> "Corpus":
+        """WikiText-2, HumanEval and repetition, as in Ferrell 2026: from the hub, or a folder."""
+        lines, tasks = _paper_from_hub() if folder is None else _paper_from_folder(Path(folder))
+        prose = "\n".join(line for line in lines if line.strip())
+        code = "".join(task["prompt"] + task["canonical_solution"] for task in tasks)
+        regimes: dict[str, Text | Repetition] = {
+            "prose": PaperText(prose, 283287, ((65536, 283287), (40960, 57344), (24576, 32768))),
+            "code": PaperText(code, 43828, ((0, 24576), (32768, 43520), (24576, 32768))),
+            "repetition": Repetition(),
+        }
+        return cls("paper", regimes)
+
+    @classmethod
+    def from_files(cls, regimes: Mapping[str, Folder]) -> "Corpus":
+        """Your own text: regime name -> a .txt file, a .jsonl file or a folder of them."""
+        if not isinstance(regimes, Mapping) or not regimes or not all(map(str.strip, regimes)):
+            raise BabelError("Name at least one regime, as in {'news': 'news.txt'}.")
+        if not all(isinstance(path, str | os.PathLike) for path in regimes.values()):
+            raise BabelError("Give each regime one path. For several files, give their folder.")
+        return cls(
+            "own", {name: Text(read_documents(Path(path))) for name, path in regimes.items()}
+        )
+
+    def split(self, host: Host, settings: SplitSettings) -> dict[str, Splits]:
+        if settings.block > host.n_ctx:
+            raise BabelError(
+                f"Blocks of {settings.block} tokens do not fit the model's context of "
+                f"{host.n_ctx}. Lower [splits] block in the recipe."
+            )
+        splits = {}
+        for name, source in self.regimes.items():
+            try:
+                splits[name] = source.split(host, settings)
+            except BabelError as error:
+                raise BabelError(f"Regime {name!r}: {error}") from None
+        _require_disjoint(splits)
+        return splits
+
+
+def splits_of(corpus: Corpus, host: Host, settings: SplitSettings) -> dict[str, Splits]:
+    if not isinstance(corpus, Corpus):
+        raise BabelError("Give a Corpus: Corpus.builtin(), Corpus.paper() or Corpus.from_files().")
+    return corpus.split(host, settings)
+
+
+def _require_disjoint(regimes: dict[str, Splits]) -> None:
+    """No validation or holdout block may stand in an earlier split, at any offset."""
+    for later, earlier in [("holdout", "fit"), ("holdout", "validation"), ("validation", "fit")]:
+        for other, seen in regimes.items():
+            for name, splits in regimes.items():
+                if stands_in(getattr(seen, earlier), getattr(splits, later)):
+                    raise BabelError(
+                        f"The {later} split of {name!r} overlaps the {earlier} split of {other!r}. "
+                        "Remove the repeated text."
+                    )
+
+
+def _paper_from_folder(folder: Path) -> tuple[list[str], list[dict[str, str]]]:
+    lines = [f"{line}\n" for line in read_text(folder / "wikitext-2-raw-test.txt").split("\n")]
+    try:
+        with gzip.open(folder / "HumanEval.jsonl.gz") as file:
+            return lines, [json.loads(line) for line in file if line.strip()]
+    except (OSError, EOFError, ValueError) as error:
+        raise BabelError(f"Could not read HumanEval.jsonl.gz in {folder}: {error}") from None
+
+
+def _paper_from_hub() -> tuple[list[str], list[dict[str, str]]]:
+    import datasets
+
+    try:
+        wikitext = datasets.load_dataset("Salesforce/wikitext", "wikitext-2-raw-v1", split="test")
+        tasks = datasets.load_dataset("openai/openai_humaneval", split="test")
+    except Exception as error:  # the hub's client has no common base for its failures
+        raise BabelError(
+            "Could not download WikiText-2 and HumanEval. Name a folder that holds "
+            "wikitext-2-raw-test.txt and HumanEval.jsonl.gz, or use the builtin corpus."
+        ) from error
+    return list(wikitext["text"]), list(tasks)

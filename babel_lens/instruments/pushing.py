@@ -1,0 +1,53 @@
+"""The battery, for a user's own directions."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.hooks.core import require_width
+from babel_lens.host import Model, Runner
+from babel_lens.maths.stats import generator
+from babel_lens.measure.pushes import Bank
+from babel_lens.measure.readout import Readout
+from babel_lens.trials.battery import Battery, Directions, Outcome
+
+
+def battery(
+    model: Model,
+    boundary: int,
+    directions: Float[Tensor, "n d_model"],
+    contexts: Int[Tensor, "context pos"],
+    *,
+    sigmas: float = 1,
+    nulls: int = 999,
+    span: Float[Tensor, "k d_model"] | None = None,
+    snap: bool = False,
+    seed: int = 0,
+) -> Outcome:
+    """Put any directions through the battery, on one regime's contexts.
+
+    Sigma is each direction's deviation on those contexts. Nulls are random directions of the
+    stream, or random mixtures of the rows of `span`.
+    """
+    runner = Runner(model)
+    host, readout = runner.host, Readout(runner)
+    host.site(boundary)
+    require_width(host, directions, "directions", (1, 2))
+    bank = Bank(runner, contexts)
+    if min(bank.trace.tokens.shape) < 2 or nulls < 1 or not sigmas > 0:
+        raise BabelError(
+            "The battery needs two contexts of two tokens, a null and a positive dose."
+        )
+    states = host.centre(bank.trace.states[boundary][:, 1:]).flatten(0, 1)
+    unit = F.normalize(host.centre(torch.atleast_2d(directions)).to(states), dim=1)
+    span = torch.eye(host.d_model) if span is None else span
+    require_width(host, span, "span", (2,))
+    if not (states @ unit.T).std(0).all():
+        raise BabelError("A direction is zero, or does not vary on these contexts. Leave it out.")
+    random = torch.randn(nulls, len(span), generator=generator(seed, "battery")).to(states)
+    random = host.centre(random @ span.to(states))
+    tested = Directions.of(readout, unit * sigmas * (states @ unit.T).std(0)[:, None], unit)
+    test = Battery(readout, bank, boundary, states.mean(0), snap=snap)
+    return test.run(tested, Directions.of(readout, random, random))

@@ -1,0 +1,1 @@
+"""Files, locks, resuming and workers: what every long job needs."""

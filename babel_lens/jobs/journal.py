@@ -1,0 +1,106 @@
+"""The finished steps of a long job, and sharing its steps between workers."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from babel_lens.jobs import workers
+from babel_lens.jobs.progress import track
+from babel_lens.jobs.storage import plain, sha256, tensor_bytes, write_bytes
+
+T = TypeVar("T")
+Tensors = dict[str, Tensor]
+
+SAVE_EVERY = 32  # pieces of a sum
+
+
+class Journal:
+    """Keeps each finished step in a folder, so that a rerun skips it. With none, it keeps nothing.
+
+    A step's file starts with the SHA-256 of the rest. One that does not match counts as not done.
+    """
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+
+    def step(self, name: str, shape: type[T], compute: Callable[[], T]) -> T:
+        if self.folder is None:
+            return compute()
+        data = self._recall(name) or self._keep(name, json.dumps(plain(compute())).encode())
+        return TypeAdapter(shape).validate_python(json.loads(data))
+
+    def tensors(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+        if data := self._recall(name):
+            return safetensors.torch.load(data)
+        found = {key: tensor.cpu().contiguous() for key, tensor in compute().items()}
+        if self.folder is not None:
+            self._keep(name, tensor_bytes(found))
+        return found
+
+    def steps(
+        self, name: str, shape: type[T], jobs: Sequence[Callable[[], T]], label: str
+    ) -> list[T]:
+        """Numbered steps, shared between the workers."""
+        named = [partial(self.step, f"{name}-{n}", shape, job) for n, job in enumerate(jobs)]
+        return self.share(named, label)
+
+    def tensor_steps(
+        self, name: str, jobs: Sequence[Callable[[], Tensors]], label: str
+    ) -> list[Tensors]:
+        named = [partial(self.tensors, f"{name}-{n}", job) for n, job in enumerate(jobs)]
+        return self.share(named, label)
+
+    def share(self, steps: Sequence[Callable[[], T]], label: str) -> list[T]:
+        """Run steps of this journal. Each worker takes its turn, and then reads the others'."""
+        if self.folder is not None and workers.count() > 1:
+            for step in track(workers.own(steps), label):
+                step()
+            workers.wait()
+        return [step() for step in track(steps, label)]
+
+    def add_up(self, name: str, sums: Tensors, count: int, add: Callable[[int], None]) -> None:
+        """Have `add` put each of `count` pieces into `sums`, which start at zero, exactly once.
+
+        Each worker keeps its running sums, with the pieces that they hold. In a rerun the first
+        worker goes on from all of them, so the number of workers may change.
+        """
+        done = self._take_up(name, sums if workers.is_first() else {})
+        workers.wait()  # nobody writes before all have seen the same files
+        own = workers.own([number for number in range(count) if number not in done])
+        held = sorted(done) if workers.is_first() else []
+        for turn, number in enumerate(track(own, name), 1):
+            add(number)
+            held.append(number)
+            if self.folder is not None and (turn % SAVE_EVERY == 0 or turn == len(own)):
+                self._keep(f"{name}-{own[0]}", tensor_bytes(sums | {"pieces": torch.tensor(held)}))
+        workers.add_up(list(sums.values()))
+
+    def _take_up(self, name: str, sums: Tensors) -> set[int]:
+        """Add the kept sums to these. A later run's include an earlier one's, and so come first."""
+        paths = sorted(self.folder.glob(f"{name}-*")) if self.folder else []
+        kept = (safetensors.torch.load(data) for p in paths if (data := self._recall(p.name)))
+        done: set[int] = set()
+        for saved in sorted(kept, key=lambda saved: -len(saved["pieces"])):
+            if done.isdisjoint(pieces := saved["pieces"].tolist()):
+                done.update(pieces)
+                for key, total in sums.items():
+                    total += saved[key]
+        return done
+
+    def _keep(self, name: str, data: bytes) -> bytes:
+        assert self.folder
+        write_bytes(self.folder / name, sha256(data).encode() + data)
+        return data
+
+    def _recall(self, name: str) -> bytes | None:
+        if self.folder is None or not (self.folder / name).exists():
+            return None
+        stored = (self.folder / name).read_bytes()
+        return data if sha256(data := stored[64:]).encode() == stored[:64] else None

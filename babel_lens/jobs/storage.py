@@ -1,0 +1,159 @@
+"""Files: JSON and safetensors, stamped with a format version and written atomically."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+import safetensors.torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+
+FORMAT = 1
+
+T = TypeVar("T")
+Folder = str | os.PathLike[str]
+
+
+def shipped(name: str) -> Path:
+    """frozen/ or recipes/: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest(value: object) -> str:
+    """A short hash of plain data."""
+    return sha256(json.dumps(value, sort_keys=True).encode())[:16]
+
+
+def versions() -> dict[str, str]:
+    names = ("babel-lens", "torch", "transformer-lens", "transformers")
+    return {name: version(name) for name in names}
+
+
+def plain(value: object) -> Any:
+    """A dataclass, or any nest of them, as JSON data."""
+    return TypeAdapter(Any).dump_python(value, mode="json")
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    """A reader finds the old file or the whole new one, whenever the writer is killed."""
+    if path.is_dir():
+        raise BabelError(f"{path.resolve()} is a folder. Give the name of a file to write.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def document(kind: str, content: object) -> bytes:
+    stamped = {"format": FORMAT, "kind": kind, "content": plain(content)}
+    return json.dumps(stamped, indent=1).encode() + b"\n"
+
+
+def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save({k: v.detach().cpu().contiguous() for k, v in tensors.items()})
+
+
+def write_json(path: Path, kind: str, content: object) -> None:
+    write_bytes(path, document(kind, content))
+
+
+def read_json(path: Path, kind: str, shape: type[T]) -> T:
+    return read_any(path, {kind: shape})
+
+
+def read_any(path: Path, shapes: Mapping[str, type[T]]) -> T:
+    """A file of any of these kinds."""
+    try:
+        stored = json.loads(path.read_bytes())
+        newer, found, content = stored["format"] > FORMAT, stored["kind"], stored["content"]
+    except FileNotFoundError:
+        raise missing(path) from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(path, "it is not a babel-lens JSON file") from error
+    if newer:
+        raise BabelError(
+            f"{path} has format {stored['format']}, and this release reads up to {FORMAT}. "
+            "Upgrade babel-lens."
+        )
+    if str(found) not in shapes:
+        raise BabelError(f"{path} holds {found!r}, not {next(iter(shapes))!r}.")
+    try:
+        return TypeAdapter(shapes[found]).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def read_tensors(path: Path, expected_sha256: str) -> dict[str, Tensor]:
+    if not path.exists():
+        raise missing(path)
+    data = path.read_bytes()
+    if sha256(data) != expected_sha256:
+        raise damaged(path, "its SHA-256 is not the recorded one")
+    try:
+        return safetensors.torch.load(data)
+    except safetensors.SafetensorError as error:
+        raise damaged(path, str(error)) from error
+
+
+def missing(path: Path) -> BabelError:
+    return BabelError(f"There is no {path.name} in {path.parent}. Check the folder's name.")
+
+
+def damaged(path: Path, reason: str) -> BabelError:
+    return BabelError(f"{path} is damaged or cut short ({reason}). Restore it, or make it again.")
+
+
+def group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors named `prefix.something`, by the rest of their names."""
+    start = f"{prefix}."
+    return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
+
+
+def by_boundary(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """One flat set of tensors, named `b0.something` and so on."""
+    return {f"b{b}.{k}": v.clone() for b, part in enumerate(parts) for k, v in part.items()}
+
+
+class Plain:
+    """A result that is plain data."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its fields, as data that `json.dumps` takes."""
+        return plain(self)
+
+
+class Stored:
+    """A result with a file of its own. `_kind` is stored, so it never changes."""
+
+    _kind: ClassVar[str]
+
+    def save(self, path: Folder) -> None:
+        """Write it as JSON to the file `path`, for `load` to open."""
+        write_json(Path(path), self._kind, self)
+
+    @classmethod
+    def load(cls, path: Folder) -> Self:
+        """Open the JSON file `path`, which `save` or a job's `out` folder holds."""
+        return read_any(Path(path), {one._kind: one for one in (cls, *cls.__subclasses__())})  # noqa: SLF001
+
+
+def stored_form(result: Stored) -> bytes:
+    return document(result._kind, result)  # noqa: SLF001

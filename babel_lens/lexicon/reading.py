@@ -1,0 +1,214 @@
+"""A reading: each channel's z-score at each token. Its public name is `Gloss`."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxtyping import Bool, Float, Int
+from rich.console import Group
+from rich.text import Text
+from torch import Tensor
+
+from babel_lens.display import plots, tables
+from babel_lens.errors import BabelError
+from babel_lens.inputs.textfiles import read_text
+from babel_lens.jobs.storage import Folder, write_bytes
+from babel_lens.lexicon import readingtext
+from babel_lens.lexicon.entries import Entry
+
+ACTIVE = 2.0  # sigmas
+EXPLAINED = 5  # per token and boundary, the strongest channels get a line and a label each
+SHOWN_TOKENS = 200
+PLOTTED_TOKENS = 24
+LEGEND = """\
+layer    how many of the model's blocks the token has passed through
+channel  one direction of the model's state; the most active are listed
+z        how far it is above its usual value, in standard deviations
+what     a summary, or the tokens that set it off: 'on: a b -> c' is high on a and b, and promotes c
+verdict  'named' if its trigger words predicted it on unseen text; if not, the label is a guess
+unread   the share of the state that no channel holds"""
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """What the model and the lexicon add to the bare numbers."""
+
+    words: dict[int, str]
+    entries: dict[int, list[Entry]]
+    unread: dict[int, Float[Tensor, "batch pos"]]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Gloss(tables.Shown):
+    """`z[boundary]` is in standard deviations from each channel's mean."""
+
+    tokens: Int[Tensor, "batch pos"]
+    mask: Bool[Tensor, "batch pos"]
+    z: dict[int, Float[Tensor, "batch pos channel"]]
+    lexicon_hash: str
+    _notes: Annotations | None = None
+
+    def __repr__(self) -> str:
+        return f"<Gloss of {int(self.mask.sum())} tokens at boundaries {list(self.z)}>"
+
+    @property
+    def unread(self) -> dict[int, Float[Tensor, "batch pos"]]:
+        """The share of each state's squared distance from the mean that the codec misses.
+
+        It is empty for a gloss that came from text, which has no true state to compare with.
+        """
+        return self._notes.unread if self._notes else {}
+
+    def to_text(self, *, decimals: int = 1, strongest: int | None = None) -> str:
+        """Text that a person can edit. `strongest` keeps only that many channels per token."""
+        if not 0 <= decimals <= 6 or (strongest is not None and strongest < 0):
+            raise BabelError("decimals must be from 0 to 6, and strongest must not be negative.")
+        readingtext.require_small(self.tokens.numel() * sum(z.shape[-1] for z in self.z.values()))
+        lines = [f"babel-lens gloss {readingtext.FORMAT}", f"lexicon {self.lexicon_hash}"]
+        lines += [f"boundary {b} channels {z.shape[-1]}" for b, z in self.z.items()]
+        lines.append(
+            "# Values are in standard deviations. A channel that is left out is at 0, its mean."
+        )
+        form = f"%s=%+.{decimals}f"
+        names = {b: [f"b{b}.{index}" for index in range(z.shape[-1])] for b, z in self.z.items()}
+        for row, column, position in self._places():
+            token = int(self.tokens[row, column])
+            lines += ["", "row"] if position == 0 else []
+            lines.append(f"token {token}  # {self._word(token)!r}")
+            for b, z in self.z.items():
+                values = z[row, column].round(decimals=decimals)
+                order = values.abs().argsort(descending=True, stable=True)
+                kept = order[: int(values.count_nonzero())][:strongest].tolist()
+                numbers = values.tolist()
+                pairs = [form % (names[b][index], numbers[index]) for index in kept]
+                for index, pair in zip(kept[:EXPLAINED], pairs, strict=False):
+                    entry = self._entry(b, index)
+                    doubt = "" if entry is None or entry.named else f" ({entry.verdict})"
+                    lines.append(
+                        f"  {pair:<14}# {tables.visible(entry.label)}{doubt}"
+                        if entry
+                        else f"  {pair}"
+                    )
+                if pairs[EXPLAINED:]:
+                    lines.append("  " + " ".join(pairs[EXPLAINED:]))
+        text = "\n".join(lines) + "\n"
+        readingtext.require_short(len(text.encode()))  # what is written must open again
+        return text
+
+    @classmethod
+    def from_text(cls, text: str) -> "Gloss":
+        return cls(*readingtext.parse(text))
+
+    def save(self, path: Folder, *, decimals: int = 1, strongest: int | None = None) -> None:
+        write_bytes(Path(path), self.to_text(decimals=decimals, strongest=strongest).encode())
+
+    @classmethod
+    def load(cls, path: Folder) -> "Gloss":
+        return cls.from_text(read_text(Path(path), readingtext.MAX_MB))
+
+    def _word(self, token: int) -> str:
+        return self._notes.words[token] if self._notes else f"<{token}>"
+
+    def _entry(self, boundary: int, index: int) -> Entry | None:
+        return self._notes.entries[boundary][index] if self._notes else None
+
+    def _places(self) -> Iterator[tuple[int, int, int]]:
+        """Row, column and position of each real token."""
+        for row, real in enumerate(self.mask):
+            for position, column in enumerate(real.nonzero()[:, 0].tolist()):
+                yield row, column, position
+
+    def _active(self, boundary: int, row: int, column: int, count: int) -> list[dict[str, Any]]:
+        """Glosses describe a channel's high side, so only channels that are high are listed."""
+        values = self.z[boundary][row, column]
+        top, active = values.topk(min(count, len(values))), []
+        for z, index in zip(top.values.tolist(), top.indices.tolist(), strict=True):
+            if z >= ACTIVE:
+                entry = self._entry(boundary, index)
+                known = {"label": entry.label, "verdict": entry.verdict} if entry else {}
+                active.append({"id": f"b{boundary}.{index}", "z": z, **known})
+        return active
+
+    def to_dict(self) -> dict[str, Any]:
+        tokens = [
+            {
+                "row": row,
+                "position": position,
+                "id": int(self.tokens[row, column]),
+                "text": self._word(int(self.tokens[row, column])),
+                "boundaries": [
+                    {
+                        "boundary": b,
+                        "unread": float(self.unread[b][row, column]) if self.unread else None,
+                        "active": self._active(b, row, column, 10),
+                    }
+                    for b in self.z
+                ],
+            }
+            for row, column, position in self._places()
+        ]
+        return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
+
+    def plot(self, *, row: int = 0, start: int = 1) -> plots.Figure:
+        """Layers by tokens, for up to 24 tokens from `start`: each cell's most active channel."""
+        columns = [c for r, c, position in self._places() if r == row and position >= start]
+        if not columns:
+            raise BabelError(f"Row {row} of this gloss has no token from position {start} on.")
+        columns, layers = columns[:PLOTTED_TOKENS], sorted(self.z, reverse=True)
+        words = [self._word(int(self.tokens[row, column])) for column in columns]
+        grid = [[self._active(b, row, column, 5) for column in columns] for b in layers]
+
+        def brief(channel: dict[str, Any]) -> list[str]:
+            name = tables.visible(channel.get("label", channel["id"]))
+            return textwrap.wrap(name, 13, max_lines=3, placeholder="…")
+
+        def listing(word: str, b: int, active: list[dict[str, Any]]) -> list[str]:
+            lines = [f"{word!r} at layer {b}"]
+            for c in active:
+                doubt = "" if c.get("verdict", "named") == "named" else f" ({c['verdict']})"
+                lines.append(f"{c['id']}  {c['z']:+.1f}  {c.get('label', '')}{doubt}")
+            return lines
+
+        return plots.heatmap(
+            "The most active channel at each token and layer. Hover for more",
+            ("token", [textwrap.wrap(repr(word), 12) for word in words]),
+            ("layer", list(map(str, layers))),
+            "sigmas above its mean",
+            [[cell[0]["z"] if cell else 0 for cell in cells] for cells in grid],
+            text=[[brief(cell[0]) if cell else "" for cell in cells] for cells in grid],
+            hover=[
+                [listing(word, b, cell) for word, cell in zip(words, cells, strict=True)]
+                for b, cells in zip(layers, grid, strict=True)
+            ],
+            limits=(ACTIVE, 12),
+            diverging=False,
+            row_height=50,
+        ).update_layout(width=max(700, 170 + 98 * len(columns)), xaxis_tickangle=0)
+
+    def __rich__(self) -> Group:
+        rows: list[list[object]] = []
+        per_boundary = 3 if len(self.z) == 1 else 2 if len(self.z) <= 4 else 1
+        places = list(self._places())
+        for row, column, position in places[:SHOWN_TOKENS]:
+            word = Text(repr(self._word(int(self.tokens[row, column]))), style="bold")
+            if position == 0:
+                rows.append(
+                    [word, "", "", "", "(first position: a special state, not described)", "", ""]
+                )
+                continue
+            lines: list[list[object]] = []
+            for b in self.z:
+                unread = f"{self.unread[b][row, column]:.0%}" if self.unread else ""
+                found = [
+                    [c["id"], f"{c['z']:+.1f}", c.get("label", ""), c.get("verdict", "")]
+                    for c in self._active(b, row, column, per_boundary)
+                ] or [["", "", "(nothing stands out)", ""]]
+                lines += [[b, *found[0], unread], *(["", *more, ""] for more in found[1:])]
+            rows += [[word, *lines[0]], *(["", *line] for line in lines[1:])]
+        columns = ["token", "layer", "channel", "z", "what it responds to", "verdict", "unread"]
+        notes = [LEGEND]
+        if len(places) > SHOWN_TOKENS:
+            notes.append(f"The first {SHOWN_TOKENS} of {len(places):,} tokens are shown.")
+        return Group(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))

@@ -1,0 +1,1 @@
+"""Measuring: the meter, noise floors, baselines and pushes."""

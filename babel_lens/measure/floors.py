@@ -1,0 +1,148 @@
+"""Noise floors: what meaningless noise of a standard size costs in each cell.
+
+At each boundary, the size is the one at which noise costs `anchor` nats on the first regime. The
+legacy floor uses that size everywhere. The norm-relative floor scales it by each regime's spread.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.hooks import noise
+from babel_lens.host import Runner
+from babel_lens.inputs.recipe import FloorSettings
+from babel_lens.jobs.journal import Journal
+from babel_lens.jobs.progress import track
+from babel_lens.maths.stats import Estimate, block_mean, derive_seed
+from babel_lens.measure.meter import Meter
+
+SEARCH_STEPS = 24
+
+
+@dataclass(frozen=True)
+class NoiseSize:
+    length: float
+    kl: Estimate  # what it cost on the anchor regime
+    rms: float
+
+
+@dataclass(frozen=True)
+class Floor:
+    legacy: Estimate
+    relative: Estimate
+    rms: float
+
+
+def nearest_length(
+    cost: Callable[[float], Estimate], guess: float, anchor: float, tolerance: float
+) -> tuple[float, Estimate]:
+    """Secant steps on log-log axes, where the cost is nearly a line of slope 2."""
+    here, slope, previous = math.log(guess), 2.3, None
+    low, high, tried = -math.inf, math.inf, []
+    for _ in range(SEARCH_STEPS):
+        kl = cost(math.exp(here))
+        tried.append((math.exp(here), kl))
+        if abs(kl.mean / anchor - 1) <= tolerance:
+            break
+        miss = math.log(max(kl.mean, 1e-9) / anchor)
+        low, high = (low, here) if miss > 0 else (here, high)
+        if previous:
+            slope = max((miss - previous[1]) / (here - previous[0]), 0.25)
+        previous = here, miss
+        here -= max(-1.5, min(1.5, miss / slope))
+        if not low < here < high:
+            here = (low + high) / 2
+    return min(tried, key=lambda pair: abs(pair[1].mean - anchor))
+
+
+def solve_length(
+    cost: Callable[[float], Estimate], guess: float, anchor: float, tolerance: float
+) -> tuple[float, Estimate]:
+    length, kl = nearest_length(cost, guess, anchor, tolerance)
+    if abs(kl.mean / anchor - 1) > tolerance:
+        raise BabelError(
+            f"No size of noise costs {anchor} nats on this model; the nearest cost "
+            f"{kl.mean:.3g}. Lower [floors] anchor in the recipe."
+        )
+    return length, kl
+
+
+class NoiseMeter:
+    """Prices noise on one regime's blocks."""
+
+    def __init__(self, runner: Runner, meter: Meter, seed: int) -> None:
+        self.host, self.meter, self.seed = runner.host, meter, seed
+
+    def cost(self, boundary: int, length: float, draws: int = 1) -> Estimate:
+        seeds = [derive_seed(self.seed, "floor", boundary, draw) for draw in range(draws)]
+        runs = [self.meter.kl(noise(self.host.model, boundary, length, seed=s)) for s in seeds]
+        return block_mean(torch.stack([run.per_token for run in runs]).mean((0, 2)))
+
+    def rms(self, boundary: int) -> float:
+        return spread_of(self.meter.state(boundary))
+
+    def sizes(self, settings: FloorSettings, journal: Journal) -> list[NoiseSize]:
+        """Each search starts from the last one's result, so one worker does them all."""
+        return journal.share([partial(self._search_all, settings, journal)], "floors")[0]
+
+    def _search_all(self, settings: FloorSettings, journal: Journal) -> list[NoiseSize]:
+        sizes: list[NoiseSize] = []
+
+        def search(boundary: int) -> NoiseSize:
+            guess = 1.18 * sizes[-1].length if boundary > 1 else 0.75 * self.rms(boundary)
+            length, kl = solve_length(
+                partial(self.cost, boundary), guess, settings.anchor, settings.tolerance
+            )
+            return NoiseSize(length, kl, self.rms(boundary))
+
+        for boundary in track(self.host.boundaries, "noise sizes"):
+            sizes.append(journal.step(f"size-{boundary}", NoiseSize, partial(search, boundary)))
+        return sizes
+
+    def floor(self, boundary: int, size: NoiseSize, draws: int) -> Floor:
+        rms = self.rms(boundary)
+        legacy = self.cost(boundary, size.length, draws)
+        return Floor(legacy, self.cost(boundary, size.length * rms / size.rms, draws), rms)
+
+    def lower_floor(self, boundary: int, size: NoiseSize) -> Estimate:
+        """Only the stricter of the two, which is all that choosing a rank needs."""
+        return self.cost(boundary, size.length * min(1, self.rms(boundary) / size.rms))
+
+
+def anchored(size: NoiseSize, settings: FloorSettings) -> Floor:
+    """On the first regime both floors are the anchor, by definition."""
+    return Floor(Estimate(settings.anchor), Estimate(settings.anchor), size.rms)
+
+
+def spread_of(states: Tensor) -> float:
+    """Root mean square distance from the mean state, position 0 included."""
+    return float(states.flatten(0, -2).var(0, correction=0).sum().sqrt())
+
+
+@dataclass(frozen=True)
+class Floors:
+    """Lists run over boundaries."""
+
+    sizes: list[NoiseSize]
+    regimes: dict[str, list[Floor]]
+
+
+def measure_floors(
+    runner: Runner, blocks: dict[str, Tensor], settings: FloorSettings, seed: int, journal: Journal
+) -> Floors:
+    sizes: list[NoiseSize] = []
+    regimes = {}
+    for number, (name, tokens) in enumerate(blocks.items()):
+        noisy = NoiseMeter(runner, Meter(runner, tokens), seed)
+        if number == 0:
+            sizes = noisy.sizes(settings, journal)
+            regimes[name] = [anchored(size, settings) for size in sizes]
+            continue
+        jobs = [partial(noisy.floor, b, size, settings.draws) for b, size in enumerate(sizes)]
+        regimes[name] = journal.steps(f"floor-{number}", Floor, jobs, f"floors, {name}")
+    return Floors(sizes, regimes)

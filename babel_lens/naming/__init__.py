@@ -1,0 +1,1 @@
+"""The job that turns a codec's coordinates into a lexicon."""

@@ -1,1 +1,0 @@
-"""SAE-Lens dictionaries: spliced in, priced, and tried as channels."""

@@ -1,0 +1,139 @@
+"""Glosses as predictions: made on one text, tested on another. Tensors in, tensors out.
+
+A gloss is a few token cues with weights. It predicts a channel's value at any token of any text,
+and its score is the correlation of that prediction with the true value. Everything here is linear
+in the values, so a direction costs a few small products and no pass over the text.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.display import tables
+from babel_lens.maths.algebra import ridge
+from babel_lens.maths.kernels import gram, linear
+
+# A cue is a token in a role: it is this token, the one before, among the last few, or the next.
+ROLES = ("on", "after", "near", "next")
+# A gloss's lists, and the role in which each is a cue.
+LISTS = {"on": 0, "after": 1, "near": 2, "promotes": 3, "suppresses": 3}
+LIST_LENGTH = 10
+NEAR = 24  # tokens
+VOCABULARY = 3000
+MIN_COUNT = 4
+SHRINK = 10  # a cue seen this often keeps half of its mean
+RIDGE = 5
+CHUNK = 512  # directions at a time
+
+
+def common_tokens(rows: list[Tensor]) -> Int[Tensor, "word"]:
+    """Rarer tokens could not be tested: unseen text would hardly hold them."""
+    counts = torch.cat([row.flatten() for row in rows]).bincount()
+    ranked = counts.argsort(descending=True, stable=True)[:VOCABULARY]
+    return ranked[counts[ranked] >= MIN_COUNT].sort().values
+
+
+class Cues:
+    """Which cues are present at each token of a text. Position 0 is left out."""
+
+    def __init__(self, rows: list[Tensor], vocabulary: Int[Tensor, "word"]) -> None:
+        self.words = len(vocabulary)
+        self.matrix = scipy.sparse.vstack([self._table(r, vocabulary) for r in rows]).tocsr()
+        self.tokens = self.matrix.shape[0]
+        self.count = torch.from_numpy(np.asarray(self.matrix.sum(0)).ravel())
+        together = torch.from_numpy((self.matrix.T @ self.matrix).toarray())
+        self.gram = together.addr_(self.count, self.count, alpha=-1 / self.tokens)  # centred
+
+    def _table(self, tokens: Tensor, vocabulary: Tensor) -> scipy.sparse.csr_array:
+        word = torch.searchsorted(vocabulary, tokens.contiguous()).clamp(max=self.words - 1)
+        word = torch.where(vocabulary[word] == tokens, word, -1)
+        padded = torch.nn.functional.pad(word, (NEAR, 1), value=-1)
+        windows = padded.unfold(1, NEAR + 2, 1)[:, 1:].flatten(0, 1)
+        role = torch.tensor([2] * (NEAR - 1) + [1, 0, 3])
+        row, slot = (windows >= 0).nonzero(as_tuple=True)
+        column = role[slot] * self.words + windows[row, slot]
+        entries = np.ones(len(row), dtype=np.float32), (row.numpy(), column.numpy())
+        shape = len(windows), len(ROLES) * self.words
+        return scipy.sparse.csr_array(entries, shape=shape).minimum(1)
+
+    def among(self, cues: Int[Tensor, "n cue"]) -> Float[Tensor, "n cue cue"]:
+        return self.gram[cues[:, :, None], cues[:, None, :]]
+
+
+@dataclass(frozen=True)
+class Signals:
+    """All that glossing needs of some centred values on a text."""
+
+    cues: Cues
+    sums: Float[Tensor, "n cue"]  # of the values, over the tokens where a cue is present
+    energy: Float[Tensor, "n"]  # their sum of squares
+
+    def plant(self, cues: Int[Tensor, "n cue"], height: Float[Tensor, "n"]) -> "Signals":
+        """The same values, raised by `height` wherever one of `cues` is present."""
+        overlap = torch.nn.functional.embedding_bag(cues, self.cues.gram, mode="sum")
+        shared, own = (x.gather(1, cues).sum(1) for x in (self.sums, overlap))
+        energy = self.energy + 2 * height * shared + height**2 * own
+        return Signals(self.cues, self.sums + height[:, None] * overlap, energy)
+
+
+class Sample:
+    """A boundary's coordinates on a text, from which any direction's signals follow."""
+
+    def __init__(self, cues: Cues, coordinates: Float[Tensor, "token rank"]) -> None:
+        centred = coordinates - coordinates.mean(0)
+        self.cues, self.scatter = cues, gram(centred, centred).float()
+        self.sums = torch.from_numpy(cues.matrix.T @ centred.numpy())
+
+    def along(self, directions: Float[Tensor, "n rank"]) -> Signals:
+        energy = (directions @ self.scatter * directions).sum(1)
+        return Signals(self.cues, linear(directions, self.sums), energy)
+
+
+@dataclass(frozen=True)
+class Glosses:
+    cues: Int[Tensor, "n cue"]  # LISTS, one after another
+    weights: Float[Tensor, "n cue"]
+
+    def __getitem__(self, chosen: Tensor) -> "Glosses":
+        return Glosses(self.cues[chosen], self.weights[chosen])
+
+    def score(self, signals: Signals) -> Float[Tensor, "n"]:
+        """The correlation of prediction and value; 0 where no cue occurs."""
+        agreement = (self.weights * signals.sums.gather(1, self.cues)).sum(1)
+        among = signals.cues.among(self.cues)
+        energy = torch.einsum("ni,nij,nj->n", self.weights, among, self.weights)
+        return agreement / (energy * signals.energy).clamp(min=1e-12).sqrt()
+
+    def shares(self, signals: Signals) -> Float[Tensor, "n list"]:
+        """The share of the values' variance that each list accounts for."""
+        parts = self.weights * signals.sums.gather(1, self.cues)
+        return parts.unflatten(1, (len(LISTS), -1)).sum(2) / signals.energy[:, None]
+
+
+def make_glosses(signals: Signals, effects: Float[Tensor, "n word"]) -> Glosses:
+    """Triggers are the cues with the highest mean value. `effects` are a push's, on logits."""
+    cues, length = signals.cues, min(LIST_LENGTH, signals.cues.words // 2)
+    strength = (signals.sums / (cues.count + SHRINK)).unflatten(1, (len(ROLES), -1))
+    triggers = strength[:, :3].topk(length).indices
+    moved = torch.stack(
+        [effects.topk(length).indices, effects.topk(length, largest=False).indices], 1
+    )
+    roles = torch.tensor(list(LISTS.values()))
+    chosen = (torch.cat([triggers, moved], 1) + roles[:, None] * cues.words).flatten(1)
+    weights = ridge(cues.among(chosen), signals.sums.gather(1, chosen)[..., None], penalty=RIDGE)
+    return Glosses(chosen, weights[..., 0].float())
+
+
+def mechanical_label(tokens: dict[str, list[str]], shares: dict[str, float]) -> str:
+    """The strongest list of triggers, then what the channel promotes."""
+
+    def some(name: str, count: int) -> str:
+        words = dict.fromkeys(tables.visible(t.strip(" ")) or "(space)" for t in tokens[name])
+        return " ".join(list(words)[:count])
+
+    role = max(("on", "after", "near"), key=shares.__getitem__)
+    return f"{role}: {some(role, 4)} -> {some('promotes', 3)}"

@@ -1,0 +1,116 @@
+"""The text that glosses are made on, the text that tests them, and the contexts for pushes."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.fitting.mix import Source, gather_sources
+from babel_lens.host import Runner
+from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.inputs.corpora import Corpus, Repetition, Splits, apart_from, spread
+from babel_lens.inputs.recipe import Recipe
+from babel_lens.jobs.journal import Journal
+from babel_lens.jobs.progress import track
+from babel_lens.maths.kernels import linear
+from babel_lens.maths.stats import generator
+from babel_lens.measure.pushes import Bank, Pushes
+from babel_lens.measure.readout import Readout
+from babel_lens.trials.adjudication import GlossTest
+from babel_lens.trials.glossing import CHUNK, LISTS, Cues, Glosses, Sample, common_tokens
+
+EFFECT_SITES = 3  # per context
+SKEW_ROWS = 16_384
+MIN_WORDS = 20
+
+
+def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tensor]]:
+    """The first two thirds of each source make glosses, and the last third tests them.
+
+    Two sources may hold the same text, so a test row with a passage of the other part is dropped.
+    """
+    texts: dict[str, list[Tensor]] = {"making": [], "unseen": []}
+    for name, budget in [("making", tokens), ("unseen", tokens * 2 // 3)]:
+        left = budget
+        for source in reversed(sources):  # the first regime makes up what the others lack
+            rows = source.rows
+            if not source.running:
+                rows = rows[torch.randperm(len(rows), generator=generator(seed))]
+            cut = 2 * len(rows) // 3
+            wanted = left if source is sources[0] else int(budget * source.share)
+            count = max(1, wanted // rows.shape[1])
+            if name == "making":
+                part = spread(rows[:cut], count)
+            else:
+                part = apart_from(texts["making"], spread(rows[cut:], count))
+            texts[name] += [part] if len(part) else []
+            left -= part.numel()
+    return texts
+
+
+class Texts:
+    def __init__(
+        self,
+        runner: Runner,
+        corpus: Corpus,
+        splits: dict[str, Splits],
+        recipe: Recipe,
+        journal: Journal,
+    ) -> None:
+        self.readout, self.seed = Readout(runner), recipe.seed
+        random = [isinstance(regime, Repetition) for regime in corpus.regimes.values()]
+        sources = gather_sources(runner.host, splits, recipe, journal)
+        sources = [s for s in sources if s.regime is None or not random[s.regime]]
+        self.rows = divide(sources, recipe.naming.tokens, recipe.seed)
+        self.vocabulary = common_tokens(self.rows["making"])
+        if len(self.vocabulary) < MIN_WORDS or not self.rows["unseen"]:
+            raise BabelError("This text is too short or too repetitive to name anything. Use more.")
+        # A quarter of a block holds two periods of the repetition regime.
+        self.banks = [
+            Bank(runner, spread(split.fit, recipe.naming.sites)[:, : recipe.splits.block // 4])
+            for split in splits.values()
+        ]
+
+    def batches(self, name: str) -> Iterable[Tensor]:
+        text = self.rows[name]
+        batches = [b for rows in text for b in rows.split(max(1, CHUNK_TOKENS // rows.shape[1]))]
+        return track(batches, f"reading the {name} text")
+
+    @cached_property
+    def cues(self) -> dict[str, Cues]:
+        return {name: Cues(rows, self.vocabulary) for name, rows in self.rows.items()}
+
+    def tokens_of(self, glosses: Glosses) -> Int[Tensor, "n list item"]:
+        return self.vocabulary[glosses.cues % len(self.vocabulary)].unflatten(1, (len(LISTS), -1))
+
+    def gloss_test(
+        self, boundary: int, values: dict[str, Tensor], writes: Float[Tensor, "n d_model"]
+    ) -> GlossTest:
+        """For channels with these values on both texts, one sigma of which writes `writes`."""
+        some = spread(values["making"], SKEW_ROWS)
+        return GlossTest(
+            making=Sample(self.cues["making"], values["making"]),
+            unseen=Sample(self.cues["unseen"], values["unseen"]),
+            effects=self.effects(boundary, writes),
+            third_moment=lambda d: torch.cat(
+                [linear(c, some).pow(3).sum(1) for c in d.split(CHUNK)]
+            ),
+        )
+
+    def effects(self, boundary: int, writes: Float[Tensor, "n d_model"]) -> Float[Tensor, "n word"]:
+        """What each write does to the common tokens' logits, at ordinary sites."""
+        bank, lengths = self.banks[0], writes.norm(dim=1)
+        contexts, width = bank.trace.tokens.shape
+        rng, total = generator(self.seed, "effects"), torch.zeros_like(writes)
+        for position in torch.randint(1, width, (EFFECT_SITES, contexts, 1), generator=rng):
+            for sign in (1, -1):
+                amount = sign * lengths.expand(contexts, -1)
+                places = position.to(lengths.device).expand_as(amount)
+                pushes = Pushes(writes / lengths[:, None], places, amount)
+                for part in bank.batches(len(writes)):
+                    last = bank.run(boundary, pushes[part])[-1]
+                    total[part] += sign * self.readout.norm(last).mean(0)
+        return linear(total / (2 * EFFECT_SITES), self.readout.rows[self.vocabulary]).cpu()

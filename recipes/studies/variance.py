@@ -3,17 +3,17 @@
 from functools import partial
 
 import scipy.stats
-from study import model, prose, record, spread, states, top_directions
+from gpt2_setup import model, prose, record, state
+from study import spread, top_directions
 
 import babel_lens as bl
 
 PLACES = [*range(8), 12, 16, 24, 32, 64, 128, 256]  # among the principal axes
-fit = states(spread(prose.fit, 16), 11)
 meter = bl.Meter(model, spread(prose.holdout, 4)[:, :256])
 
 
 def study(boundary):
-    rows = fit[boundary][:, 1:].flatten(0, 1)  # position 0 would dominate
+    rows = state(spread(prose.fit, 16), boundary)[:, 1:].flatten(0, 1)  # position 0 would dominate
     mean = rows.mean(0)
     axes = top_directions(rows - mean)
     shares = (rows @ axes.T).var(0) / rows.var(0).sum()

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from study import model, prose, record, spread
+from gpt2_setup import model, prose, record
+from study import spread
 
 from babel_lens import instruments
 

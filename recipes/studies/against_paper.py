@@ -19,7 +19,7 @@ def header(*names: str) -> None:
 
 
 paper = json.loads((HERE / "paper-figures.json").read_text())
-account = bl.Account.load(HERE.parent / "frozen/compact/account-paper.json")
+account = bl.Account.load(HERE.parents[1] / "frozen/compact/account-paper.json")
 
 header("boundary", "noise size", "paper", "ratio")
 for boundary, (ours, theirs) in enumerate(zip(account.noise, paper["noise"], strict=True)):

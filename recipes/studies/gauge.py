@@ -8,30 +8,16 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from study import (
-    PERIOD,
-    block_mean,
-    centre,
-    copying,
-    darken,
-    lens,
-    model,
-    p_value,
-    record,
-    repetition,
-    ridge,
-    runner,
-    top_directions,
-)
+from gpt2_setup import PERIOD, centre, copying, darken, lens, model, record, recorded, repetition
+from study import block_mean, p_value, ridge, top_directions
 
 import babel_lens as bl
 
 B, LATER, NULLS, ONSET = 6, slice(PERIOD, None), 19, 8
 fit, test = repetition.fit[:32], repetition.holdout[:4, : 2 * PERIOD]
-trace, written = runner.record_writes(fit, stop=B)
-front = centre(written["blocks.0.hook_mlp_out"][:, LATER])
-state = centre(trace.states[B][:, LATER])
-inputs = [centre(x[:, LATER]) for x in (trace.embedding, trace.states[2])]
+SITES = "hook_embed", "blocks.1.hook_resid_post", "blocks.0.hook_mlp_out"
+seen = recorded(fit, [*SITES, f"blocks.{B - 1}.hook_resid_post"], B)
+*inputs, front, state = (centre(x[:, LATER]) for x in seen.values())
 inputs = torch.cat([*inputs, front @ top_directions(front)[:1].T], -1)
 inputs = (inputs - inputs.mean((0, 1))) / inputs.std((0, 1))
 rung = ridge(inputs, darken(state - lens.codec(B).mean))
@@ -60,7 +46,7 @@ def lever(push):
     return {"length": float(push.norm())} | {
         name: {
             "effect": block_mean(found[:, part].mean(1)),
-            "p": float(p_value(found[:, part].mean().abs(), null[..., part].mean((1, 2)).abs())),
+            "p": p_value(found[:, part].mean().abs(), null[..., part].mean((1, 2)).abs()),
         }
         for name, part in parts.items()
     }

@@ -1,6 +1,7 @@
 """What does it cost to give prose the mean state of code, and is it still known for prose?"""
 
-from study import code, model, prose, record, spread
+from gpt2_setup import code, model, prose, record
+from study import spread
 
 from babel_lens.extensions import MeanOffset, run
 

@@ -2,39 +2,35 @@
 
 import torch
 import torch.nn.functional as F
-from study import (
+from gpt2_setup import (
     PERIOD,
-    block_mean,
     centre,
     copying,
     darken,
     lens,
     model,
-    p_value,
     prose,
     record,
+    recorded,
     repetition,
-    ridge,
-    runner,
-    spread,
-    states,
-    top_directions,
+    state,
 )
+from study import block_mean, p_value, ridge, spread, top_directions
 
 import babel_lens as bl
 
 B, LATER, NULLS = 5, slice(PERIOD, None), 19
 fit, test, short = repetition.fit[:32], repetition.holdout[:8], repetition.holdout[:2, :256]
-known, new = states(fit, B), states(test, B)
-mean = known[B][:, LATER].mean((0, 1))
-wall, unseen = (darken(s[B][:, LATER] - mean) for s in (known, new))
-true = darken(states(short, B)[B] - mean)
+known, new = state(fit, B), state(test, B)
+mean = known[:, LATER].mean((0, 1))
+wall, unseen = (darken(s[:, LATER] - mean) for s in (known, new))
+true = darken(state(short, B) - mean)
 meter = bl.Meter(model, short)
 
 
 def geometry():
     variances = (wall @ top_directions(wall).T).var((0, 1))
-    usual = darken(states(spread(prose.fit, 8), B)[B][:, LATER]).var((0, 1)).sum()
+    usual = darken(state(spread(prose.fit, 8), B)[:, LATER]).var((0, 1)).sum()
     return {
         "dimensions_for_90": int((variances.cumsum(0) < 0.9 * variances.sum()).sum()) + 1,
         "variance_over_prose": float(variances.sum() / usual),
@@ -42,18 +38,18 @@ def geometry():
 
 
 def reads():
-    def features(tokens, clean):
+    def features(tokens):
         token, place = model.W_E[tokens], torch.arange(tokens.shape[1]).expand_as(tokens)
         return {
             "token": token,
             "phase": F.one_hot(place % PERIOD).float(),
             "position": F.one_hot(place).float(),
             "token window": torch.cat([token.roll(back, 1) for back in range(3)], -1),
-            "boundary 2": clean[2],
+            "boundary 2": state(tokens, 2),
         }
 
-    scores, later = {}, features(test, new)
-    for name, x in features(fit, known).items():
+    scores, later = {}, features(test)
+    for name, x in features(fit).items():
         error = ridge(x[:, LATER], wall)(later[name][:, LATER]) - unseen
         scores[name] = block_mean(1 - error.square().sum((1, 2)) / unseen.square().sum((1, 2)))
     return scores
@@ -76,16 +72,14 @@ def causal():
         "clean": float(leaving(0 * removed)),
         "removed": float(found),
         "null_median": float(null.median()),
-        "p": float(p_value(found, null)),
+        "p": p_value(found, null),
     }
 
 
 def writes(tokens):
     """Each head's and MLP's write, before the boundary."""
     wanted = [f"blocks.{i}.{end}" for i in range(B) for end in ("attn.hook_z", "hook_mlp_out")]
-    seen = {}
-    hooks = [(name, lambda x, hook, name=name: seen.update({name: x})) for name in wanted]
-    model.run_with_hooks(tokens, fwd_hooks=hooks, stop_at_layer=B)
+    seen = recorded(tokens, wanted, B)
     found = {f"MLP {i}": seen[f"blocks.{i}.hook_mlp_out"] for i in range(B)}
     for i in range(B):
         z, out = seen[f"blocks.{i}.attn.hook_z"], model.blocks[i].attn.W_O
@@ -96,20 +90,14 @@ def writes(tokens):
 def circuit():
     """Hold each write at its mean; then rebuild the wall from the six that matter most."""
     sample = fit[:2, :256]
-    clean, shares = darken(states(sample, B)[B] - mean)[:, LATER], {}
+    clean, shares = darken(state(sample, B) - mean)[:, LATER], {}
     for name, write in writes(sample).items():
         kind, place = name.split()
         site = f"blocks.{place.split('.')[0]}.hook_{'mlp' if kind == 'MLP' else 'attn'}_out"
         write[:, :PERIOD] = 0
-
-        def hold(at, output, site=site, write=write):
-            return output - write if at == site else output
-
-        trace = runner.start(sample)
-        state = trace.states[0]
-        for index in range(B):
-            state = runner.edited_block(index, state, trace, hold)
-        left = darken(state - mean)[:, LATER]
+        hold = [(site, lambda output, hook, write=write: output - write)]
+        held = model.run_with_hooks(sample, fwd_hooks=hold, stop_at_layer=B)
+        left = darken(held - mean)[:, LATER]
         shares[name] = float(1 - (left * clean).sum() / clean.square().sum())
     ranked = sorted(shares, key=shares.get, reverse=True)
     dark = {name: darken(write) for name, write in writes(short).items()}

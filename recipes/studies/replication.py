@@ -2,39 +2,33 @@
 
 import json
 import re
-from pathlib import Path
 from statistics import median
-from typing import Any
 
 import scipy.stats
 import torch
-from babel_lens.lexicon.battery import paper_verdict
-from babel_lens.stats import Estimate, block_mean
+from safetensors.torch import load_file
+from study import FROZEN, ROOT, block_mean, read
 
 import babel_lens as bl
-from babel_lens import storage
-from babel_lens.codec import Codec
-from babel_lens.lexicon.evidence import load_evidence
 
-ROOT = Path(__file__).parent.parent
-PAGE, FROZEN = ROOT / "docs/replication.md", ROOT / "frozen"
-PAPER = json.loads((ROOT / "recipes/paper-figures.json").read_text())
+PAGE = ROOT / "docs/replication.md"
+PAPER = json.loads((ROOT / "recipes/studies/paper-figures.json").read_text())
 ANCHOR = 0.1871
 
 account, compact = (
     bl.Account.load(FROZEN / f"{n}/account-paper.json") for n in ("paper", "compact")
 )
-layout = Codec.load(FROZEN / "paper").construction.layout
+layout = read(FROZEN / "paper/codec.json")["layout"]
 (wall_cell,) = (c for c in account.cells if (c.regime, c.boundary) == ("repetition", 5))
 WALL_FLOOR = wall_cell.floor.relative.mean
 
 
 def study(name, folder="studies"):
-    return storage.read_json(FROZEN / folder / f"{name}.json", "instruments", Any)["results"]
+    return read(FROZEN / folder / f"{name}.json")["results"]
 
 
 def shown(estimate):
-    return str(Estimate(**estimate))
+    return str(bl.Estimate(**estimate))
 
 
 def share(count, total):
@@ -125,11 +119,12 @@ def the_doors():
 
 
 def the_core():
-    least, alone = min(layout.core_overlap), account.grains[6].ladder
+    overlap, alone = layout["core_overlap"], account.grains[6].ladder
+    least = min(overlap)
     yield (
         "Doors fitted on different text share a core",
         "19 dimensions",
-        f"Our 19 lie {least:.2f} to {max(layout.core_overlap):.2f} inside five doors, where chance "
+        f"Our 19 lie {least:.2f} to {max(overlap):.2f} inside five doors, where chance "
         f"is {128 / 768:.2f}. The 19 is a budget, not a count. Read alone, they leave "
         f"{alone['core']:.1f} of {alone['mean']:.1f} nats on prose at b6",
         verdict(least > 0.8, least > 0.99),
@@ -209,7 +204,7 @@ def the_students():
         7: "0.067; twin 0.329",
     }.items():
         floor = account.cells[26 + b].floor.relative.mean
-        kl, (own, twin) = found["holdout"][str(b)], layout.rung_kl[b]
+        kl, (own, twin) = found["holdout"][str(b)], layout["rung_kl"][str(b)]
         fresh, periods = (
             [row[str(b)]["mean"] for name, row in found.items() if name.startswith(kind)]
             for kind in ("fresh", "period")
@@ -247,10 +242,14 @@ def the_students():
 
 
 def the_names():
-    header, evidence = load_evidence(FROZEN / "paper")
-    by_rule = torch.stack([paper_verdict(part.push_stable) for part in evidence])
-    by_gloss = torch.stack([part.q <= header.q for part in evidence])
-    rule, gloss = (v[:, layout.ends["doors"] :] for v in (by_rule, by_gloss))
+    evidence = load_file(FROZEN / "paper/lexicon.safetensors")
+    stable, q = (
+        torch.stack([evidence[f"b{b}.{name}"] for b in range(len(account.noise))])
+        for name in ("push_stable", "q")
+    )
+    by_rule = stable.any(-1).sum(-1) >= 2  # some test is stable in two regimes of three
+    by_gloss = q <= read(FROZEN / "paper/lexicon.json")["header"]["q"]
+    rule, gloss = (v[:, layout["ends"]["doors"] :] for v in (by_rule, by_gloss))
     yield (
         "About half of the corridor and fold channels can be named",
         "54%; 26% after correction",
@@ -355,7 +354,7 @@ def the_gauge():
     yield (
         "Listeners: one later reading hears the push",
         "1 of 38 readings",
-        f"{len(heard[0]['found'])} of {6 * layout.ends['fold']:,} channels, and "
+        f"{len(heard[0]['found'])} of {6 * layout['ends']['fold']:,} channels, and "
         f"{len(heard[1]['found'])} for its strongest output. A planted listener gives "
         f"{heard[0]['control']:.1f} sigmas, against a threshold of {heard[0]['null95']:.1f}",
         verdict(heard[0]["verdict"] == "concentrated"),

@@ -7,7 +7,8 @@ are trained on one family of templates, verbs and names, and tested on another.
 from itertools import product
 
 import torch
-from study import block_mean, model, record
+from gpt2_setup import model, record
+from study import block_mean
 
 from babel_lens.extensions import Examples, Finding, Probe, run
 

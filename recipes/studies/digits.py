@@ -1,6 +1,7 @@
 """Are the directions of the ten digits' tokens special, beside rotated copies of them?"""
 
-from study import model, prose, record, spread
+from gpt2_setup import model, prose, record
+from study import spread
 
 from babel_lens.extensions import VocabularyAlignment, run
 

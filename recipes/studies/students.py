@@ -3,7 +3,8 @@
 from functools import partial
 
 import torch
-from study import copying, lens, model, record, repetition, spread
+from gpt2_setup import copying, lens, model, record, repetition
+from study import spread
 
 import babel_lens as bl
 

@@ -5,27 +5,19 @@ The results go to frozen/compact/instruments.json. A killed run resumes.
 
 import sys
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
-from babel_lens.corpora import spread
-from babel_lens.journal import Journal
-from babel_lens.progress import track
-from babel_lens.recipe import Recipe
+from study import FROZEN, run_jobs, spread
 
 import babel_lens as bl
-from babel_lens import instruments, storage
-from babel_lens.host import Host
+from babel_lens import instruments
 
-OUT = Path(__file__).parent.parent / "frozen/compact"
 B = 6
 
 model = bl.load_model("gpt2")
 lens = bl.BabelLens.from_pretrained(model)
-splits = bl.Corpus.paper(*sys.argv[1:]).split(Host(model), Recipe.load("compact").splits)
+splits = lens.splits(bl.Corpus.paper(*sys.argv[1:]))
 prose, codec = splits["prose"], lens.codec(B)
-journal = Journal(OUT, "instruments", [entry.evidence_hash for entry in lens.lexicon])
 
 draw = torch.randn(len(codec.mean), generator=torch.Generator().manual_seed(0))
 dark = draw - draw.mean() - codec.write @ (codec.read @ draw)
@@ -50,10 +42,4 @@ jobs["narration"] = partial(
     instruments.narrate, lens, "The old captain knew the storm would sink his", B, fit
 )
 
-results = {name: journal.step(name, Any, job) for name, job in track(jobs.items(), "instruments")}
-provenance = {
-    "splits": {name: split.hashes() for name, split in splits.items()},
-    "versions": storage.versions(),
-}
-storage.publish(OUT / "instruments.json", "instruments", provenance | {"results": results})
-journal.close()
+run_jobs(FROZEN / "compact/instruments.json", jobs, splits, codec="compact")

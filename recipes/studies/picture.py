@@ -1,9 +1,9 @@
 """Draw the README's picture, docs/reading.png. It needs chromium on the path."""
 
 import shutil
-from pathlib import Path
 
 from playwright.sync_api import sync_playwright
+from study import ROOT
 
 import babel_lens as bl
 
@@ -13,4 +13,4 @@ with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
     page = browser.new_page(device_scale_factor=1.5)
     page.set_content(figure.to_html(config={"displayModeBar": False}))
-    page.locator(".js-plotly-plot").screenshot(path=Path(__file__).parent / "../docs/reading.png")
+    page.locator(".js-plotly-plot").screenshot(path=ROOT / "docs/reading.png")

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from study import lens, prose, record, splits, spread
+from gpt2_setup import lens, prose, record, splits
+from study import spread
 
 from babel_lens import instruments
 

@@ -50,30 +50,7 @@ _HOMES = {
     "sae_hooks": "hooks.sae",
     "verify": "account.verification",
 }
-__all__ = [
-    "Account",
-    "BabelError",
-    "BabelLens",
-    "BoundaryCodec",
-    "Comparison",
-    "Corpus",
-    "Entry",
-    "Estimate",
-    "Gloss",
-    "Hooks",
-    "Lexicon",
-    "Meter",
-    "Price",
-    "SpeakTest",
-    "compare",
-    "extensions",
-    "generate",
-    "hooks",
-    "instruments",
-    "load_model",
-    "sae_hooks",
-    "verify",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

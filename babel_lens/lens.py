@@ -17,8 +17,8 @@ from babel_lens.codec.codec import Codec, load_codec
 from babel_lens.codec.construction import Part
 from babel_lens.codec.places import locate
 from babel_lens.fitting.fit import fit_codec
-from babel_lens.hooks.edits import reconstruct
 from babel_lens.hooks.positions import Positions
+from babel_lens.hooks.reconstruction import reconstruct
 from babel_lens.host import Hooks, Model
 from babel_lens.inputs.corpora import Corpus, Splits
 from babel_lens.inputs.recipe import RecipeSource
@@ -36,7 +36,7 @@ class BabelLens(Lens):
 
     Its interventions are plain hook lists, for `model.run_with_hooks(tokens, fwd_hooks=hooks)`.
     Each takes `positions`, which selects tokens, and `mask`, the batch's attention mask. See
-    `babel_lens.hooks` for both.
+    `babel_lens.hooks` for both. The constructor binds a loaded `codec` to its `model`.
     """
 
     def __init__(self, model: Model, codec: Codec) -> None:

@@ -168,6 +168,12 @@ def exact_gradients():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path_factory.mktemp("cache")):
+        yield
+
+
 @pytest.fixture(scope="session")
 def model():
     return tiny_model()

@@ -81,9 +81,14 @@ def test_shared_nulls_give_the_verdicts_of_each_channels_own(circuit):
     battery = Battery(readout, Bank(runner, CONTEXTS), 1, torch.zeros(D))
     tested = Directions.of(readout, unit * torch.linspace(0.2, 1, 16)[:, None], unit)
     nulls = Directions.of(readout, directions(99, seed=1), directions(99, seed=1))
-    shared, own = (battery.run(tested, nulls, share_nulls=share) for share in (True, False))
-    assert own.stable.any() and torch.equal(shared.stable, own.stable)
-    assert (shared.p - own.p).abs().max() <= 0.05
+    shared, own = (
+        battery.run(tested, nulls),
+        [battery.run(tested[n : n + 1], nulls) for n in range(16)],
+    )
+    assert shared.stable.any() and torch.equal(
+        shared.stable, torch.cat([one.stable for one in own])
+    )
+    assert (shared.p - torch.cat([one.p for one in own])).abs().max() <= 0.05
 
 
 def test_the_papers_rule_needs_two_regimes_of_three():

@@ -95,6 +95,9 @@ def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monk
         ("fit tiny --out x --corpus paper --data .", "wikitext-2-raw-test.txt"),
         ("account nowhere --corpus builtin", "no codec in nowhere"),
         ("read w1", "another checkpoint"),
+        ("read w1 --save=", "path is empty"),
+        ("fit tiny --out= --corpus builtin", "path is empty"),
+        ("fit tiny --out x --corpus news=", "path is empty"),
     ],
 )
 def test_mistakes_end_in_one_message(run, tmp_path, monkeypatch, arguments, message):
@@ -113,3 +116,8 @@ def test_every_public_name_is_what_it_says():
     assert all(getattr(bl, name).__name__.endswith(name) for name in {*bl.__all__} - {"Hooks"})
     with pytest.raises(AttributeError):
         bl.Lens  # noqa: B018
+
+
+def test_a_device_that_holds_no_numbers_is_refused():
+    with pytest.raises(bl.BabelError, match="cannot use the device 'meta'"):
+        bl.load_model("gpt2", device="meta")

@@ -3,10 +3,12 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 
 import pytest
 import torch
-from conftest import LAYERS, D, random_tokens, tiny_model
+from conftest import LAYERS, RECIPE, D, random_tokens, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +16,7 @@ import babel_lens as bl
 from babel_lens.bound.codec import bound_of
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import CompactCodec, load_codec
+from babel_lens.codec.places import model_of
 from babel_lens.jobs import storage
 from babel_lens.jobs.folder import publish, read_manifest
 
@@ -143,3 +146,45 @@ def test_a_saved_lens_reads_the_same(lens, tmp_path):
     assert again.read(random_tokens()).to_text(decimals=5) == lens.read(random_tokens()).to_text(
         decimals=5
     )
+
+
+def test_a_folder_with_windows_line_endings_verifies(model, copy):
+    for path in copy.glob("*.json"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    assert bl.verify(copy, model=model).passed
+
+
+def test_saving_takes_the_folders_results_along(lens, folder, tmp_path):
+    lens.save(tmp_path)
+    assert "account-own.json" in read_manifest(tmp_path)
+    assert read_manifest(tmp_path) == read_manifest(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("codec.json", ["ranks"]),
+        ("codec.json", ["header", "validation_kl"]),
+        ("codec.json", ["header", "fingerprint", 0]),
+        ("lexicon.json", ["header", "axes_recovered"]),
+        ("lexicon.json", ["header", "regimes"]),
+    ],
+)
+@pytest.mark.parametrize("change", [list.pop, lambda items: items.append(items[0])])
+def test_a_list_of_another_length_is_named(model, copy, name, keys, change):
+    document = json.loads((copy / name).read_text())
+    change(reduce(getitem, keys, document["content"]))
+    (copy / name).write_text(json.dumps(document))
+    with pytest.raises(bl.BabelError, match=f"{name} is damaged"):
+        bl.BabelLens.from_pretrained(model, copy)
+
+
+def test_a_local_models_path_stays_out_of_the_folder_and_is_still_found(corpus, tmp_path):
+    model, out = tiny_model(), tmp_path / "codec"
+    model.cfg.model_name = str(tmp_path / "private" / "my-model")
+    lens = bl.BabelLens.fit(model, corpus, RECIPE, out=out)
+    lens.account(corpus, out=out)
+    lens.report(out / "report.html")
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
+    assert load_codec(out).header.provenance.model == "my-model"
+    assert model_of(load_codec(out)) == model.cfg.model_name

@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,16 @@ from conftest import BRIDGE, left_padded, reference_kl
 
 import babel_lens as bl
 from babel_lens.bound.codec import bound_of
-from babel_lens.fitting.mix import hard_wrap
+from babel_lens.cli import app
+from babel_lens.fitting.mix import gather_sources, hard_wrap
 from babel_lens.host import Host, Runner
-from babel_lens.inputs.corpora import Repetition, token_hash
+from babel_lens.inputs.corpora import Repetition, stands_in, token_hash
 from babel_lens.inputs.recipe import Recipe
+from babel_lens.jobs.folder import read_manifest
+from babel_lens.jobs.journal import Journal
 from babel_lens.measure.floors import spread_of
 from babel_lens.measure.pushes import Bank, Pushes
+from babel_lens.trials.texts import divide
 
 pytestmark = pytest.mark.gpt2
 
@@ -164,3 +169,52 @@ def test_wrapping_keeps_the_words_and_the_length(gpt2):
     text = gpt2.tokenizer.decode(wrapped)
     assert len(wrapped) == len(row) and text.count("\n\t") >= 3
     assert text.split()[:18] == SENTENCE.split() * 2
+
+
+def test_the_frozen_prose_and_code_cells_replay(gpt2, frozen, account, paper_corpus):
+    splits = frozen.splits(paper_corpus)
+    for regime in ("prose", "code"):
+        meter = bl.Meter(gpt2, splits[regime].holdout[:1])
+        for cell in [cell for cell in account.cells if cell.regime == regime][3::4]:
+            price = meter.kl(frozen.substitute(cell.boundary))
+            assert price.mean == pytest.approx(cell.first_block_kl, abs=1e-4)
+
+
+def test_saving_the_frozen_lens_leaves_nothing_out(frozen, tmp_path):
+    frozen.save(tmp_path)
+    assert read_manifest(tmp_path) == read_manifest(FROZEN)
+
+
+def test_the_default_mix_adds_builtin_text_that_no_holdout_shares(gpt2):
+    host, recipe = Host(gpt2), Recipe.load({"mix": {"sampled": 0}})
+    splits = bl.Corpus.builtin().split(host, SPLITS)
+    sources = gather_sources(host, splits, recipe, Journal())
+    added = [source for source in sources if source.regime is None]
+    assert sum(source.share for source in added) == pytest.approx(recipe.mix.builtin)
+    assert {source.rows.shape[1] for source in added} == {1024}
+    assert not any(stands_in(a.rows, s.holdout[:, :64]) for a in added for s in splits.values())
+    texts = divide([s for s in sources if s.regime != 2], recipe.naming.tokens, recipe.seed)
+    passages = [part.reshape(-1, 64) for part in texts["unseen"]]
+    assert not any(stands_in(made, some) for made in texts["making"] for some in passages)
+
+
+@pytest.mark.skipif(not BRIDGE, reason="the same on either host")
+def test_the_demo_runs_at_tiny_size(gpt2, tmp_path, monkeypatch, capsys):
+    recipe = "splits = {block = 16, validation = 1, holdout = 1}\nfloors.tolerance = 0.5\n"
+    recipe += (
+        "mix = {sampled = 0, builtin = 0}\nbasis.tokens = 512\nrefine.steps = 0\nranks.step = 512"
+    )
+    (tmp_path / "tiny.toml").write_text(recipe)
+    prose = {"prose": bl.Corpus.builtin().regimes["prose"]}
+    monkeypatch.setattr(bl.Corpus, "builtin", lambda: bl.Corpus("builtin", prose))
+    monkeypatch.setattr(import_module("babel_lens.cli.demo"), "RECIPE", tmp_path / "tiny.toml")
+    monkeypatch.setattr(bl, "load_model", lambda name: gpt2, raising=False)
+    app(["demo", "--out", str(tmp_path / "demo"), "--json"], standalone_mode=False)
+    shown = json.loads(capsys.readouterr().out)
+    assert (
+        len(shown["account"]["cells"]) == 13 and shown["reading"]["tokens"][3]["text"] == " captain"
+    )
+    assert shown["steering"]["plain"] != shown["steering"]["steered"]
+    assert {"report.html", "account-builtin.html"} <= {
+        p.name for p in (tmp_path / "demo").iterdir()
+    }

@@ -128,6 +128,12 @@ def test_a_recipe_overrides_only_what_it_names(tmp_path):
         ("[floors]\nanchor = nan", "floors.anchor"),
         ("[mix]\nothers = 0.9", "less than 1"),
         ("floors = 3", "floors"),
+        ("basis.tokens = 1e12", "basis.tokens.*less than"),
+        ("refine.steps = 1e12", "refine.steps.*less than"),
+        ("refine = {steps = 100000, tokens = 100000}", "steps times tokens"),
+        ("naming.gloss_nulls = 1e12", "gloss_nulls.*less than"),
+        ("floors.draws = 1e12", "draws.*less than"),
+        pytest.param("seed = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="deep"),
         ("[floors\n", "not valid TOML.*line 1"),
     ],
 )

@@ -8,8 +8,10 @@ from conftest import CONTEXT, VOCAB, random_tokens
 
 import babel_lens as bl
 from babel_lens.bound.codec import bound_of
+from babel_lens.fitting.mix import Source
 from babel_lens.host import Host
 from babel_lens.lexicon.lexicon import Entries
+from babel_lens.trials.texts import divide
 
 AWKWARD = ["<script>alert(1)</script>", "[red]x[/red]", "=1+1", "two\nlines # b1.0=9", "\x1b[2J"]
 
@@ -154,3 +156,26 @@ def test_labels_need_a_source_and_survive_naming_again(model, corpus, folder):
         lens.lexicon.relabel({"b1.0": "boats"}, source=None)
     lens.lexicon.relabel({"b1.0": "boats"})
     assert lens.name(corpus, out=folder)["b1.0"].label == "boats"
+
+
+def test_membership_follows_lookup_and_another_lexicons_entry_is_refused(own, paper_lens):
+    own.lexicon.relabel({"b1.0": "boats"})
+    assert " Boats" in own.lexicon and "ships" not in own.lexicon and 3.5 not in own.lexicon
+    theirs = paper_lens.lexicon["b1.0"]
+    assert theirs not in own.lexicon
+    for use in (
+        lambda: own.steer(theirs, 3),
+        lambda: own.transplant("w1", 1, channels=theirs),
+        lambda: theirs.plot(own),
+    ):
+        with pytest.raises(bl.BabelError, match="another lens's lexicon"):
+            use()
+
+
+def test_text_that_two_sources_share_never_both_makes_and_tests_a_gloss():
+    rows = random_tokens(30, 128)
+    again = rows.flatten()[700:-68].view(-1, 256).flip(0)  # other blocks, in another order
+    texts = divide([Source(rows, 0.7), Source(again, 0.3)], 2500, seed=0)
+    making = b"".join(part.numpy().tobytes() for part in texts["making"])
+    passages = [p for part in texts["unseen"] for p in part.unfold(1, 64, 1).flatten(0, 1)]
+    assert passages and not any(p.numpy().tobytes() in making for p in passages)

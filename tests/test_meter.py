@@ -212,3 +212,12 @@ def test_stretched_rotations_are_not_copied():
     else:
         model.cfg.use_NTK_by_parts_rope = True
     assert replica.replicate(Host(model), torch.float32) is None
+
+
+def test_a_broken_hook_point_fails_the_identity_gate():
+    model = tiny_model()
+    meter, point = bl.Meter(model, random_tokens()), model.hook_dict["blocks.1.hook_resid_pre"]
+    point.register_forward_hook(
+        lambda point, _, state: state.roll(1, -1) if point.fwd_hooks else state
+    )
+    assert meter.identity_gate(2).passed and not meter.identity_gate(1).passed

@@ -187,3 +187,15 @@ def test_the_nearest_latent_names_a_channel_only_if_its_gloss_predicts_it(
     (found,) = run(lens, [NearestLatents(sae, corpus, RECIPE)], 1).results
     assert found.notes["nearest latents"].startswith("5 ") or not planted
     assert found.p <= 0.05 if planted else found.p > 0.5
+
+
+@pytest.mark.parametrize("splits", [{"block": 16, "holdout": 1}, {"block": 64, "holdout": 3}])
+def test_no_lens_is_scored_on_its_fit_text_whatever_its_blocks(corpus, model, splits):
+    def fitted(splits):
+        quick = {"refine": {"steps": 0}, "mix": {"sampled": 0, "builtin": 0}}
+        one = bl.Corpus("own", {"tales": corpus.regimes["tales"]})
+        return bl.BabelLens.fit(model, one, RECIPE | quick | {"splits": splits | {"validation": 1}})
+
+    lenses = {"long holdout": fitted({"block": 32, "holdout": 12}), "other": fitted(splits)}
+    with pytest.raises(bl.BabelError, match="was fitted on"):
+        bl.compare(lenses, tiny_sae(), corpus, sample=0)

@@ -15,7 +15,7 @@ from babel_lens.codec.construction import GRAINS, Construction
 from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.errors import BabelError
 from babel_lens.hooks import keep
-from babel_lens.hooks.edits import reconstruct, substitute
+from babel_lens.hooks.reconstruction import reconstruct, substitute
 from babel_lens.host import Runner
 from babel_lens.inputs.corpora import Corpus, spread
 from babel_lens.jobs.job import result_job
@@ -48,7 +48,8 @@ class Pricer:
         return Meter(self.runner, self.blocks[:1])
 
     @property
-    def for_random(self) -> Meter:
+    def few(self) -> Meter:
+        """What the random baseline is priced on."""
         return self.whole
 
     def price(self, meter: Meter, b: int, how: Reconstruction) -> Price:
@@ -59,7 +60,7 @@ class Pricer:
         kl, gate, rank = self.price(self.whole, b, how), self.first.identity_gate(b), how.maps.rank
         baselines = [
             (self.whole, pca["axes"][b, :rank]),
-            (self.for_random, random_axes(rank, host.d_model, self.seed, "baseline", b)),
+            (self.few, random_axes(rank, host.d_model, self.seed, "baseline", b)),
         ]
         principal, random = (
             meter.kl(keep(host.model, b, axes, mean=pca["mean"][b])).estimate
@@ -72,15 +73,11 @@ class Pricer:
 
 
 class PaperPricer(Pricer):
-    """Also prices the ladder of grains, on a few blocks."""
+    """Also prices the ladder of grains. That and the random baseline take only a few blocks."""
 
     @cached_property
     def few(self) -> Meter:
         return Meter(self.runner, spread(self.blocks, LADDER_BLOCKS))
-
-    @property
-    def for_random(self) -> Meter:
-        return self.few  # it stands beside the ladder
 
     def grains(self, b: int, floor: Floor) -> GrainCell:
         paper = self.codec.paper()
@@ -121,14 +118,14 @@ def draw_up(bound: BoundCodec, corpus: Corpus, out: Folder | None) -> Account:
         bound.reconstruction(0, regime)  # refuses a regime that it lacks, before any work
 
     def compute(journal: Journal) -> Account:
-        floors = measure_floors(runner, holdouts, recipe.floors, recipe.seed, journal)
+        sizes, floors = measure_floors(runner, holdouts, recipe.floors, recipe.seed, journal)
         (pca,) = journal.tensor_steps("pca", [partial(principal_axes, runner, splits)], "baselines")
         cells, grains = [], []
         for number, (regime, blocks) in enumerate(holdouts.items()):
             pricer = (PaperPricer if is_paper else Pricer)(
                 runner, codec, regime, blocks, recipe.seed
             )
-            own = list(enumerate(floors.regimes[regime]))
+            own = list(enumerate(floors[regime]))
             jobs = [partial(pricer.cell, b, floor, pca) for b, floor in own]
             cells += journal.steps(f"cell-{number}", Cell, jobs, f"account, {regime}")
             if isinstance(pricer, PaperPricer):
@@ -140,7 +137,7 @@ def draw_up(bound: BoundCodec, corpus: Corpus, out: Folder | None) -> Account:
             d_model=bound.host.d_model,
             parameters=codec.parameters,
             holdout_shape={name: (len(b), b.shape[1]) for name, b in holdouts.items()},
-            noise=floors.sizes,
+            noise=sizes,
             cells=cells,
         )
         few = min(LADDER_BLOCKS, recipe.splits.holdout)

@@ -4,9 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from rich.console import Group
-from rich.text import Text
-
 from babel_lens.codec.provenance import Provenance
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
@@ -39,6 +36,7 @@ class Cell:
     first_block_kl: float  # for `verify` to replay
 
     def floor_of(self, kind: FloorKind) -> float:
+        """Its floor in nats, of the `kind` "relative" or "legacy"."""
         return getattr(self.floor, _known(kind)).mean
 
 
@@ -62,13 +60,15 @@ class Account(tables.Shown, storage.Stored):
 
     @property
     def mean_rank(self) -> float:
+        """The numbers read per token, averaged over the cells."""
         return sum(cell.rank for cell in self.cells) / len(self.cells)
 
     def passed(self, floor: FloorKind = "relative") -> int:
+        """How many cells cost no more than their `floor`, "relative" or "legacy"."""
         return sum(cell.verdict[_known(floor)] == "pass" for cell in self.cells)
 
     def unexplained_nats(self, floor: FloorKind = "relative") -> float:
-        """The sum over cells of the KL above the floor."""
+        """The sum over cells of the KL above their `floor`, "relative" or "legacy"."""
         return sum(max(0, cell.kl.mean - cell.floor_of(floor)) for cell in self.cells)
 
     def summary(self) -> dict[str, object]:
@@ -79,7 +79,10 @@ class Account(tables.Shown, storage.Stored):
         return figures
 
     def plot(self, kind: str = "cells", *, regime: str | None = None) -> plots.Figure:
-        """All "cells", or one regime's "ranks" beside baselines or a paper codec's "grains"."""
+        """A figure of the `kind` "cells", "ranks" or, for a paper codec, "grains".
+
+        The last two show one `regime`, by default the first.
+        """
         regime = next(iter(self.holdout_shape)) if regime is None else regime
         if regime not in self.holdout_shape:
             raise BabelError(f"There is no regime {regime!r}, only {list(self.holdout_shape)}.")
@@ -124,7 +127,7 @@ class Account(tables.Shown, storage.Stored):
         title = f"KL against rank on {regime}: one point for each boundary"
         return plots.lines(title, "rank", "KL in nats", series, log_y=True, joined=False)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         columns = ["regime", "b", "rank", "KL [95%]", "floor", "legacy", "verdict", "PCA", "random"]
         rows = [
             [
@@ -152,7 +155,7 @@ class Account(tables.Shown, storage.Stored):
             "A floor is what standard noise costs there. PCA and random have the same rank.",
         ]
         title = f"{self.provenance.model} on the {self.provenance.corpus} corpus"
-        return Group(tables.table(title, columns, rows), Text("\n".join(notes)))
+        return tables.stack(tables.table(title, columns, rows), ("\n".join(notes)))
 
 
 KINDS: tuple[FloorKind, FloorKind] = ("relative", "legacy")
@@ -193,12 +196,13 @@ class PaperAccount(Account):
     ladder_blocks: int
 
     def opened(self, floor: FloorKind = "relative") -> int:
-        """The stricter count: cells that pass on the doors and the token term alone."""
+        """The stricter count: cells under their `floor` on the doors and the token term alone."""
         pairs = zip(self.cells, self.grains, strict=True)
         return sum(found.open_kl <= cell.floor_of(floor) for cell, found in pairs)
 
     def within_allowance(self, corridor_share: float = 1) -> int:
-        """Cells whose fold, and that share of the corridor, take up a twelfth of the width at most.
+        """Cells whose fold, and `corridor_share` of the corridor, take a twelfth of the width at
+        most.
 
         That is the paper's 64 unnamed dimensions. It charges 14 of the corridor's 35.
         """
@@ -233,14 +237,14 @@ class PaperAccount(Account):
         )
 
     def passed_between(self, beta: float, scale: float = 1) -> int:
-        """Cells under scale x legacy x (relative / legacy)^beta."""
+        """Cells under `scale` x legacy x (relative / legacy)^`beta`, a floor between the two."""
         floors = [(cell.floor_of("legacy"), cell.floor_of("relative")) for cell in self.cells]
         return sum(
             cell.gate.passed and cell.kl.mean <= scale * legacy * (relative / legacy) ** beta
             for cell, (legacy, relative) in zip(self.cells, floors, strict=True)
         )
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         pairs, figures = list(zip(self.cells, self.grains, strict=True)), self.summary()
         steps = list(dict.fromkeys(grain for found in self.grains for grain in found.ladder))
         ladder = [
@@ -261,7 +265,7 @@ class PaperAccount(Account):
             f"Passing a share of the relative floor: {figures['passed_by_scale']}.",
         ]
         names = [step.replace("+", " +").replace("-", " ") for step in steps]
-        return Group(
+        return tables.stack(
             super().__rich__(),
             tables.table(
                 f"KL at each grain, on {self.ladder_blocks} blocks",
@@ -273,5 +277,5 @@ class PaperAccount(Account):
                 ["regime", "b", "KL", "rotated", "random"],
                 bases,
             ),
-            Text("\n".join(notes)),
+            ("\n".join(notes)),
         )

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens.account.results import Account, Cell
@@ -14,7 +12,7 @@ from babel_lens.codec.codec import load_codec
 from babel_lens.codec.places import locate, model_of
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
-from babel_lens.hooks.edits import reconstruct
+from babel_lens.hooks.reconstruction import reconstruct
 from babel_lens.host import Model, load_model
 from babel_lens.inputs.corpora import Corpus, token_hash
 from babel_lens.jobs import storage
@@ -38,6 +36,8 @@ STORED = (
 
 @dataclass(frozen=True)
 class Check:
+    """One file's hash, or the replay of one regime's cells."""
+
     what: str
     passed: bool | None  # None: it could not be made
     detail: str
@@ -45,23 +45,27 @@ class Check:
 
 @dataclass(frozen=True)
 class Verification(tables.Shown):
+    """The `checks` that `verify` made. Print it for a table."""
+
     checks: list[Check]
 
     @property
     def passed(self) -> bool:
+        """Whether no check failed. One that could not be made does not count."""
         return all(check.passed is not False for check in self.checks)
 
     def summary(self) -> dict[str, object]:
         return {"passed": self.passed}
 
     def plot(self) -> plots.Figure:
+        """How many checks passed, failed and were skipped."""
         counts = {word: sum(c.passed is key for c in self.checks) for key, word in WORDS.items()}
         return plots.bars("Checks of a stored codec", "result", "checks", {"checks": counts})
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         rows = [[check.what, WORDS[check.passed], check.detail] for check in self.checks]
-        verdict = Text("Verified." if self.passed else "Not verified.")
-        return Group(tables.table("Checks", ["what", "result", "detail"], rows), verdict)
+        verdict = "Verified." if self.passed else "Not verified."
+        return tables.stack(tables.table("Checks", ["what", "result", "detail"], rows), verdict)
 
 
 def verify(
@@ -69,7 +73,8 @@ def verify(
 ) -> Verification:
     """Check each file's hash, then replay the first holdout block of every cell of every account.
 
-    Repetition and the builtin corpus are rebuilt here; other text needs `corpus`.
+    `source` is a frozen codec's name, or a folder. Its own model is loaded, unless you give
+    `model`. Repetition and the builtin corpus are rebuilt here; other text needs `corpus`.
     """
     folder = locate(source)
     manifest = read_manifest(folder)

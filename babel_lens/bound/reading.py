@@ -1,11 +1,13 @@
 """Reading a text into channels, and writing a reading back."""
 
+from functools import partial
+
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec
 from babel_lens.errors import BabelError
-from babel_lens.hooks import edits
-from babel_lens.hooks.positions import Positions
+from babel_lens.hooks.core import at_positions, edit, without_padding
+from babel_lens.hooks.positions import Place, Positions
 from babel_lens.host import Hooks
 from babel_lens.lexicon.reading import Annotations, Gloss
 
@@ -50,5 +52,13 @@ def write(bound: BoundCodec, reading: Gloss, positions: Positions, mask: Tensor 
                 f"Boundary {b} has {bound.rank(b)} channels, not the gloss's {z.shape[-1]}."
             )
         states = bound.maps(b).decode(z.to(host.device), embedding)
-        hooks += edits.write(host, b, states, reading.mask.to(host.device), positions, mask)
+        hooks += edit(host, b, partial(_overwrite, states, reading.mask), positions, mask)
     return hooks
+
+
+def _overwrite(states: Tensor, real: Tensor, state: Tensor, place: Place) -> Tensor:
+    """Tokens past the end of the given states are left alone."""
+    new, present = (
+        at_positions(without_padding(x, real), place.index) for x in (states, real[..., None])
+    )
+    return (new.to(state) - state) * present.to(state)

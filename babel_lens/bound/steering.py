@@ -1,14 +1,15 @@
 """Pushing, setting and scaling channels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec, Channels
 from babel_lens.errors import BabelError
-from babel_lens.hooks import edits
-from babel_lens.hooks.positions import Positions
+from babel_lens.hooks.core import edit
+from babel_lens.hooks.positions import AFTER_FIRST, Place, Positions
 from babel_lens.host import Hooks
 
 Amounts = float | Sequence[float] | Tensor | None
@@ -27,20 +28,31 @@ def steer(
     if len(given) != 1:
         raise BabelError("Give exactly one of sigmas=, to= and scale=.")
     entries, ((how, amount),) = bound.entries(channels), given.items()
-    amounts = torch.as_tensor(amount, dtype=torch.float32).flatten()
+    amounts = _as_tensor(amount)
     if len(amounts) not in (1, len(entries)) or not amounts.isfinite().all():
         raise BabelError(f"{how} must be one finite number, or one for each channel.")
-    hooks: Hooks = []
-    for b in sorted({entry.boundary for entry in entries}):
-        here = [number for number, entry in enumerate(entries) if entry.boundary == b]
-        hooks += edits.steer(
-            bound.host,
-            b,
-            bound.maps(b),
-            [entries[number].index for number in here],
-            amounts.expand(len(entries))[here],
-            how,
-            slice(1, None) if positions is None else positions,
-            mask,
+
+    def move(boundary: int) -> Hooks:
+        maps, here = bound.maps(boundary), [e.boundary == boundary for e in entries]
+        channels = [entry.index for entry in entries if entry.boundary == boundary]
+        read, write = maps.read[channels], maps.write[:, channels]
+
+        def change(state: Tensor, place: Place) -> Tensor:
+            # Taken anew in each pass, since the amounts may be under training.
+            own = _as_tensor(amount).to(read).expand(len(entries))[here]
+            if how == "sigmas":
+                return write @ own
+            z = (state.to(read) - maps.mean) @ read.T
+            return (own - z if how == "to" else (own - 1) * z) @ write.T
+
+        return edit(
+            bound.host, boundary, change, AFTER_FIRST if positions is None else positions, mask
         )
-    return hooks
+
+    return [hook for b in sorted({entry.boundary for entry in entries}) for hook in move(b)]
+
+
+def _as_tensor(amounts: Any) -> Tensor:
+    if isinstance(amounts, list | tuple) and amounts:  # each may be a tensor with a gradient
+        return torch.cat(list(map(_as_tensor, amounts)))
+    return torch.as_tensor(amounts, dtype=torch.float32).flatten()

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec, Channels
 from babel_lens.errors import BabelError
-from babel_lens.hooks import edits
-from babel_lens.hooks.positions import Positions
+from babel_lens.hooks.core import at_positions, edit, edit_with_tokens, without_padding
+from babel_lens.hooks.positions import Place, Positions
 from babel_lens.host import Hooks
 
 
@@ -29,13 +30,32 @@ def transplant(
     if align not in ("start", "end"):
         raise BabelError(f"align must be 'start' or 'end', not {align!r}.")
     tokens = host.tokens(source)
-    embedding, states = host.observe(tokens, source_mask)
-    donor = (
-        states[boundary].to(maps.mean),
-        embedding.to(maps.mean),
-        host.mask(source_mask, tokens),
+    real, (embedding, seen) = host.mask(source_mask, tokens), host.observe(tokens, source_mask)
+    states, embeddings, present = (
+        without_padding(part.to(maps.mean), real)
+        for part in (seen[boundary], embedding, real[..., None])
     )
-    chosen = [entry.index for entry in entries] or None
-    return edits.transplant(
-        host, boundary, maps, donor, chosen, align, token_term and not chosen, positions, mask
-    )
+    length, chosen = real.sum(1, keepdim=True).cpu(), [e.index for e in entries] or slice(None)
+
+    def partners(place: Place) -> Tensor:
+        """The source position for each token, or one past the source's end if it has none."""
+        if align == "start":
+            return place.index
+        at_positions(present, place.index)  # refuses another number of rows
+        shifted = place.index + length - place.prompt_length
+        # Position 0 holds a state unlike any other, so it is only ever paired with its like.
+        return torch.where((shifted >= 0) & ((shifted == 0) == (place.index == 0)), shifted, length)
+
+    def change(state: Tensor, embedding: Tensor | None, place: Place) -> Tensor:
+        index, state = partners(place), state.to(maps.mean)
+        theirs = at_positions(states, index)
+        if embedding is None:
+            moved = (theirs - state) @ maps.read[chosen].T @ maps.write[:, chosen].T
+        else:
+            moved = maps.reconstruct(theirs, at_positions(embeddings, index))
+            moved = moved - maps.reconstruct(state, embedding.to(state))
+        return moved * at_positions(present, index)
+
+    if token_term and not entries:
+        return edit_with_tokens(host, boundary, change, positions, mask)
+    return edit(host, boundary, lambda state, place: change(state, None, place), positions, mask)

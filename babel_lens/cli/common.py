@@ -1,49 +1,16 @@
-"""The options and steps that commands share."""
+"""The steps that commands share."""
 
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
 from rich.console import Console
 
 import babel_lens as bl
+from babel_lens.cli.options import CORPUS_HELP, path
 from babel_lens.errors import BabelError
-
-
-def path(text: str) -> Path:
-    """An unset shell variable gives an empty path, which would mean the working folder."""
-    if not str(text).strip():
-        raise BabelError("A path is empty. Give a file or a folder, or '.' for this one.")
-    return Path(text)
-
-
-Source = Annotated[str, typer.Argument(metavar="LENS", help="A frozen codec's name, or a folder.")]
-OwnModel = Annotated[
-    str | None, typer.Option("--model", help="Hub name or folder. Default: the codec's own model.")
-]
-CORPUS_HELP = "paper, builtin, or NAME=PATH for each regime of your own text (repeat the option)."
-Corpora = Annotated[list[str], typer.Option("--corpus", help=CORPUS_HELP)]
-Data = Annotated[
-    Path | None,
-    typer.Option(parser=path, metavar="PATH", help="A folder with the paper corpus's two files."),
-]
-Out = Annotated[
-    Path | None,
-    typer.Option(
-        parser=path,
-        metavar="PATH",
-        help="Where to save. Default: the codec's folder, if it is yours.",
-    ),
-]
-LensOption = Annotated[str, typer.Option("--lens", help="A frozen codec's name, or a folder.")]
-LaterRecipe = Annotated[
-    str | None, typer.Option("--recipe", help="A recipe, of which this step's section is used.")
-]
-Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or mps.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def corpus_of(names: list[str], data: Path | None) -> "bl.Corpus":

@@ -4,20 +4,18 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import babel_lens as bl
-from babel_lens.cli.common import Device, Json, load_on, path, save_heatmap, show, tell
+from babel_lens.cli.common import load_on, save_heatmap, show, tell
+from babel_lens.cli.options import Device, Json, path_option
 
+RECIPE = "demo"
 DEMO_SENTENCE = "The old captain knew the storm would sink his"
 DEMO_PROMPT = "Yesterday we went to see the"
 DEMO_CHANNEL = "b6.112"  # the military
 
 
 def demo(
-    out: Annotated[Path, typer.Option(parser=path, metavar="PATH", help="Where to save.")] = Path(
-        "babel-demo"
-    ),
+    out: Annotated[Path, path_option("Where to save.")] = Path("babel-demo"),
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
@@ -25,7 +23,7 @@ def demo(
     from babel_lens.speak.side_by_side import side_by_side
 
     model, corpus = load_on("gpt2", device), bl.Corpus.builtin()
-    priced = bl.BabelLens.fit(model, corpus, "demo", out=out).account(corpus, out=out)
+    priced = bl.BabelLens.fit(model, corpus, RECIPE, out=out).account(corpus, out=out)
     save_heatmap(priced, out)
     lens = bl.BabelLens.from_pretrained(model)
     tell(f"The frozen codec's report is in {lens.report(out / 'report.html')}")

@@ -7,45 +7,24 @@ from typing import Annotated
 import typer
 
 import babel_lens as bl
-from babel_lens.cli.common import (
-    CORPUS_HELP,
-    Corpora,
-    Data,
-    Device,
-    Json,
-    LaterRecipe,
-    Out,
-    OwnModel,
-    Source,
-    corpus_of,
-    destination,
-    is_first,
-    load_on,
-    model_for,
-    open_lens,
-    path,
-    save_heatmap,
-    save_plot,
-    show,
-)
+from babel_lens.cli import common, options
+from babel_lens.cli.options import Corpora, Data, Device, Json, LaterRecipe, Out, OwnModel, Source
 
 
 def fit(
     model: Annotated[str, typer.Argument(help="Hub name or folder.")],
     corpus: Corpora,
-    out: Annotated[
-        Path, typer.Option(parser=path, metavar="PATH", help="Where to save. Run again to resume.")
-    ],
+    out: Annotated[Path, options.path_option("Where to save. Run again to resume.")],
     recipe: Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.")] = "compact",
     data: Data = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Fit a codec."""
-    text = corpus_of(corpus, data)
-    lens = bl.BabelLens.fit(load_on(model, device), text, recipe, out=out)
+    text = common.corpus_of(corpus, data)
+    lens = bl.BabelLens.fit(common.load_on(model, device), text, recipe, out=out)
     ranks = [lens.rank(boundary) for boundary in lens.boundaries]
-    if is_first():
+    if common.is_first():
         saved = {"out": str(out), "ranks": ranks}
         print(json.dumps(saved) if as_json else f"Saved {lens} in {out}.")
 
@@ -60,10 +39,10 @@ def account(
     as_json: Json = False,
 ) -> None:
     """Price every cell of a codec against its floors and baselines."""
-    text, out = corpus_of(corpus, data), destination(source, out)
-    result = open_lens(source, model, device).account(text, out=out)
-    save_heatmap(result, out)
-    show(result, as_json)
+    text, out = common.corpus_of(corpus, data), common.destination(source, out)
+    result = common.open_lens(source, model, device).account(text, out=out)
+    common.save_heatmap(result, out)
+    common.show(result, as_json)
 
 
 def name(
@@ -71,8 +50,7 @@ def name(
     corpus: Corpora,
     recipe: LaterRecipe = None,
     labels: Annotated[
-        Path | None,
-        typer.Option(parser=path, metavar="PATH", help="Your own labels: `id label` on each line."),
+        Path | None, options.path_option("Your own labels: `id label` on each line.")
     ] = None,
     out: Out = None,
     model: OwnModel = None,
@@ -82,15 +60,15 @@ def name(
 ) -> None:
     """Find a codec's readable channels, gloss them and test the glosses."""
     text, out, lens = (
-        corpus_of(corpus, data),
-        destination(source, out),
-        open_lens(source, model, device),
+        common.corpus_of(corpus, data),
+        common.destination(source, out),
+        common.open_lens(source, model, device),
     )
     lexicon = lens.name(text, recipe, out=out)
-    if labels and is_first():
+    if labels and common.is_first():
         lexicon.relabel(labels)
         lens.save(out)
-    show(lexicon.overview(), as_json)
+    common.show(lexicon.overview(), as_json)
 
 
 def speak(
@@ -104,8 +82,8 @@ def speak(
     as_json: Json = False,
 ) -> None:
     """Run the three tiers: write states from text, transplant them, and steer."""
-    text, out = corpus_of(corpus, data), destination(source, out)
-    show(open_lens(source, model, device).speak(text, recipe, out=out), as_json)
+    text, out = common.corpus_of(corpus, data), common.destination(source, out)
+    common.show(common.open_lens(source, model, device).speak(text, recipe, out=out), as_json)
 
 
 def compare(
@@ -119,17 +97,15 @@ def compare(
         str, typer.Option(help="Its [naming] and [speak] set the budgets.")
     ] = "quick",
     sample: Annotated[int, typer.Option(help="Directions of each to test; 0 only prices.")] = 200,
-    out: Annotated[Path, typer.Option(parser=path, metavar="PATH", help="Where to save.")] = Path(
-        "babel-compare"
-    ),
+    out: Annotated[Path, options.path_option("Where to save.")] = Path("babel-compare"),
     model: OwnModel = None,
     data: Data = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Set an SAE beside codecs and PCA: on one meter, and through the same tests."""
-    text, sources = corpus_of(corpus, data), sources or ["compact"]
-    loaded = model_for(sources[0], model, device)
+    text, sources = common.corpus_of(corpus, data), sources or ["compact"]
+    loaded = common.model_for(sources[0], model, device)
     # The result may be shared, so it names a lens by its folder alone, if that tells them apart.
     names = [Path(source).name if Path(source).is_absolute() else source for source in sources]
     lenses = {
@@ -138,24 +114,24 @@ def compare(
     }
     result = bl.compare(lenses, sae, text, recipe, sample=sample, out=out)
     for kind in ("active", "parameters"):
-        save_plot(result.plot(kind), out / f"compare-{text.name}-{kind}.html")
-    show(result, as_json)
+        common.save_plot(result.plot(kind), out / f"compare-{text.name}-{kind}.html")
+    common.show(result, as_json)
 
 
 def verify(
     source: Source = "compact",
-    corpus: Annotated[list[str] | None, typer.Option(help=CORPUS_HELP)] = None,
+    corpus: Annotated[list[str] | None, typer.Option(help=options.CORPUS_HELP)] = None,
     model: OwnModel = None,
     data: Data = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Check a codec's files, and replay its stored figures."""
-    text = corpus_of(corpus or [], data) if corpus or data else None
+    text = common.corpus_of(corpus or [], data) if corpus or data else None
     result = bl.verify(
         source,
-        model=model_for(source, model, device) if model or device != "cpu" else None,
+        model=common.model_for(source, model, device) if model or device != "cpu" else None,
         corpus=text,
     )
-    show(result, as_json)
+    common.show(result, as_json)
     raise typer.Exit(0 if result.passed else 1)

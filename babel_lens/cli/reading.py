@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from babel_lens.cli.common import Device, Json, LensOption, OwnModel, Source, open_lens, path, show
+from babel_lens.cli.common import open_lens, show
+from babel_lens.cli.options import Device, Json, LensOption, OwnModel, Source, path_option
 
 
 def read(
@@ -16,10 +17,7 @@ def read(
         typer.Option(help="Repeat it for several. Default: early, middle and late."),
     ] = None,
     source: LensOption = "compact",
-    save: Annotated[
-        Path | None,
-        typer.Option(parser=path, metavar="PATH", help="Also write the gloss, as editable text."),
-    ] = None,
+    save: Annotated[Path | None, path_option("Also write the gloss, as editable text.")] = None,
     model: OwnModel = None,
     device: Device = "cpu",
     as_json: Json = False,
@@ -36,9 +34,7 @@ def read(
 
 def report(
     source: Source = "compact",
-    out: Annotated[
-        Path, typer.Option(parser=path, metavar="PATH", help="The page to write.")
-    ] = Path("report.html"),
+    out: Annotated[Path, path_option("The page to write.")] = Path("report.html"),
     model: OwnModel = None,
     as_json: Json = False,
 ) -> None:

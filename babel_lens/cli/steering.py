@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from babel_lens.cli.common import Device, Json, LensOption, OwnModel, open_lens, show
+from babel_lens.cli.common import open_lens, show
+from babel_lens.cli.options import Device, Json, LensOption, OwnModel
 
 
 def steer(

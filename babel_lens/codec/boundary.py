@@ -16,11 +16,11 @@ STORED_MAPS = ("mean", "read", "write", "token_weight", "token_bias")  # hashed 
 
 @dataclass(frozen=True)
 class BoundaryCodec:
-    """c = R (h - mean) and h' = mean + W c + (I - W R) y, with R W = I.
+    """One boundary's maps: c = R (h - `mean`) and h' = mean + W c + (I - W R) y, with R W = I.
 
-    y is the token term, an affine map of the token's embedding. It fills in only the dark part:
-    what is not read.
-    States and embeddings are in codec coordinates: centred, on a LayerNorm model.
+    R is `read` and W is `write`. y is the token term, an affine map of the token's embedding by
+    `token_weight` and `token_bias`. It fills in only the dark part: what is not read. States and
+    embeddings are in codec coordinates: centred, on a LayerNorm model.
     """
 
     mean: Float[Tensor, "d_model"]
@@ -42,35 +42,44 @@ class BoundaryCodec:
 
     @property
     def rank(self) -> int:
+        """How many coordinates it reads."""
         return len(self.read)
 
     @property
     def parameters(self) -> int:
+        """How many numbers its tensors hold."""
         return sum(tensor.numel() for tensor in vars(self).values())
 
     def encode(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... rank"]:
+        """The coordinates of `state`."""
         return linear(state - self.mean, self.read)
 
     def decode(
         self, coordinates: Float[Tensor, "... rank"], embedding: Float[Tensor, "... d_model"]
     ) -> Float[Tensor, "... d_model"]:
+        """The state with these `coordinates`, and the token term's guess at the rest.
+
+        `embedding` is the token's alone, from "hook_embed". It is not the state at boundary 0,
+        which may hold a position embedding too.
+        """
         return self.complete(coordinates, linear(embedding, self.token_weight, self.token_bias))
 
     def complete(
         self, coordinates: Float[Tensor, "... rank"], guess: Float[Tensor, "... d_model"]
     ) -> Float[Tensor, "... d_model"]:
-        """The state with these coordinates, and the dark part of `guess`."""
+        """The state with these `coordinates`, and the dark part of `guess`."""
         return self.mean + guess + linear(coordinates - linear(guess, self.read), self.write)
 
     def reconstruct(
         self, state: Float[Tensor, "... d_model"], embedding: Float[Tensor, "... d_model"]
     ) -> Float[Tensor, "... d_model"]:
+        """Encode `state`, and decode it with its token's `embedding`, from "hook_embed"."""
         return self.decode(self.encode(state), embedding)
 
     def rotate(
         self, mixing: Float[Tensor, "rank rank"], centre: Float[Tensor, "rank"]
     ) -> "BoundaryCodec":
-        """New coordinates, mixing @ (c - centre). Reconstructions are unchanged."""
+        """Maps with new coordinates, `mixing` @ (c - `centre`). Reconstructions are unchanged."""
         mixing, write = mixing.cpu().double(), self.write.cpu().double()
         return replace(
             self,
@@ -80,6 +89,7 @@ class BoundaryCodec:
         )
 
     def to(self, device: torch.device | str) -> "BoundaryCodec":
+        """A copy on `device`."""
         return BoundaryCodec(*(tensor.to(device) for tensor in vars(self).values()))
 
     def pack(self) -> dict[str, Tensor]:
@@ -90,6 +100,7 @@ class BoundaryCodec:
 
     @classmethod
     def unpack(cls, tensors: dict[str, Tensor]) -> "BoundaryCodec":
+        """From the `tensors` that `pack` gave."""
         return cls(**{name: tensor.float() for name, tensor in tensors.items()})
 
 

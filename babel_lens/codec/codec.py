@@ -45,9 +45,14 @@ class Codec(ABC):
     ) -> Reconstruction:
         """How the state is rebuilt in a regime, or at a grain."""
 
-    @abstractmethod
     def any_text(self, boundary: int, regime: str) -> Reconstruction:
         """The same, for a regime that the codec may not have been fitted on."""
+        known = regime in self.header.provenance.splits
+        return (
+            self.reconstruction(boundary, regime, None)
+            if known
+            else Reconstruction(self.boundaries[boundary])
+        )
 
     @abstractmethod
     def paper(self) -> Construction:
@@ -103,9 +108,6 @@ class CompactCodec(Codec):
             self.paper()
         return Reconstruction(self.boundaries[boundary])
 
-    def any_text(self, boundary: int, regime: str) -> Reconstruction:
-        return Reconstruction(self.boundaries[boundary])
-
     def paper(self) -> Construction:
         raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
 
@@ -132,10 +134,6 @@ class PaperCodec(Codec):
         self, boundary: int, regime: str | None, grain: str | None
     ) -> Reconstruction:
         grain = grain or self.construction.grain_of(boundary, regime)
-        return self.construction.reconstruction(boundary, grain)
-
-    def any_text(self, boundary: int, regime: str) -> Reconstruction:
-        grain = self.construction.layout.grains[boundary].get(regime, "fold")
         return self.construction.reconstruction(boundary, grain)
 
     def paper(self) -> Construction:

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import cached_assets_path
+from huggingface_hub import constants
 
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
@@ -54,4 +54,4 @@ def model_of(codec: Codec) -> str:
 
 
 def _note(codec: Codec) -> Path:
-    return cached_assets_path("babel-lens", "models") / codec.hash
+    return Path(constants.HF_ASSETS_CACHE, "babel-lens", "models", codec.hash)

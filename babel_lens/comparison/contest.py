@@ -14,7 +14,7 @@ from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Findings, run
 from babel_lens.extensions.latents import nearest_latents
 from babel_lens.hooks import add, keep, noise
-from babel_lens.hooks.edits import reconstruct
+from babel_lens.hooks.reconstruction import reconstruct
 from babel_lens.hooks.sae import Sae, Splice
 from babel_lens.host import Hooks, Runner
 from babel_lens.inputs.corpora import Corpus, token_hash

@@ -17,6 +17,8 @@ Kind = Literal["SAE", "codec", "PCA"]
 
 @dataclass(frozen=True)
 class Contender:
+    """An SAE, a codec or PCA: its size, its KL by regime, and how its directions `tested`."""
+
     name: str
     kind: Kind
     parameters: int  # at this boundary
@@ -79,7 +81,7 @@ class Comparison(tables.Shown, storage.Stored):
         return {"sae_wins": self.sae_wins(), "tested": tested}
 
     def plot(self, kind: str = "active") -> plots.Figure:
-        """KL on the first regime, against "active" numbers per token or against "parameters"."""
+        """First-regime KL against size, of the `kind` "active" (per token) or "parameters"."""
         regime = next(iter(self.floors))
 
         def against(axis: str, sizes: list[float]) -> plots.Figure:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
@@ -31,6 +31,11 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
     for row in rows:
         result.add_row(*map(_cell, row))
     return result
+
+
+def stack(*parts: Table | Group | str) -> Group:
+    """Tables and notes, one under another. A note is never read as markup."""
+    return Group(*(Text(part) if isinstance(part, str) else part for part in parts))
 
 
 def _cell(value: object) -> Text:

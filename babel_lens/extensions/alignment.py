@@ -35,6 +35,9 @@ class VocabularyAlignment:
     reachable rank      the entropy rank of those moves
     conditioning        their least singular value over their largest
     label preservation  the share of moves that are most like their own push's echo, of all echoes
+
+    `token_ids` are the tokens, `contexts` the ids of the text to push in, and `copies` the number
+    of rotated copies.
     """
 
     token_ids: Sequence[int]

@@ -7,8 +7,6 @@ from functools import partial
 
 import torch
 from jaxtyping import Float
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, bound_of
@@ -27,7 +25,7 @@ PLOTTED = 7  # subjects, as lines over the boundaries
 
 @dataclass(frozen=True)
 class Bench:
-    """What a test is given. Clean passes are shared by all tests and boundaries of a run."""
+    """What a test is given: a `boundary`, a `seed`, and clean passes that the whole run shares."""
 
     boundary: int
     seed: int
@@ -37,10 +35,12 @@ class Bench:
 
     @property
     def model(self) -> Model:
+        """The model under test."""
         return self._runner.host.model
 
     @property
     def lens(self) -> Lens:
+        """The BabelLens under test. It is an error to ask for it in a run on a bare model."""
         if self._lens is None:
             raise BabelError("This test needs a codec. Run it on a BabelLens, not on a model.")
         return self._lens
@@ -48,10 +48,11 @@ class Bench:
     def states(
         self, tokens: str | Tensor, *, mask: Tensor | None = None
     ) -> Float[Tensor, "batch pos d_model"]:
-        """The clean states at this boundary, in codec coordinates."""
+        """The clean states of `tokens`, with any attention `mask`, at this boundary, centred."""
         return self._meter(tokens, mask).state(self.boundary)
 
     def price(self, tokens: str | Tensor, hooks: Hooks, *, mask: Tensor | None = None) -> Price:
+        """What `hooks` cost in nats on `tokens`, with any attention `mask`."""
         return self._meter(tokens, mask).kl(hooks)
 
     def _meter(self, source: str | Tensor, given: Tensor | None) -> Meter:
@@ -65,7 +66,10 @@ class Bench:
 
 @dataclass(frozen=True)
 class Finding:
-    """One measurement. With a `null` of values that chance gives, larger counts as stronger."""
+    """One measurement: the `value` of a `subject`, with any `notes` to show beside it.
+
+    With a `null` of values that chance gives, larger counts as stronger.
+    """
 
     subject: str
     value: float | Tensor | Estimate | Price
@@ -78,6 +82,8 @@ Test = Callable[[Bench], Iterable[Finding]]
 
 @dataclass(frozen=True)
 class Result:
+    """A finding, with its p against its null and its q."""
+
     test: str
     boundary: int
     subject: str
@@ -89,6 +95,7 @@ class Result:
 
     @classmethod
     def of(cls, test: str, boundary: int, found: Finding) -> "Result":
+        """From what the `test` of that name `found` at `boundary`."""
         if not isinstance(found, Finding):
             raise BabelError(f"The test {test!r} gave {type(found).__name__}, not a Finding.")
         given = found.value.estimate if isinstance(found.value, Price) else found.value
@@ -125,7 +132,7 @@ class Findings(tables.Shown, storage.Stored):
         return {name: [r for r in self.results if r.test == name] for name in names}
 
     def plot(self, test: str | None = None) -> plots.Figure:
-        """One test's values, by default the first's."""
+        """The values of the `test` of that name, by default the first."""
 
         def draw(name: str, found: list[Result]) -> plots.Figure:
             subjects = dict.fromkeys(r.subject for r in found)
@@ -147,7 +154,7 @@ class Findings(tables.Shown, storage.Stored):
         figures = {name: partial(draw, name, found) for name, found in self._by_test().items()}
         return plots.choose(next(iter(figures)) if test is None else test, figures)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         parts = []
         for name, found in self._by_test().items():
             notes = list(dict.fromkeys(key for result in found for key in result.notes))
@@ -164,11 +171,7 @@ class Findings(tables.Shown, storage.Stored):
         note = (
             f"{counts['significant']} of {counts['findings']} beat their null at q <= {self.level}."
         )
-        return Group(*parts, Text(note))
-
-
-def _is_test(test: object) -> bool:
-    return callable(test) and not isinstance(test, type)
+        return tables.stack(*parts, (note))
 
 
 def _listed(found: Iterable[Finding]) -> Iterable[Finding]:
@@ -184,7 +187,11 @@ def run(
     q: float = 0.05,
     seed: int = 0,
 ) -> Findings:
-    """Run tests, as a list or by name, on a lens or a bare model, at some boundaries or at all."""
+    """Run `tests`, a list or a dictionary by name, on `subject`, a lens or a bare model.
+
+    Each is called with a `Bench` at each of `boundaries`, by default all, and with `seed`. `q` is
+    the false-discovery rate over each test's findings.
+    """
     lens = subject if isinstance(subject, Lens) else None
     runner = Runner(subject if lens is None else bound_of(lens).model)
     runner.require_stepwise()
@@ -197,7 +204,8 @@ def run(
         if len(set(names)) < len(names):
             raise BabelError("Two tests have one name. Give them as a dictionary, by name.")
         tests = dict(zip(names, tests, strict=True))
-    if not isinstance(tests, Mapping) or not all(map(_is_test, tests.values())) or not 0 < q < 1:
+    given = tests.values() if isinstance(tests, Mapping) else [None]
+    if not all(callable(test) and not isinstance(test, type) for test in given) or not 0 < q < 1:
         raise BabelError("Give a list of tests, each a function of a Bench, and q between 0 and 1.")
     results, meters = [], dict[object, Meter]()
     for name, test in tests.items():

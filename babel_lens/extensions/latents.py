@@ -12,8 +12,7 @@ from babel_lens.bound.codec import bound_of
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
 from babel_lens.hooks.sae import Sae, Splice
-from babel_lens.host import Runner
-from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.host import CHUNK_TOKENS, Runner
 from babel_lens.inputs.corpora import Corpus
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.lexicon.entries import Entry
@@ -32,6 +31,8 @@ class NearestLatents:
 
     The value is how well that latent's gloss predicts the channel on unseen text. The null is the
     same for random directions in the codec's span, each with its own nearest latent.
+
+    `sae` is as in `compare`. The text comes from `corpus`, on the budget of `recipe`.
     """
 
     sae: Sae

@@ -12,12 +12,12 @@ from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
 from babel_lens.extensions.probes import auc, scores
 from babel_lens.hooks import add
+from babel_lens.hooks.positions import AFTER_FIRST
 from babel_lens.host import Hooks, Model, Runner
 from babel_lens.instruments.common import random_like, states_after_first
 from babel_lens.jobs.progress import track
 from babel_lens.maths.stats import block_mean, generator
 
-AFTER_FIRST = slice(1, None)
 PROBED = 2000  # tokens per group, at most
 
 
@@ -27,6 +27,8 @@ class MeanOffset:
 
     On the second half it finds the cost by context length, against random vectors as long; and a
     fresh probe's AUC for the group at the last boundary, with and without the swap.
+
+    `own` and `other` are the groups' token ids, and `nulls` is the number of random vectors.
     """
 
     own: Int[Tensor, "row pos"]
@@ -41,7 +43,10 @@ class MeanOffset:
             )
 
     def hooks(self, model: Model, boundary: int, *, mask: Tensor | None = None) -> Hooks:
-        """Swap the means at every position but the first."""
+        """Hooks that swap the means at `boundary` of `model`, at every position but the first.
+
+        `mask` is the batch's attention mask.
+        """
         runner = Runner(model)
         runner.host.site(boundary)
         ours, theirs = (

@@ -26,7 +26,11 @@ PLANT_SIZES = (0.05, 0.1, 0.2, 0.4, 0.8)  # root mean square over features, in t
 
 @dataclass(frozen=True)
 class Examples:
-    """Labelled rows. Those of one cluster, such as one pair of names, are resampled together."""
+    """Labelled rows. Those of one cluster, such as one pair of names, are resampled together.
+
+    `tokens` are ids, with any attention `mask`. The states over each row's `span` are averaged.
+    `labels` are true or false, and `clusters` are numbers.
+    """
 
     tokens: Int[Tensor, "row pos"]
     span: Bool[Tensor, "row pos"]  # the tokens whose states are averaged; never padding
@@ -46,6 +50,7 @@ class Examples:
             raise BabelError(f"Labels must be both true and false, in {FOLDS} clusters or more.")
 
     def features(self, bench: Bench) -> np.ndarray:
+        """Each row's mean state over its span, at the boundary of `bench`."""
         states, span = bench.states(self.tokens, mask=self.mask).cpu(), self.span.bool()[..., None]
         return (torch.where(span, states, 0).sum(1) / span.sum(1)).double().numpy()
 
@@ -93,6 +98,8 @@ class Probe:
 
     `ceiling` is the AUC within the test family, across clusters. `detectable` is the smallest
     planted signal that this probe finds: a chance result says that there is none so large.
+
+    `train` and `test` are the two families, and `subject` names the finding.
     """
 
     subject: str

@@ -15,7 +15,7 @@ from babel_lens.fitting.mix import draw_pieces, gather_sources, text_seen
 from babel_lens.fitting.moments import gather_moments
 from babel_lens.fitting.ranks import RankSearch, measure_bars
 from babel_lens.fitting.refine import Pool, Refiner
-from babel_lens.hooks.edits import substitute
+from babel_lens.hooks.reconstruction import substitute
 from babel_lens.host import Runner
 from babel_lens.inputs.corpora import Splits, spread
 from babel_lens.inputs.recipe import Recipe

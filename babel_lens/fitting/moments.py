@@ -7,7 +7,7 @@ from torch import Tensor
 
 from babel_lens.fitting.draft import Draft
 from babel_lens.fitting.mix import Piece
-from babel_lens.host.model import require_finite
+from babel_lens.host import require_finite
 from babel_lens.jobs.journal import Journal
 from babel_lens.maths.algebra import Moments
 from babel_lens.maths.stats import generator

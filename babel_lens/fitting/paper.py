@@ -20,7 +20,7 @@ from babel_lens.fitting.mix import draw_pieces, gather_sources, text_seen
 from babel_lens.fitting.moments import StreamMoments
 from babel_lens.fitting.ranks import measure_bars
 from babel_lens.fitting.rungs import fit_rungs
-from babel_lens.hooks.edits import reconstruct, substitute
+from babel_lens.hooks.reconstruction import reconstruct, substitute
 from babel_lens.host import Host, Runner
 from babel_lens.inputs.corpora import Splits, spread
 from babel_lens.inputs.recipe import PaperSettings, Recipe
@@ -84,7 +84,11 @@ class PaperFit:
     def run(self, provenance: Provenance) -> Codec:
         construction = self.with_rungs(self.frame(*self.moments()))
         bars = measure_bars(self.runner, self.meters, self.recipe, self.journal)
-        jobs = [partial(self.choose, construction, b, bars[b]) for b in self.host.boundaries]
+        price, rungs = partial(self.price, construction), construction.layout.rung_kl
+        jobs = [
+            partial(choose_grains, partial(price, b), bar, rungs.get(b))
+            for b, bar in enumerate(bars)
+        ]
         chosen = self.journal.steps("grains", list[tuple[str, float]], jobs, "grains")
         grains = [dict(zip(self.splits, (g for g, _ in row), strict=True)) for row in chosen]
         seen, kl = text_seen(self.sources, self.splits), [[kl for _, kl in row] for row in chosen]
@@ -190,9 +194,3 @@ class PaperFit:
     def price(self, construction: Construction, boundary: int, grain: str, regime: int) -> float:
         hooks = reconstruct(self.host, boundary, construction.reconstruction(boundary, grain))
         return self.meters[regime].kl(hooks).mean
-
-    def choose(
-        self, construction: Construction, boundary: int, bars: list[float]
-    ) -> list[tuple[str, float]]:
-        rung_kl = construction.layout.rung_kl.get(boundary)
-        return choose_grains(partial(self.price, construction, boundary), bars, rung_kl)

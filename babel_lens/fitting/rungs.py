@@ -7,8 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.codec.construction import Construction, pack_rows
-from babel_lens.host import Runner
-from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.host import CHUNK_TOKENS, Runner
 from babel_lens.jobs.progress import track
 from babel_lens.maths.algebra import Moments, ridge
 from babel_lens.maths.kernels import linear

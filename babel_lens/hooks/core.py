@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Place, Positions, Selection
-from babel_lens.host import Hooks, Host, Tap
-from babel_lens.host.model import EMBED_SITE
+from babel_lens.host import EMBED_SITE, Hooks, Host, Tap
 
 Change = Callable[[Tensor, Place], Tensor]  # state -> what to add to it
 
@@ -99,3 +99,10 @@ def edit_with_tokens(
         return change(state, torch.cat([host.centre(x).to(state) for x in take(state)], -1), place)
 
     return taps + edit(host, boundary, with_embedding, positions, mask)
+
+
+def without_padding(values: Tensor, mask: Tensor) -> Tensor:
+    """Each row's real positions, moved to its start."""
+    return pad_sequence(
+        [row[real] for row, real in zip(values, mask, strict=True)], batch_first=True
+    )

@@ -22,7 +22,11 @@ def add(
     positions: Positions = None,
     mask: Tensor | None = None,
 ) -> Hooks:
-    """Add one vector everywhere, one per row, or one per column of the batch."""
+    """Add `vector`: [d_model] everywhere, [batch, 1, d_model] per row, or one for each column.
+
+    The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
+    the batch's attention mask.
+    """
     host = Host(model)
     require_width(host, vector, "vector", (1, 3))
 
@@ -40,7 +44,11 @@ def replace(
     positions: Positions = None,
     mask: Tensor | None = None,
 ) -> Hooks:
-    """Substitute `function(state)` for the state, both in codec coordinates."""
+    """Put what `function` makes of the state in its place, both in codec coordinates.
+
+    The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
+    the batch's attention mask.
+    """
 
     def change(state: Tensor, place: Place) -> Tensor:
         new = function(state.clone())
@@ -60,7 +68,11 @@ def keep(
     positions: Positions = None,
     mask: Tensor | None = None,
 ) -> Hooks:
-    """Keep what lies in the span of `directions`; set the rest to `mean`, or to zero."""
+    """Keep what lies in the span of `directions`; set the rest to `mean`, or to zero.
+
+    The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
+    the batch's attention mask.
+    """
     host = Host(model)
     split = _splitter(host, directions, mean)
     return edit(host, boundary, lambda x, _: -split(x)[1], positions, mask)
@@ -75,7 +87,11 @@ def ablate(
     positions: Positions = None,
     mask: Tensor | None = None,
 ) -> Hooks:
-    """Set what lies in the span of `directions` to `mean`, or to zero; keep the rest."""
+    """Set what lies in the span of `directions` to `mean`, or to zero; keep the rest.
+
+    The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
+    the batch's attention mask.
+    """
     host = Host(model)
     split = _splitter(host, directions, mean)
     return edit(host, boundary, lambda x, _: -split(x)[0], positions, mask)
@@ -94,6 +110,8 @@ def door(
 
     The group is "attention", "mlp" (all but the first and last), their "union", "front" (the first
     MLP), or a list of `hook_attn_out` and `hook_mlp_out` names. `means` is keyed by those names.
+
+    `group` is of `model`. `positions` selects tokens, and `mask` is the batch's attention mask.
     """
     host, hooks = Host(model), []
     split, sites = _splitter(host, directions, None), host.writers(group)
@@ -121,8 +139,11 @@ def noise(
 ) -> Hooks:
     """Push each token by `length` in a random direction of its own.
 
-    Give an edit's per-token lengths to get noise matched to it. Row i draws from `seed + i`, so it
+    Give an edit's per-token lengths to get noise matched to it. Row i draws from `seed` + i, so it
     gets the noise that it would get alone with that seed.
+
+    The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
+    the batch's attention mask.
     """
     host = Host(model)
     lengths = torch.as_tensor(length, dtype=torch.float32)

@@ -14,6 +14,7 @@ from babel_lens.host.batch import CURRENT_BATCH, Batch, attachments
 from babel_lens.host.model import as_mask
 
 Positions: TypeAlias = int | slice | Sequence[int] | Tensor | Literal["prompt", "generated"] | None
+AFTER_FIRST = slice(1, None)  # position 0 holds a state unlike any other
 
 
 @dataclass(frozen=True)

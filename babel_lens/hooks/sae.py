@@ -12,8 +12,7 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import edit_at, tapped
 from babel_lens.hooks.positions import Place, Positions
-from babel_lens.host import Hooks, Host, Model
-from babel_lens.host.model import EMBED_SITE, write_sites
+from babel_lens.host import EMBED_SITE, Hooks, Host, Model, write_sites
 from babel_lens.inputs.corpora import into_blocks
 
 Sae: TypeAlias = Any  # an SAE-Lens SAE, a folder that holds one, or "release:id"
@@ -155,8 +154,10 @@ def sae_hooks(
     positions: Positions = None,
     mask: Tensor | None = None,
 ) -> Hooks:
-    """Replace the stream by a residual SAE's reconstruction.
+    """Hooks that replace the stream of `model` by a residual SAE's reconstruction.
 
-    As in SAE-Lens's own evaluation, BOS and other special tokens keep their state, unless you ask.
+    `sae` is an SAE-Lens SAE, its folder, or "release:id". As in SAE-Lens's own evaluation, BOS and
+    the like keep their state, unless `special_tokens` is True. `positions` selects tokens, and
+    `mask` is the batch's attention mask.
     """
     return Splice(Host(model), sae).hooks(positions, mask, special_tokens)

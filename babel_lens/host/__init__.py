@@ -1,6 +1,5 @@
-"""Model access: the only code that tells a TransformerBridge from a HookedTransformer."""
+"""Model access: the only code that knows a model's family, or which host runs it."""
 
-from babel_lens.host.model import Host, Model, load_model
-from babel_lens.host.runner import Hooks, Runner, Tap, Trace
-
-__all__ = ["Hooks", "Host", "Model", "Runner", "Tap", "Trace", "load_model"]
+from babel_lens.host.generation import generate
+from babel_lens.host.model import EMBED_SITE, Host, Model, load_model, require_finite, write_sites
+from babel_lens.host.runner import CHUNK_TOKENS, Hooks, Runner, Tap, Trace

@@ -26,6 +26,9 @@ def generate(
 
     `model.generate` inside `model.hooks` does the same, except that a HookedTransformer's takes no
     mask and hides the tokens from hooks that need them. There this runs whole passes instead.
+
+    `prompt` is a string, or ids padded on the left with their `mask`. `hooks` edit `model` at every
+    step. Above a `temperature` of 0 it samples, from the `top_k` tokens and with `seed`.
     """
     host = Host(model)
     tokens = host.tokens(prompt)

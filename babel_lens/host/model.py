@@ -20,7 +20,7 @@ LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before i
 
 
 def load_model(name: str, *, device: str = "cpu") -> Model:
-    """Load a hub name or a local folder with raw float32 weights, in evaluation mode."""
+    """Load `name`, a hub name or a local folder, on `device`: raw float32 weights, no dropout."""
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:

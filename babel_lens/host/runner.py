@@ -15,7 +15,7 @@ from babel_lens.host.head import Head
 from babel_lens.host.model import EMBED_SITE, Host, Model, require_finite, write_sites
 from babel_lens.host.replica import Block, WriteEdit, replicate
 
-Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]
+Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
 
 CHUNK_TOKENS = 1024  # small enough that the allocator reuses a block's temporaries
 REHEARSAL_TOLERANCE = 1e-3
@@ -210,11 +210,7 @@ class Runner:
         return self.agrees(what, lambda: compute()[mask], expected[mask])
 
     def agrees(
-        self,
-        what: str,
-        compute: Callable[[], Tensor],
-        expected: Tensor,
-        rough: bool = False,
+        self, what: str, compute: Callable[[], Tensor], expected: Tensor, rough: bool = False
     ) -> bool:
         """Whether a fast path gives what the plain one did. If not, the user is told."""
         try:

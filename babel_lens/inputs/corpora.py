@@ -85,11 +85,13 @@ class Text:
     text: str
 
     def split(self, host: Host, settings: SplitSettings) -> Splits:
+        """Tokenise the text for `host`, and cut it at the sizes in `settings`."""
         pieces = range(0, len(self.text) + 1, ENCODE_CHARACTERS)
         stream = torch.cat([host.encode(self.text[i : i + ENCODE_CHARACTERS]) for i in pieces])
         return self.cut(stream, settings)
 
     def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
+        """Cut a `stream` of token ids into splits, at the sizes in `settings`."""
         blocks, kept = into_blocks(stream, settings.block), settings.validation + settings.holdout
         if len(blocks) < 2 * kept:
             raise BabelError(
@@ -107,6 +109,7 @@ class PaperText(Text):
     ranges: tuple[tuple[int, int], ...]  # fit, validation, holdout
 
     def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
+        """Cut a `stream` of token ids at the fixed ranges, into blocks as in `settings`."""
         fit, validation, holdout = (
             into_blocks(
                 stream[slice(*(i * len(stream) // self.total for i in ends))], settings.block
@@ -123,6 +126,8 @@ class Repetition:
     """Random tokens, tiled eight times per block. The holdout's seed is the paper's."""
 
     def split(self, host: Host, settings: SplitSettings) -> Splits:
+        """Draw the splits from the vocabulary of `host`, at the sizes in `settings`."""
+
         def draw(seed: int, count: int) -> Blocks:
             shape = (count, -(-settings.block // REPEATS))
             rng = torch.Generator().manual_seed(seed)
@@ -134,7 +139,11 @@ class Repetition:
 
 @dataclass(frozen=True, repr=False)
 class Corpus:
-    """Named regimes of text. The first one anchors the floors."""
+    """Text to fit and score on. Make one with `builtin`, `paper` or `from_files`.
+
+    `regimes` are its kinds of text, by name; the first anchors the floors. Its `name` goes into the
+    names of result files.
+    """
 
     name: str
     regimes: Mapping[str, Text | Repetition]
@@ -157,7 +166,7 @@ class Corpus:
 
     @classmethod
     def paper(cls, folder: Folder | None = None) -> "Corpus":
-        """WikiText-2, HumanEval and repetition, as in Ferrell 2026: from the hub, or a folder."""
+        """WikiText-2, HumanEval and repetition, as in Ferrell 2026: from the hub, or a `folder`."""
         lines, tasks = _paper_from_hub() if folder is None else _paper_from_folder(Path(folder))
         prose = "\n".join(line for line in lines if line.strip())
         code = "".join(task["prompt"] + task["canonical_solution"] for task in tasks)
@@ -170,7 +179,7 @@ class Corpus:
 
     @classmethod
     def from_files(cls, regimes: Mapping[str, Folder]) -> "Corpus":
-        """Your own text: regime name -> a .txt file, a .jsonl file or a folder of them."""
+        """Your own text. `regimes` maps each name to a .txt or .jsonl file, or a folder of them."""
         if not isinstance(regimes, Mapping) or not regimes or not all(map(str.strip, regimes)):
             raise BabelError("Name at least one regime, as in {'news': 'news.txt'}.")
         if not all(isinstance(path, str | os.PathLike) for path in regimes.values()):
@@ -180,6 +189,7 @@ class Corpus:
         )
 
     def split(self, host: Host, settings: SplitSettings) -> dict[str, Splits]:
+        """Each regime's splits in the tokens of `host`, under `settings`. See `lens.splits`."""
         if settings.block > host.n_ctx:
             raise BabelError(
                 f"Blocks of {settings.block} tokens do not fit the model's context of "

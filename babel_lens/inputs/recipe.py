@@ -5,16 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
 
 from babel_lens.errors import BabelError
 from babel_lens.inputs.textfiles import read_text
@@ -27,7 +18,7 @@ Margin = Annotated[float, Field(gt=0, le=1)]
 MOST_TOKENS = 100_000_000
 Tokens = Annotated[int, Field(gt=0, le=MOST_TOKENS)]
 Count = Annotated[int, Field(gt=0, le=100_000)]
-CountOrNone = Annotated[int, Field(ge=0, le=100_000)]
+CountOrZero = Annotated[int, Field(ge=0, le=100_000)]
 Nulls = Annotated[int, Field(ge=19, le=1_000_000)]
 
 
@@ -67,9 +58,9 @@ class BasisSettings(Section):
 
 
 class RefineSettings(Section):
-    steps: CountOrNone
+    steps: CountOrZero
     tokens: Tokens
-    rate: NonNegativeFloat
+    rate: Annotated[float, Field(ge=0)]
 
     @model_validator(mode="after")
     def _stay_in_reach(self) -> Self:
@@ -94,7 +85,7 @@ class PaperSettings(Section):
     small_fold: Count
     fold: Count
     core_door: Count
-    rung_source: NonNegativeInt
+    rung_source: CountOrZero
     rungs: tuple[Count, ...]
     rung_tokens: Tokens
 
@@ -125,13 +116,13 @@ class SpeakSettings(Section):
     channels: Count
     steering: Share
     nulls: Nulls
-    sampled_channels: CountOrNone
+    sampled_channels: CountOrZero
 
 
 class Recipe(Section):
     """recipes/compact.toml explains each key. It also supplies those that a recipe leaves out."""
 
-    seed: NonNegativeInt
+    seed: Annotated[int, Field(ge=0)]
     splits: SplitSettings
     floors: FloorSettings
     mix: MixSettings

@@ -8,11 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.errors import BabelError
-from babel_lens.host import Hooks, Host, Runner
+from babel_lens.host import Host, Runner
 from babel_lens.inputs.corpora import token_hash
 from babel_lens.maths.algebra import principal, ridge
 from babel_lens.maths.kernels import gram
-from babel_lens.measure.readout import Readout
 
 RIDGE = 1e-3
 
@@ -59,14 +58,3 @@ def random_like(
 def require_apart(host: Host, fit: Tensor, test: Tensor) -> None:
     if set(map(token_hash, host.tokens(fit))) & set(map(token_hash, host.tokens(test))):
         raise BabelError("The fit and test tokens share a row. Score on text that was not fitted.")
-
-
-@torch.no_grad()
-def next_token_probability(
-    runner: Runner, tokens: Tensor, hooks: Hooks
-) -> Float[Tensor, "row pos_but_last"]:
-    """What the model gives to each token that really comes next."""
-    head, trace = Readout(runner).head, runner.record(tokens)
-    normed = head.norm(runner.resume(trace, runner.resolve(hooks)))[:, :-1]
-    true = trace.tokens[:, 1:]
-    return ((normed * head.rows[true]).sum(-1) + head.bias[true] - head.log_total(normed)).exp()

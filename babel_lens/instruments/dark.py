@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, bound_of
@@ -21,12 +19,16 @@ ENOUGH = 0.8
 
 @dataclass(frozen=True)
 class Step:
+    """One transplant's closure, and its share of the gap that the codec's leaves."""
+
     closure: Closure
     gap_share: float  # 0 for the codec's transplant and 1 for the whole state's, by pooled closure
 
 
 @dataclass(frozen=True)
 class DarkLadder(tables.Shown):
+    """How much more of the gap a transplant closes as dark directions are added to it."""
+
     boundary: int
     payloads: dict[str, Step]
     ranks: dict[int, Step]  # the codec's transplant, plus that many dark directions
@@ -35,6 +37,7 @@ class DarkLadder(tables.Shown):
     verdict: str  # the paper's: low-rank up to 8, mid up to 32, and diffuse above
 
     def plot(self) -> plots.Figure:
+        """The share of the remaining gap that is closed, against the directions added."""
         ladders = {"strongest dark directions": self.ranks, "random ones": self.random}
         return plots.lines(
             f"The dark remainder at boundary {self.boundary} is {self.verdict}",
@@ -45,26 +48,27 @@ class DarkLadder(tables.Shown):
             levels={"enough": ENOUGH},
         )
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         steps = self.payloads | {
             f"and {rank} {kind} directions": step
             for kind, ladder in [("dark", self.ranks), ("random dark", self.random)]
             for rank, step in ladder.items()
         }
         rows = [[name, step.closure.pooled, step.gap_share] for name, step in steps.items()]
-        return Group(
+        return tables.stack(
             tables.table(f"Boundary {self.boundary}", ["moved", "closure", "gap share"], rows),
-            Text(f"{self.verdict}: {self.rank_needed} directions close {ENOUGH} of the gap."),
+            (f"{self.verdict}: {self.rank_needed} directions close {ENOUGH} of the gap."),
         )
 
 
 def dark_ladder(
     lens: Lens, boundary: int, fit: Tensor, test: Tensor, *, seed: int = 0
 ) -> DarkLadder:
-    """Directions come from pairs of `fit` rows, and are scored on pairs of `test` rows.
+    """How many directions hold what a transplant through `lens` leaves behind at `boundary`?
 
-    Only what the token term missed is added to it, so nothing is counted twice and the last step is
-    the true state.
+    Directions come from pairs of `fit` rows, and are scored on pairs of `test` rows, beside random
+    ones drawn with `seed`. Only what the token term missed is added to it, so nothing is counted
+    twice and the last step is the true state.
     """
     bound = bound_of(lens)
     runner, maps, earlier = Runner(bound.model), bound.maps(boundary), max(boundary - 1, 0)

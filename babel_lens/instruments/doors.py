@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens import hooks
@@ -42,6 +40,7 @@ class Door(tables.Shown):
     means: dict[str, Tensor] = field(repr=False, compare=False)
 
     def hooks(self, model: Model, rank: int) -> Hooks:
+        """Hooks that confine the group's writes in `model` to this door's first `rank` axes."""
         if not 0 <= rank <= len(self.axes):
             raise BabelError(f"This door has ranks from 0 to {len(self.axes)}, not {rank}.")
         return hooks.door(model, self.group, self.axes[:rank], means=self.means)
@@ -50,6 +49,7 @@ class Door(tables.Shown):
         return plain({k: v for k, v in vars(self).items() if k not in ("axes", "means")})
 
     def plot(self) -> plots.Figure:
+        """KL against rank, for each method."""
         series = {name: curve.items() for name, curve in self.curves.items()}
         series["scored on its fit text"] = self.on_fit_text.items()
         title = f"The cost of confining {len(self.group)} modules' writes to one subspace"
@@ -57,14 +57,14 @@ class Door(tables.Shown):
             title, "rank", "KL in nats", series, log_y=True, levels={"bar": self.bar}
         )
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         ranks = sorted({rank for curve in self.curves.values() for rank in curve})
         columns = {**self.curves, "on its fit text": self.on_fit_text}
         rows = [[rank, *(curve.get(rank, "") for curve in columns.values())] for rank in ranks]
         least = ", ".join(f"{rank} {name}" for name, rank in self.least.items())
-        return Group(
+        return tables.stack(
             tables.table("KL in nats, by the door's rank", ["rank", *columns], rows),
-            Text(f"Least rank under {self.bar} nats: {least or 'not searched for'}."),
+            (f"Least rank under {self.bar} nats: {least or 'not searched for'}."),
         )
 
 
@@ -90,10 +90,12 @@ def door(
     search: bool = True,
     seed: int = 0,
 ) -> Door:
-    """Fit a door for a group, named as in `hooks.door`, and find the least rank that passes.
+    """Fit a door for a `group` of writes of `model`, and `search` for the least rank that passes.
 
-    `ranks` are priced too, and refined for. The bar is the anchor, unless you give one. Refinement
-    takes `steps` batches of about 512 tokens, and goes round `fit` again if it must.
+    The group is named as in `hooks.door`. It is fitted on the ids `fit` and priced on `test`.
+    `ranks` are priced too, and refined for. The `bar` is the anchor, unless you give one.
+    Refinement takes `steps` batches of about 512 tokens, and goes round `fit` again if it must.
+    `seed` is for sampling.
     """
     runner = Runner(model)
     host, draft = runner.host, Draft(runner)

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, bound_of
@@ -22,7 +20,7 @@ SATURATED = 2.0  # nats
 
 
 def round_trip(lens: Lens, tokens: str | Tensor) -> list[float]:
-    """Per boundary, the largest |encode(decode(c)) - c| / |c| of any token."""
+    """Per boundary of `lens`, the largest error of encode(decode(c)) in `tokens`, relative to c."""
     bound = bound_of(lens)
     embedding, states = bound.host.observe(bound.host.tokens(tokens))
     errors = []
@@ -46,15 +44,16 @@ class OffSpan(tables.Shown):
     null_saturated: bool  # if so, a ratio near 1 may only mean that both pushes broke the model
 
     def plot(self) -> plots.Figure:
+        """KL against dose, for the axis and for random pushes."""
         series = {"the axis": self.kl.items(), "random pushes": self.null_kl.items()}
         return plots.lines(f"Far along one axis: {self.verdict}", "sigmas", "KL in nats", series)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         rows = [[dose, kl, self.null_kl[dose]] for dose, kl in self.kl.items()]
         doubt = " Random pushes break the model too." * self.null_saturated
-        return Group(
+        return tables.stack(
             tables.table("KL in nats", ["sigmas", "axis", "random"], rows),
-            Text(f"{self.verdict}: ratio {self.ratio:.2f}, p = {self.p:.3f}.{doubt}"),
+            (f"{self.verdict}: ratio {self.ratio:.2f}, p = {self.p:.3f}.{doubt}"),
         )
 
 
@@ -67,7 +66,11 @@ def off_span(
     nulls: int = 19,
     seed: int = 0,
 ) -> OffSpan:
-    """Push far along `sigma`, one deviation of an axis such as `lens.codec(b).write[:, i]`."""
+    """Push far along `sigma` at `boundary` of `lens`, and price that on `tokens`.
+
+    `sigma` is one deviation of an axis, such as `lens.codec(b).write[:, i]`. Beside it stand
+    `nulls` random pushes as long, drawn with `seed`.
+    """
     bound = bound_of(lens)
     require_width(bound.host, sigma, "sigma", (1,))
     meter = Meter(Runner(bound.model), tokens)

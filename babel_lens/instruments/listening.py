@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, bound_of
@@ -15,15 +13,16 @@ from babel_lens.errors import BabelError
 from babel_lens.hooks.core import require_width
 from babel_lens.host import Runner
 from babel_lens.instruments.common import random_like
-from babel_lens.maths.stats import generator, p_value
+from babel_lens.maths.stats import LEVEL, generator, p_value
 from babel_lens.measure.shifts import Shifts
 
-LEVEL = 0.05
 SHOWN = 12
 
 
 @dataclass(frozen=True)
 class Listeners(tables.Shown):
+    """The later channels that were `found` to respond to a push, and the verdict."""
+
     found: dict[str, float]  # channel -> its mean response, in its own deviations
     null95: float  # of the largest response to a random dark push, over every later channel
     control: float  # the response read for a planted channel, which must beat null95
@@ -33,14 +32,15 @@ class Listeners(tables.Shown):
         return dict(list(self.found.items())[:SHOWN]) | {"planted control": self.control}
 
     def plot(self) -> plots.Figure:
+        """The strongest responses, beside the planted control and the random pushes' level."""
         sizes = {"response": {name: abs(z) for name, z in self._strongest().items()}}
         title, levels = f"Who hears the push: {self.verdict}", {"random, 95%": self.null95}
         return plots.bars(title, "channel", "size of response in sigmas", sizes, levels=levels)
 
-    def __rich__(self) -> Group:
-        return Group(
+    def __rich__(self) -> tables.Group:
+        return tables.stack(
             tables.table("", ["channel", "response in sigmas"], self._strongest().items()),
-            Text(f"{self.verdict}: {len(self.found)} beat random pushes' {self.null95:.3f}."),
+            (f"{self.verdict}: {len(self.found)} beat random pushes' {self.null95:.3f}."),
         )
 
 
@@ -53,7 +53,11 @@ def listeners(
     nulls: int = 99,
     seed: int = 0,
 ) -> Listeners:
-    """Add `push` at every position after the first. Standard errors are over rows."""
+    """Which later channels of `lens` respond to `push`, added at `boundary` after position 0?
+
+    Responses are measured on the ids `tokens`, with standard errors over rows, against `nulls`
+    random pushes drawn with `seed`.
+    """
     bound = bound_of(lens)
     runner, maps = Runner(bound.model), bound.maps(boundary)
     host, tokens = runner.host, runner.host.tokens(tokens)

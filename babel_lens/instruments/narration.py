@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
 
-from rich.console import Group
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, bound_of
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
-from babel_lens.host import Runner
-from babel_lens.host.generation import generate
+from babel_lens.host import Runner, generate
 from babel_lens.instruments.common import fit_linear, median_r2, states_after_first
 
 SHOWN = 3
@@ -19,6 +17,8 @@ SHOWN = 3
 
 @dataclass(frozen=True)
 class Step:
+    """One generated token: its channels, their forecast, and what came of it."""
+
     token: str
     active: dict[str, float]  # the highest channels at the boundary, and their values
     forecast: dict[str, float]  # those expected to be highest, `ahead` blocks later
@@ -27,21 +27,24 @@ class Step:
 
 @dataclass(frozen=True)
 class Narration(tables.Shown):
+    """A generation's `steps`, and how well its channels could be forecast."""
+
     steps: list[Step]
     forecast_r2: dict[int, float]  # by starting boundary: the median over channels, on new tokens
     copy_r2: dict[int, float]  # of forecasting that the blocks write nothing
 
     def plot(self) -> plots.Figure:
+        """The forecast's median R², beside copying's, by starting boundary."""
         series = {"forecast": self.forecast_r2.items(), "copying": self.copy_r2.items()}
         title = "Forecasting the channels several blocks ahead"
         return plots.lines(title, "starting boundary", "median R²", series)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         steps = [
             [repr(s.token), *map(" ".join, (s.active, s.forecast, s.outcome))] for s in self.steps
         ]
         scores = [[b, r2, self.copy_r2[b]] for b, r2 in self.forecast_r2.items()]
-        return Group(
+        return tables.stack(
             tables.table("", ["token", "highest now", "forecast", "outcome"], steps),
             tables.table("Median R²", ["from boundary", "forecast", "copying"], scores),
         )
@@ -57,7 +60,11 @@ def narrate(
     ahead: int = 4,
     seed: int = 0,
 ) -> Narration:
-    """Sample a continuation. The forecast chains a linear map per block, fitted on `fit`."""
+    """Sample `steps` tokens after `prompt` with `seed`, and read each through `lens` at `boundary`.
+
+    The channels `ahead` blocks later are forecast by a linear map per block, fitted on the ids
+    `fit`.
+    """
     bound = bound_of(lens)
     runner, maps_at = Runner(bound.model), [bound.maps(b) for b in bound.host.boundaries]
     host, tokens = runner.host, runner.host.tokens(prompt)

@@ -26,10 +26,11 @@ def battery(
     snap: bool = False,
     seed: int = 0,
 ) -> Outcome:
-    """Put any directions through the battery, on one regime's contexts.
+    """Does pushing each of `directions` at `boundary` move `model` more than a random push does?
 
-    Sigma is each direction's deviation on those contexts. Nulls are random directions of the
-    stream, or random mixtures of the rows of `span`.
+    Each is pushed by `sigmas` of its deviation on `contexts`, which are token ids. The `nulls` are
+    random directions of the stream, or random mixtures of the rows of `span`, drawn with `seed`.
+    `snap` rescales attention's writes instead of adding, as the paper does.
     """
     runner = Runner(model)
     host, readout = runner.host, Readout(runner)

@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, bound_of
@@ -49,29 +47,26 @@ class Seam(tables.Shown):
         return {name: getattr(self, name) for name in names}
 
     def plot(self) -> plots.Figure:
+        """Each predictor's KL."""
         title = f"Predicting the channels of boundary {self.boundary + 1} from the one before"
         return plots.bars(title, "predictor", "KL in nats", {"KL": self._prices()})
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         verdict = "certified" if self.certified else "not certified"
-        return Group(
+        return tables.stack(
             tables.table(f"Seam {self.boundary}", ["predictor", "KL"], self._prices().items()),
-            Text(f"The linear map is {verdict}. Its median R² is {self.median_r2:.2f}."),
+            (f"The linear map is {verdict}. Its median R² is {self.median_r2:.2f}."),
         )
 
 
 def seam(
-    lens: Lens,
-    boundary: int,
-    fit: Tensor,
-    test: Tensor,
-    *,
-    part: Part | None = None,
-    seed: int = 0,
+    lens: Lens, boundary: int, fit: Tensor, test: Tensor, *, part: Part | None = None, seed: int = 0
 ) -> Seam:
-    """Fit on `fit`, and price on `test`. Position 0 keeps its true state.
+    """How well do the channels of `lens` at `boundary` predict the next boundary's?
 
-    With `part`, only those channels of a paper codec are used. The paper uses its "core".
+    Predictors are fitted on the ids `fit` with `seed`, and priced on `test`. Position 0 keeps its
+    true state. With `part`, only those channels of a paper codec are used. The paper uses its
+    "core".
     """
     bound = bound_of(lens)
     runner, before, after = Runner(bound.model), bound.maps(boundary), bound.maps(boundary + 1)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from rich.console import Group
-from rich.text import Text
+from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, bound_of
@@ -13,20 +12,16 @@ from babel_lens.codec.boundary import Reconstruction, Rung
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.fitting.rungs import lessons
-from babel_lens.hooks.edits import reconstruct, substitute
 from babel_lens.hooks.positions import Positions
+from babel_lens.hooks.reconstruction import reconstruct, substitute
 from babel_lens.host import Hooks, Runner
 from babel_lens.inputs.corpora import REPEATS
-from babel_lens.instruments.common import (
-    Predictor,
-    fit_linear,
-    next_token_probability,
-    require_apart,
-)
+from babel_lens.instruments.common import Predictor, fit_linear, require_apart
 from babel_lens.instruments.networks import Attention, mlp, train
 from babel_lens.jobs.progress import track
 from babel_lens.maths.stats import Estimate, block_mean, derive_seed
 from babel_lens.measure.meter import Meter
+from babel_lens.measure.readout import Readout
 
 SEEN_ROWS = 2
 NETWORKS: dict[str, Callable[[int, int, int], torch.nn.Module]] = {
@@ -49,12 +44,15 @@ class Student:
 
 @dataclass(frozen=True)
 class Students(tables.Shown):
+    """Each of the `students` of the dark part, beside having no guess at all (`silent`)."""
+
     boundary: int
     steps: int
     silent: Estimate  # with no guess at all
     students: dict[str, Student]
 
     def plot(self) -> plots.Figure:
+        """Each student's KL beside its twin's."""
         series = {
             "student": {name: s.kl for name, s in self.students.items()},
             "its twin": {name: s.twin_kl for name, s in self.students.items()},
@@ -63,20 +61,34 @@ class Students(tables.Shown):
         levels = {"no guess": self.silent.mean}
         return plots.bars(title, "student", "KL in nats on unseen rows", series, levels=levels)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         columns = ["student", "parameters", "KL", "twin's", "seen", "unseen", "copy fidelity"]
         rows = [[name, *vars(student).values()] for name, student in self.students.items()]
         note = (
             f"With no guess, KL is {self.silent}. Networks took {self.steps} steps. 'seen' and "
             "'unseen' edit only the last quarter of training and of test rows."
         )
-        return Group(tables.table(f"Boundary {self.boundary}", columns, rows), Text(note))
+        return tables.stack(tables.table(f"Boundary {self.boundary}", columns, rows), (note))
+
+
+@torch.no_grad()
+def next_token_probability(
+    runner: Runner, tokens: Tensor, hooks: Hooks
+) -> Float[Tensor, "row pos_but_last"]:
+    """What the model gives to each token that really comes next."""
+    head, trace = Readout(runner).head, runner.record(tokens)
+    normed = head.norm(runner.resume(trace, runner.resolve(hooks)))[:, :-1]
+    true = trace.tokens[:, 1:]
+    return ((normed * head.rows[true]).sum(-1) + head.bias[true] - head.log_total(normed)).exp()
 
 
 def students(
     lens: Lens, boundary: int, fit: Tensor, test: Tensor, *, steps: int = 400, seed: int = 0
 ) -> Students:
-    """Train rungs for a paper codec: linear in closed form, and two networks for `steps` steps."""
+    """Train rungs at `boundary` of `lens`, a paper codec, on the ids `fit`; price them on `test`.
+
+    One is linear, in closed form. Two are networks, trained for `steps` steps from `seed`.
+    """
     bound = bound_of(lens)
     runner, paper = Runner(bound.model), bound.codec.paper()
     host, source = runner.host, paper.layout.rung_source

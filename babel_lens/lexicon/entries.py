@@ -45,6 +45,7 @@ class PushResult:
 
     @classmethod
     def of(cls, row: dict[str, Any], regime: int) -> "PushResult":
+        """From a channel's `row` of stored evidence, for the `regime` of that number."""
         value, p, stable, echo = (
             dict(zip(TESTS, row[f"push_{key}"][regime], strict=False))
             for key in ("value", "p", "stable", "echo")
@@ -54,6 +55,12 @@ class PushResult:
 
 @dataclass(frozen=True)
 class Entry(tables.Shown):
+    """One channel of a lexicon. Print it for its evidence, or pass it to `lens.steer`.
+
+    `id` is such as "b6.17", and `label` sums up its `tokens`. `verdict` is "named" if those tokens
+    predicted it on unseen text; `score` says how well.
+    """
+
     id: str
     label: str
     label_source: str
@@ -78,6 +85,7 @@ class Entry(tables.Shown):
 
     @property
     def named(self) -> bool:
+        """Whether its tokens predicted it on unseen text, better than chance."""
         return self.verdict == "named"
 
     def summary(self) -> dict[str, object]:

@@ -85,6 +85,7 @@ class Entries(tables.Shown):
         boundary: int | None = None,
         named: bool | None = None,
     ) -> "Entries":
+        """The entries at `boundary` that are `named`, or not, and pass the function `test`."""
         if boundary is not None:
             self._host.site(boundary)
         return Entries(
@@ -99,7 +100,7 @@ class Entries(tables.Shown):
         )
 
     def search(self, word: str) -> "Entries":
-        """Entries with the word in their label or tokens: named ones first, then the best match.
+        """Entries with `word` in their label or tokens: named ones first, then the best match.
 
         If there are none, and the word is one token, the named entries with the most like it.
         """
@@ -119,6 +120,7 @@ class Entries(tables.Shown):
         return self.summary() | {"entries": [entry.to_dict() for entry in self]}
 
     def plot(self) -> plots.Figure:
+        """How many channels have each verdict, by boundary."""
         boundaries = sorted({entry.boundary for entry in self})
         return _plot_verdicts(
             [{"boundary": b, **self.filter(boundary=b).summary()} for b in boundaries]
@@ -136,7 +138,7 @@ class Entries(tables.Shown):
 
 
 class Lexicon(Entries):
-    """Every channel of a codec."""
+    """Every channel of a codec, from `lens.lexicon`. Index, search or filter it."""
 
     def __init__(self, host: Host, header: LexiconHeader, evidence: list[Evidence]) -> None:
         self._header = header
@@ -146,9 +148,10 @@ class Lexicon(Entries):
         )
 
     def relabel(self, labels: Labels, *, source: str = "user") -> None:
-        """Label channels from a function, a mapping, or a file of `id label` lines.
+        """Set `labels` from a function, a mapping, or a file of `id label` lines.
 
-        Verdicts do not change: they are about the tokens. `lens.save` keeps the labels.
+        `source` says who wrote them. Verdicts do not change: they are about the tokens. `lens.save`
+        keeps the labels.
         """
         if not isinstance(source, str) or source.strip() in ("", MECHANICAL):
             raise BabelError("source must say who wrote the labels, such as 'model-labelled'.")
@@ -177,6 +180,8 @@ class Lexicon(Entries):
 
 @dataclass(frozen=True)
 class Overview(tables.Shown):
+    """A lexicon's counts at each of its `boundaries`, with its random controls."""
+
     controls: int
     boundaries: list[dict[str, int]]
 
@@ -185,6 +190,7 @@ class Overview(tables.Shown):
         return {key: sum(row[key] for row in self.boundaries) for key in keys}
 
     def plot(self) -> plots.Figure:
+        """How many channels have each verdict, by boundary."""
         return _plot_verdicts(self.boundaries)
 
     def __rich__(self) -> Group:

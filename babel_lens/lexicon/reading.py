@@ -62,7 +62,10 @@ class Gloss(tables.Shown):
         return self._notes.unread if self._notes else {}
 
     def to_text(self, *, decimals: int = 1, strongest: int | None = None) -> str:
-        """Text that a person can edit. `strongest` keeps only that many channels per token."""
+        """Text that a person can edit, with z-scores rounded to `decimals`.
+
+        `strongest` keeps only that many channels per token.
+        """
         if not 0 <= decimals <= 6 or (strongest is not None and strongest < 0):
             raise BabelError("decimals must be from 0 to 6, and strongest must not be negative.")
         readingtext.require_small(self.tokens.numel() * sum(z.shape[-1] for z in self.z.values()))
@@ -99,13 +102,16 @@ class Gloss(tables.Shown):
 
     @classmethod
     def from_text(cls, text: str) -> "Gloss":
+        """Parse `text` as `to_text` writes it. A wrong line is named by its number."""
         return cls(*readingtext.parse(text))
 
     def save(self, path: Folder, *, decimals: int = 1, strongest: int | None = None) -> None:
+        """Write its text to the file `path`. `decimals` and `strongest` are as in `to_text`."""
         write_bytes(Path(path), self.to_text(decimals=decimals, strongest=strongest).encode())
 
     @classmethod
     def load(cls, path: Folder) -> "Gloss":
+        """Open the text file `path`, which `save` wrote and you may have edited."""
         return cls.from_text(read_text(Path(path), readingtext.MAX_MB))
 
     def _word(self, token: int) -> str:
@@ -152,7 +158,7 @@ class Gloss(tables.Shown):
         return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
 
     def plot(self, *, row: int = 0, start: int = 1) -> plots.Figure:
-        """Layers by tokens, for up to 24 tokens from `start`: each cell's most active channel."""
+        """The most active channel at each layer, for up to 24 tokens of `row` from `start` on."""
         columns = [c for r, c, position in self._places() if r == row and position >= start]
         if not columns:
             raise BabelError(f"Row {row} of this gloss has no token from position {start} on.")

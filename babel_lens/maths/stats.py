@@ -14,6 +14,7 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 
 RESAMPLES = 2000
+LEVEL = 0.05  # of a single test
 
 
 @dataclass(frozen=True)

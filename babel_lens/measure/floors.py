@@ -26,6 +26,8 @@ SEARCH_STEPS = 24
 
 @dataclass(frozen=True)
 class NoiseSize:
+    """The `length` of per-token noise that costs the anchor at a boundary, on the first regime."""
+
     length: float
     kl: Estimate  # what it cost on the anchor regime
     rms: float
@@ -33,6 +35,8 @@ class NoiseSize:
 
 @dataclass(frozen=True)
 class Floor:
+    """What standard noise costs in a cell: as it is (`legacy`), and scaled by the states' `rms`."""
+
     legacy: Estimate
     relative: Estimate
     rms: float
@@ -88,9 +92,6 @@ class NoiseMeter:
 
     def sizes(self, settings: FloorSettings, journal: Journal) -> list[NoiseSize]:
         """Each search starts from the last one's result, so one worker does them all."""
-        return journal.share([partial(self._search_all, settings, journal)], "floors")[0]
-
-    def _search_all(self, settings: FloorSettings, journal: Journal) -> list[NoiseSize]:
         sizes: list[NoiseSize] = []
 
         def search(boundary: int) -> NoiseSize:
@@ -100,8 +101,8 @@ class NoiseMeter:
             )
             return NoiseSize(length, kl, self.rms(boundary))
 
-        for boundary in track(self.host.boundaries, "noise sizes"):
-            sizes.append(journal.step(f"size-{boundary}", NoiseSize, partial(search, boundary)))
+        for b in track(self.host.boundaries, "noise sizes"):
+            sizes += journal.steps(f"size-{b}", NoiseSize, [partial(search, b)], "")
         return sizes
 
     def floor(self, boundary: int, size: NoiseSize, draws: int) -> Floor:
@@ -114,35 +115,23 @@ class NoiseMeter:
         return self.cost(boundary, size.length * min(1, self.rms(boundary) / size.rms))
 
 
-def anchored(size: NoiseSize, settings: FloorSettings) -> Floor:
-    """On the first regime both floors are the anchor, by definition."""
-    return Floor(Estimate(settings.anchor), Estimate(settings.anchor), size.rms)
-
-
 def spread_of(states: Tensor) -> float:
     """Root mean square distance from the mean state, position 0 included."""
     return float(states.flatten(0, -2).var(0, correction=0).sum().sqrt())
 
 
-@dataclass(frozen=True)
-class Floors:
-    """Lists run over boundaries."""
-
-    sizes: list[NoiseSize]
-    regimes: dict[str, list[Floor]]
-
-
 def measure_floors(
     runner: Runner, blocks: dict[str, Tensor], settings: FloorSettings, seed: int, journal: Journal
-) -> Floors:
+) -> tuple[list[NoiseSize], dict[str, list[Floor]]]:
+    """Each boundary's noise size, and its floors by regime. The first's are the anchor itself."""
     sizes: list[NoiseSize] = []
-    regimes = {}
+    regimes, anchor = {}, Estimate(settings.anchor)
     for number, (name, tokens) in enumerate(blocks.items()):
         noisy = NoiseMeter(runner, Meter(runner, tokens), seed)
         if number == 0:
             sizes = noisy.sizes(settings, journal)
-            regimes[name] = [anchored(size, settings) for size in sizes]
+            regimes[name] = [Floor(anchor, anchor, size.rms) for size in sizes]
             continue
         jobs = [partial(noisy.floor, b, size, settings.draws) for b, size in enumerate(sizes)]
         regimes[name] = journal.steps(f"floor-{number}", Floor, jobs, f"floors, {name}")
-    return Floors(sizes, regimes)
+    return sizes, regimes

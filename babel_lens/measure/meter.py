@@ -11,9 +11,8 @@ from torch import Tensor
 from babel_lens.display import plots
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add
-from babel_lens.host import Hooks, Model, Runner, Tap
+from babel_lens.host import Hooks, Model, Runner, Tap, require_finite
 from babel_lens.host.batch import announce
-from babel_lens.host.model import require_finite
 from babel_lens.jobs.storage import Plain
 from babel_lens.maths.stats import Estimate, ratio_of_sums
 
@@ -23,7 +22,14 @@ GATE_LOGIT = 1e-4
 
 @dataclass(frozen=True)
 class Price(Plain):
-    """KL(clean || edited) in nats. The 95% interval resamples rows, so one row has none."""
+    """KL(clean
+
+
+
+     edited) in nats: the `mean`, its 95% interval `low` to `high`, and `per_token`.
+
+    The interval resamples rows, so one row has none.
+    """
 
     mean: float
     low: float | None
@@ -32,12 +38,14 @@ class Price(Plain):
 
     @classmethod
     def of(cls, per_token: Tensor, mask: Bool[Tensor, "batch pos"]) -> "Price":
+        """The mean of `per_token` over the tokens that `mask` marks, with its interval."""
         per_token, mask = torch.where(mask, per_token, 0).cpu(), mask.cpu()
         estimate = ratio_of_sums(per_token.double().sum(1), mask.sum(1))
         return cls(estimate.mean, estimate.low, estimate.high, per_token)
 
     @property
     def estimate(self) -> Estimate:
+        """The mean and its interval, without the tokens."""
         return Estimate(self.mean, self.low, self.high)
 
     def to_dict(self) -> dict[str, Any]:
@@ -51,6 +59,7 @@ class Price(Plain):
         printer.text(str(self))
 
     def plot(self) -> plots.Figure:
+        """The cost at each column of the batch, averaged over its rows."""
         series = {"KL": enumerate(self.per_token.mean(0).tolist())}
         return plots.lines(f"The edit costs {self}", "column", "KL in nats, over the rows", series)
 
@@ -64,14 +73,16 @@ class Gate(Plain):
 
     @property
     def passed(self) -> bool:
+        """Whether adding zero changed nothing, to within rounding."""
         return abs(self.kl) <= GATE_KL and self.logit_change <= GATE_LOGIT
 
 
 class Meter:
-    """Prices hook lists on fixed tokens, against one clean pass.
+    """Prices hook lists on fixed `tokens`, against one clean pass of `model`.
 
-    `fast=False` runs the model's own forward pass from the start, and takes the KL from full
-    logits in float64, one row at a time. The meter falls back on that where it must.
+    `tokens` is a string, or ids with any attention `mask`. With `fast` False it runs the model's
+    own forward pass from the start, and takes the KL from full logits. The meter falls back on that
+    where it must.
     """
 
     def __init__(
@@ -90,31 +101,41 @@ class Meter:
 
     @torch.no_grad()
     def kl(self, hooks: Hooks) -> Price:
-        """The mean is over all real tokens, edited or not."""
+        """What `hooks`, any list of (hook name, function), cost in nats.
+
+        The mean is over all real tokens, edited or not.
+        """
         with announce(self._mask, grows=False):
             per_token, _ = self._price(hooks)
         return Price.of(per_token, self._mask)
 
     @torch.no_grad()
     def identity_gate(self, boundary: int) -> Gate:
-        """Add zero at a boundary, through the same hook and the same code as any edit."""
+        """Add zero at `boundary`: as any edit is priced, and through the model's own hook point."""
         host = self._runner.host
-        per_token, logit_change = self._price(add(host.model, boundary, torch.zeros(host.d_model)))
-        return Gate(Price.of(per_token, self._mask).mean, logit_change())
+        hooks = add(host.model, boundary, torch.zeros(host.d_model))
+        routes = self._price(hooks), self._price(hooks, own_pass=True)
+        kl = max((Price.of(per_token, self._mask).mean for per_token, _ in routes), key=abs)
+        return Gate(kl, max(logit_change() for _, logit_change in routes))
 
     def state(self, boundary: int) -> Float[Tensor, "batch pos d_model"]:
-        """The clean state at a boundary, in codec coordinates."""
+        """The clean state at `boundary`, in codec coordinates."""
         host = self._runner.host
         host.site(boundary)
         if self._fast:
             return host.centre(self._trace.states[boundary]).clone()
         return host.observe(self._tokens, self._mask)[1][boundary]
 
-    def _price(self, hooks: Hooks) -> tuple[Tensor, Callable[[], float]]:
+    def _price(self, hooks: Hooks, own_pass: bool = False) -> tuple[Tensor, Callable[[], float]]:
         """Per-token KL, and a way to get the largest logit change."""
         runner, head = self._runner, self._head
         hooks = runner.resolve(hooks)
-        resumable = self._fast and runner.can_resume(hooks) and not runner.has_attached_hooks
+        resumable = (
+            self._fast
+            and not own_pass
+            and runner.can_resume(hooks)
+            and not runner.has_attached_hooks
+        )
         watch = _Watch(hooks, self._mask)
         if resumable and head:
             edited = head.norm(runner.resume(self._trace, watch.hooks))

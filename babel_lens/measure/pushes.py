@@ -12,8 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens.host import Hooks, Runner, Tap
-from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.host import CHUNK_TOKENS, Hooks, Runner, Tap
 
 REHEARSAL_TOKENS = 12
 

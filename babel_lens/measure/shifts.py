@@ -4,8 +4,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens.host import Runner
-from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.host import CHUNK_TOKENS, Runner
 from babel_lens.measure.readout import Readout
 
 

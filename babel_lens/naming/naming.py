@@ -14,7 +14,7 @@ from babel_lens.host import Runner
 from babel_lens.inputs.corpora import Corpus, Splits
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.jobs import workers
-from babel_lens.jobs.folder import Files
+from babel_lens.jobs.folder import Files, listed
 from babel_lens.jobs.job import Job
 from babel_lens.jobs.journal import Journal
 from babel_lens.jobs.storage import Folder
@@ -161,7 +161,8 @@ def name_channels(
         return named
 
     def files(folder: Path, named: Named) -> Files:
-        return ({} if holds_codec(folder, codec) else codec.files()) | named.files(folder)
+        lacking = {name: data for name, data in codec.files().items() if name not in listed(folder)}
+        return lacking | named.files(folder)
 
     named = Job("name", (codec.hash, host.identity(), provenance), compute, finished, files).run(
         out

@@ -27,6 +27,8 @@ class Closure:
 
 @dataclass(frozen=True)
 class TransplantCell:
+    """The closure of a codec's transplant at one boundary in one regime, beside its controls'."""
+
     regime: str
     boundary: int
     rank: int

@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass
 
-from rich.console import Group
-from rich.text import Text
-
 from babel_lens.codec.provenance import Provenance
 from babel_lens.display import plots, tables
 from babel_lens.jobs import storage
-from babel_lens.maths.stats import Estimate
+from babel_lens.maths.stats import LEVEL, Estimate
 from babel_lens.speak.closure import TransplantCell
-from babel_lens.trials.edit import LEVEL, EditResult, SampledResult
+from babel_lens.trials.edit import EditResult, SampledResult
 
 MARGIN = 0.15  # by which a transplant must beat noise, as in the paper
 ARMS = ("codec", "noise", "unrelated", "pca", "random")
@@ -28,6 +25,8 @@ class TextCell:
 
 @dataclass(frozen=True)
 class Abridgement:
+    """What a gloss's text costs when rounded to `decimals`, and cut to its `strongest` channels."""
+
     decimals: int
     strongest: int | None
     kl: Estimate
@@ -73,7 +72,9 @@ class SpeakTest(tables.Shown, storage.Stored):
         }
 
     def plot(self, kind: str = "transplants") -> plots.Figure:
-        """The grid of "transplants", the matrix of "edits", or the cost of going through "text"."""
+        """A figure of the `kind` "transplants", "edits", or "text" for the cost of going through
+        it.
+        """
         figures = {
             "transplants": self._plot_transplants,
             "edits": self._plot_edits,
@@ -116,7 +117,7 @@ class SpeakTest(tables.Shown, storage.Stored):
         title = "The cost of rebuilding the state from a gloss's text"
         return plots.lines(title, "boundary", "KL / lower floor", series, levels={"floor": 1})
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         figures = self.summary()
         one, two, three = (
             "PASS" if figures[k] else "FAIL" for k in ("reconstruct", "transplant", "edit")
@@ -129,7 +130,7 @@ class SpeakTest(tables.Shown, storage.Stored):
             f"their own vocabulary, {figures['beyond_echo']} beyond their echo",
         ]
         conditions = ("plain", "steered", "random")
-        return Group(
+        return tables.stack(
             tables.table(
                 f"What abridging a gloss costs at boundary {self.boundary}",
                 ["decimals", "channels kept", "KL in nats [95%]"],
@@ -179,5 +180,5 @@ class SpeakTest(tables.Shown, storage.Stored):
                     for s in self.sampled
                 ],
             ),
-            Text("\n".join(verdicts)),
+            ("\n".join(verdicts)),
         )

@@ -1,13 +1,14 @@
 """One prompt, continued plain and steered."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from rich.table import Table
 
 from babel_lens.bound.codec import Lens, bound_of
 from babel_lens.bound.steering import steer
 from babel_lens.display import tables
-from babel_lens.host.generation import generate
+from babel_lens.host import generate
 from babel_lens.measure.meter import Meter
 
 TOP_K = 40
@@ -40,18 +41,10 @@ def side_by_side(
 ) -> Steered:
     bound = bound_of(lens)
     hooks = steer(bound, channels, sigmas, None, None, None, None)
-    texts = [
-        generate(
-            bound.model,
-            prompt,
-            used,
-            max_new_tokens=count,
-            temperature=temperature,
-            top_k=TOP_K,
-            seed=seed,
-        )
-        for used in ([], hooks)
-    ]
+    sample = partial(
+        generate, max_new_tokens=count, temperature=temperature, top_k=TOP_K, seed=seed
+    )
+    texts = [sample(bound.model, prompt, used) for used in ([], hooks)]
     plain, steered = (bound.host.tokenizer.decode(text[0, -count:]) for text in texts)
     labels = {entry.id: entry.label for entry in bound.entries(channels)}
     return Steered(

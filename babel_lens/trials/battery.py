@@ -14,17 +14,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
-from rich.console import Group
 from torch import Tensor
 
 from babel_lens.display import plots, tables
-from babel_lens.maths.stats import p_value
+from babel_lens.maths.stats import LEVEL, p_value
 from babel_lens.measure.pushes import Bank, Pushes
 from babel_lens.measure.readout import Readout
 
 TESTS = ("vocabulary", "intermediate", "field")
 LOOKAHEAD = 3
-LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -76,43 +74,36 @@ class Outcome(tables.Shown):
         return {name: tensor.tolist() for name, tensor in vars(self).items()}
 
     def plot(self) -> plots.Figure:
+        """Each direction's p in each test."""
         series = {test: enumerate(p) for test, p in zip(TESTS, self.p.T.tolist(), strict=True)}
         title, levels = "Each direction against random pushes", {f"p = {LEVEL}": LEVEL}
         return plots.lines(title, "direction", "p", series, log_y=True, joined=False, levels=levels)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         rows = [
             [n, test, float(self.value[n, t]), float(self.p[n, t]), "yes" * bool(self.stable[n, t])]
             for n in range(len(self.p))
             for t, test in enumerate(TESTS)
         ]
-        return Group(tables.table("", ["direction", "test", "response", "p", "stable"], rows))
+        return tables.stack(
+            tables.table("", ["direction", "test", "response", "p", "stable"], rows)
+        )
 
 
 class Battery:
     """The battery at one boundary, in one regime."""
 
     def __init__(
-        self,
-        readout: Readout,
-        bank: Bank,
-        boundary: int,
-        mean: Float[Tensor, "d_model"],
-        *,
-        snap: bool = False,
+        self, readout: Readout, bank: Bank, boundary: int, mean: Tensor, *, snap: bool = False
     ) -> None:
-        self.readout, self.bank, self.boundary = readout, bank, boundary
-        self.snap = snap
+        self.readout, self.bank, self.boundary, self.snap = readout, bank, boundary, snap
         self.offsets = bank.host.centre(bank.trace.states[boundary]) - mean
 
-    def run(self, tested: Directions, nulls: Directions, *, share_nulls: bool = True) -> Outcome:
-        """Shared nulls are pushed once, by the median length, and scaled to each direction's."""
+    def run(self, tested: Directions, nulls: Directions) -> Outcome:
+        """The nulls are pushed once, by the median length, and scaled to each direction's."""
         lengths = tested.write.norm(dim=-1)
-        if share_nulls:
-            null = self.respond(nulls, lengths.median()).sizes()
-            null = null.T * (lengths / lengths.median())[:, None, None]
-        else:
-            null = torch.stack([self.respond(nulls, length).sizes().T for length in lengths])
+        null = self.respond(nulls, lengths.median()).sizes()
+        null = null.T * (lengths / lengths.median())[:, None, None]
         first, second = self.respond(tested, lengths), self.respond(tested, 2 * lengths)
         p = p_value(first.sizes(), null)
 

@@ -16,8 +16,7 @@ from torch import Tensor
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.errors import BabelError
 from babel_lens.hooks.sae import PER_TOKEN_NORMS, Splice
-from babel_lens.host import Runner
-from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.host import CHUNK_TOKENS, Runner
 from babel_lens.inputs.corpora import Corpus, Splits, spread
 from babel_lens.inputs.recipe import Recipe
 from babel_lens.jobs.journal import Journal
@@ -50,6 +49,8 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Tried:
+    """One direction's gloss and verdicts."""
+
     id: str
     boundary: int
     index: int
@@ -69,6 +70,7 @@ class Tested:
     edits: list[EditResult]  # of the first few named ones
 
     def summary(self) -> dict[str, float]:
+        """How many were tested, named and pushed, and how many of those steer."""
         return {
             "tested": len(self.channels),
             "median_score": median(channel.score for channel in self.channels),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import scipy.stats
@@ -11,21 +12,19 @@ from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.hooks import add
-from babel_lens.host import Runner
-from babel_lens.host.generation import generate
-from babel_lens.maths.stats import Estimate, block_mean, derive_seed, generator, p_value
+from babel_lens.hooks.positions import AFTER_FIRST
+from babel_lens.host import Runner, generate
+from babel_lens.maths.stats import LEVEL, Estimate, block_mean, derive_seed, generator, p_value
 from babel_lens.measure.floors import nearest_length
 from babel_lens.measure.meter import Meter
 from babel_lens.measure.shifts import Shifts
 
 DOSE = 3
 DOSES = (-6, -3, -1, 1, 3, 6)
-LEVEL = 0.05
 EDIT_TEXT = 4, 24  # rows and tokens
 SAMPLES = 24  # per condition
 RANDOM_PUSHES = 4
 NEW_TOKENS = 24
-AFTER_FIRST = slice(1, None)
 
 
 class Channel(Protocol):
@@ -146,16 +145,8 @@ class EditTest:
         prompts = self.tokens[turn % len(self.tokens), :8].repeat(3, 1)
         hooks = add(self.host.model, b, torch.cat(pushes)[:, None], positions=AFTER_FIRST)
         count = min(NEW_TOKENS, self.host.n_ctx - prompts.shape[1])
-        seed = derive_seed(self.seed, entry.id)
-        text = generate(
-            self.host.model,
-            prompts,
-            hooks,
-            max_new_tokens=count,
-            temperature=1,
-            top_k=100,
-            seed=seed,
-        )
+        sample = partial(generate, temperature=1, top_k=100, seed=derive_seed(self.seed, entry.id))
+        text = sample(self.host.model, prompts, hooks, max_new_tokens=count)
         concept = torch.tensor(entry.token_ids["promotes"] + entry.token_ids["on"])
         rate = torch.isin(text[:, -count:].cpu(), concept).double().mean(1).view(3, -1)
         surprisal = self.surprisal(text, count).view(3, -1)

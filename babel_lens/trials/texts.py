@@ -9,8 +9,7 @@ from torch import Tensor
 
 from babel_lens.errors import BabelError
 from babel_lens.fitting.mix import Source, gather_sources
-from babel_lens.host import Runner
-from babel_lens.host.runner import CHUNK_TOKENS
+from babel_lens.host import CHUNK_TOKENS, Runner
 from babel_lens.inputs.corpora import Corpus, Repetition, Splits, apart_from, spread
 from babel_lens.inputs.recipe import Recipe
 from babel_lens.jobs.journal import Journal

@@ -1,7 +1,9 @@
 """Linear probes: is a label readable from the mean state over a span of tokens?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Protocol
 
 import numpy as np
 import scipy.stats
@@ -15,13 +17,24 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from babel_lens.errors import BabelError
-from babel_lens.extensions.interface import Bench, Finding
+from babel_lens.extensions.interface import Finding
 from babel_lens.inputs.corpora import token_hash
 from babel_lens.maths.stats import Estimate, bootstrap, derive_seed
 
 NULLS = 999
 FOLDS = 4
 PLANT_SIZES = (0.05, 0.1, 0.2, 0.4, 0.8)  # root mean square over features, in their deviations
+PLANT_ANGLES = (1.6, 0.8, 0.4, 0.2, 0.1, 0.05)  # in radians
+
+
+class Stream(Protocol):
+    """All that a probe asks of a `Bench`. Supply it yourself to probe any other model's states."""
+
+    @property
+    def boundary(self) -> int: ...
+    @property
+    def seed(self) -> int: ...
+    def states(self, tokens: Tensor, *, mask: Tensor | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,7 @@ class Examples:
         if set(self.labels.long().tolist()) != {0, 1} or len(self.clusters.unique()) < FOLDS:
             raise BabelError(f"Labels must be both true and false, in {FOLDS} clusters or more.")
 
-    def features(self, bench: Bench) -> np.ndarray:
+    def features(self, bench: Stream) -> np.ndarray:
         """Each row's mean state over its span, at the boundary of `bench`."""
         states, span = bench.states(self.tokens, mask=self.mask).cpu(), self.span.bool()[..., None]
         return (torch.where(span, states, 0).sum(1) / span.sum(1)).double().numpy()
@@ -92,12 +105,20 @@ def shuffled_aucs(
     )
 
 
+def rotated(rows: np.ndarray, planes: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """Turn each row by its angle, in each plane. A plane is u + iv, for orthonormal u and v."""
+    turn = np.exp(1j * angles)[:, None] - 1
+    return rows + ((rows @ planes * turn) @ planes.conj().T).real
+
+
 @dataclass(frozen=True)
 class Probe:
     """Train on one family of examples and test on another. The value is the AUC.
 
     `ceiling` is the AUC within the test family, across clusters. `detectable` is the smallest
     planted signal that this probe finds: a chance result says that there is none so large.
+    With `rotation`, `detectable angle` is the same for a code that turns the state and adds
+    nothing. A linear probe sees such a code only as far as it moves the states' mean.
 
     `train` and `test` are the two families, and `subject` names the finding.
     """
@@ -105,12 +126,13 @@ class Probe:
     subject: str
     train: Examples
     test: Examples
+    rotation: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if set(map(token_hash, self.train.tokens)) & set(map(token_hash, self.test.tokens)):
             raise BabelError("The training and test examples share a row. Keep the families apart.")
 
-    def __call__(self, bench: Bench) -> Iterator[Finding]:
+    def __call__(self, bench: Stream) -> Iterator[Finding]:
         rng = np.random.default_rng(derive_seed(bench.seed, "probe", bench.boundary))
         x, new = self.train.features(bench), self.test.features(bench)
         y, truth = self.train.labels.bool().numpy(), self.test.labels.bool().numpy()
@@ -125,16 +147,31 @@ class Probe:
         fake, fake_truth = rng.permutation(y), rng.permutation(truth)
         plant = rng.standard_normal(x.shape[1]) * x.std(0)
 
-        def is_found(size: float) -> bool:
-            planted = scores(
-                x + size * np.outer(fake, plant), fake, new + size * np.outer(fake_truth, plant)
+        def is_found(planted: np.ndarray, planted_new: np.ndarray) -> bool:
+            return (auc(scores(planted, fake, planted_new), fake_truth, clusters).low or 0) > 0.5
+
+        def finds_signal(size: float) -> bool:
+            return is_found(
+                x + size * np.outer(fake, plant), new + size * np.outer(fake_truth, plant)
             )
-            return (auc(planted, fake_truth, clusters).low or 0) > 0.5
 
         scored = scores(x, y, new)
         notes: dict[str, float | str] = {
             "ceiling": float(np.mean(within)) if within else "none",
-            "detectable": next(filter(is_found, PLANT_SIZES), "none"),
+            "detectable": next(filter(finds_signal, PLANT_SIZES), "none"),
         }
         null = shuffled_aucs(scored, truth, clusters, rng)
+        if self.rotation:
+            half = x.shape[1] // 2
+            axes = np.linalg.qr(rng.standard_normal((x.shape[1], 2 * half)))[0]
+            planes = axes[:, :half] + 1j * axes[:, half:]
+
+            def finds_turn(angle: float) -> bool:
+                return is_found(
+                    rotated(x, planes, angle * fake), rotated(new, planes, angle * fake_truth)
+                )
+
+            # Every larger angle must be found too, so that one lucky draw certifies nothing.
+            angles = list(takewhile(finds_turn, PLANT_ANGLES))
+            notes["detectable angle"] = angles[-1] if angles else "none"
         yield Finding(self.subject, auc(scored, truth, clusters), null.tolist(), notes)

@@ -1,50 +1,31 @@
 """Is an entity's order, or its role, readable from its own token or from the whole sentence?
 
-Each sentence has a woman's and a man's name, in either order, in the active or the passive. Probes
-are trained on one family of templates, verbs and names, and tested on another.
+Probes are trained on one family of sentences.py, and tested on another.
 """
 
 from itertools import product
 
 import torch
 from gpt2_setup import model, record
+from sentences import FAMILIES
 from study import block_mean
 
 from babel_lens.extensions import Examples, Finding, Probe, run
 
-FAMILIES = [
-    (
-        ["Yesterday {} {} {} at work.", "Yesterday {} was {} by {} at work."],
-        "helped called followed thanked",
-        "Mary Sarah Emma Anna Laura Julia Alice Susan Karen Helen",
-        "John David Peter James Robert Paul Mark Tom Kevin Brian",
-    ),
-    (
-        ["I heard that {} had {} {} twice.", "I heard that {} had been {} by {} twice."],
-        "visited warned hired praised",
-        "Linda Rachel Emily Jane Nancy Lisa Amy Kate Maria Diana",
-        "George Henry Frank Steve Adam Eric Jack Daniel Simon Martin",
-    ),
-]
 BOUNDARIES = 0, 2, 4, 6, 8, 10, 12
 
 
-def build(templates, verbs, women, men):
-    pairs = enumerate(zip(women.split(), men.split(), strict=True))
-    cases = list(product(pairs, verbs.split(), (False, True), (False, True)))
-    texts = [
-        templates[passive].format(*((her, verb, him) if first else (him, verb, her)))
-        for (_, (her, him)), verb, passive, first in cases
-    ]
-    tokens = model.to_tokens(texts, padding_side="right")
+def build(family):
+    texts, women, men, *columns = zip(*family.sentences(), strict=True)
+    cluster, first, acts = map(torch.tensor, columns)
+    tokens = model.to_tokens(list(texts), padding_side="right")
     words = tokens != model.tokenizer.bos_token_id
     her, him = (
-        tokens == torch.tensor([[model.to_single_token(f" {case[0][1][i]}")] for case in cases])
-        for i in (0, 1)
+        tokens == torch.tensor([[model.to_single_token(f" {name}")] for name in names])
+        for names in (women, men)
     )
-    cluster, passive, first = torch.tensor([[c[0][0], *c[2:]] for c in cases]).T
     spans = {"her token": her, "the sentence": words}
-    labels = {"order": first == 1, "role": first != passive}  # she is first; she is the agent
+    labels = {"order": first, "role": acts}
     mask = words | (torch.arange(tokens.shape[1]) == 0)
     examples = {
         (label, span): Examples(tokens, spans[span], labels[label], cluster, mask)
@@ -53,7 +34,7 @@ def build(templates, verbs, women, men):
     return examples, (her | him).nonzero()[:, 1].view(-1, 2)
 
 
-(train, _), (test, places) = (build(*family) for family in FAMILIES)
+(train, _), (test, places) = map(build, FAMILIES[:2])
 sentences = test["order", "her token"]
 _, cache = model.run_with_cache(
     sentences.tokens, names_filter=lambda n: "pattern" in n, logits_to_keep=1

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.stats
 import torch
+import typer
 from numpy.typing import ArrayLike
 from sklearn.linear_model import Ridge
 from torch import Tensor
@@ -80,14 +81,29 @@ def write(path: Path, text: str) -> None:
     draft.replace(path)
 
 
-def publish(path: Path, results: object, **provenance: object) -> None:
-    """Write a study's results, and their line in the folder's manifest."""
+def markdown(header: Sequence[object], rows: Sequence[Sequence[object]], none: str = "") -> str:
+    """A table, and an empty line."""
+
+    def shown(cell: object) -> str:
+        return none if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
+
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(shown, line))} |\n" for line in lines) + "\n"
+
+
+def publish(path: Path, results: object, tables: str = "", **provenance: object) -> None:
+    """Write a study's results, any tables beside them, and their lines in the folder's manifest."""
     versions = {name: version(name) for name in PACKAGES}
-    text = envelope("instruments", provenance | {"versions": versions, "results": results})
+    texts = {path: envelope("instruments", provenance | {"versions": versions, "results": results})}
+    if tables:
+        print(tables)
+        texts[path.with_suffix(".md")] = tables.rstrip() + "\n"
     manifest = path.with_name("manifest.json")
-    listed = (read(manifest) if manifest.exists() else {}) | {path.name: sha256(text)}
+    listed = read(manifest) if manifest.exists() else {}
+    listed |= {file.name: sha256(text) for file, text in texts.items()}
     write(manifest, envelope("manifest", dict(sorted(listed.items()))))
-    write(path, text)
+    for file, text in texts.items():
+        write(file, text)
 
 
 def run_jobs(
@@ -104,3 +120,11 @@ def run_jobs(
         write(unfinished, envelope("step", results))
     publish(path, results, splits=hashes)
     unfinished.unlink()
+
+
+def command(main: Callable[..., None]) -> None:
+    """Run `main` on the command line's arguments. A bad input gives a message, not a traceback."""
+    try:
+        typer.run(main)
+    except (bl.BabelError, OSError) as error:
+        sys.exit(str(error))

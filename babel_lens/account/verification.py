@@ -28,6 +28,7 @@ STORED = (
     "lexicon.json",
     "lexicon.safetensors",
     "labels.json",
+    "fisher.*",
     "account-*.json",
     "speak-*.json",
     "compare-*.json",

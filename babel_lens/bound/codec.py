@@ -4,10 +4,13 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec, Reconstruction
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
+from babel_lens.fitting.fisher import find_fisher
 from babel_lens.host import Host, Model
 from babel_lens.inputs.corpora import Corpus, Splits, splits_of, stands_in
 from babel_lens.inputs.recipe import Recipe, RecipeSource
@@ -25,6 +28,7 @@ class BoundCodec:
         self.model, self.host, self.codec = model, Host(model), codec
         codec.require_fitted_on(self.host)
         self.named: Named | None = None
+        self.fisher = codec.fisher  # until it is needed, an older folder has none
         self.home: Path | None = None  # the folder that it came from, where its results are
         self._maps = [maps.to(self.host.device) for maps in codec.boundaries]
 
@@ -89,6 +93,14 @@ class BoundCodec:
         if not entries or len({entry.id for entry in entries}) < len(entries):
             raise BabelError("Give at least one channel, and each only once.")
         return entries
+
+
+def fisher_of(bound: BoundCodec, boundary: int) -> Float[Tensor, "d_model d_model"]:
+    """Undamped, on the CPU. A codec that has none stored has them measured, once."""
+    boundary = bound.host.boundary(boundary)
+    if bound.fisher is None or boundary not in bound.fisher:
+        bound.fisher = find_fisher(bound.model, bound.host.boundaries)
+    return bound.fisher[boundary]
 
 
 class Lens:

@@ -5,17 +5,18 @@ from pathlib import Path
 
 from babel_lens.bound.codec import BoundCodec
 from babel_lens.codec.codec import Codec, load_codec
+from babel_lens.codec.fisher import Fisher
 from babel_lens.errors import BabelError
 from babel_lens.jobs.folder import Files, checksum, listed, locked, publish
 from babel_lens.lexicon.evidence import load_evidence
 from babel_lens.lexicon.named import Named
 
-OWN = ("codec.", "lexicon.", "labels.")  # the files that are written from memory
+OWN = ("codec.", "lexicon.", "labels.", "fisher.")  # the files that are written from memory
 
 
 def open_home(bound: BoundCodec, folder: Path) -> None:
     """Take up what else the codec's folder holds."""
-    bound.home = folder
+    bound.home, bound.fisher = folder, Fisher.load(folder, bound.host)
     if (folder / "lexicon.json").exists():
         bound.adopt(Named.load(bound.host, folder))
 
@@ -32,6 +33,8 @@ def holds_codec(folder: Path, codec: Codec) -> bool:
 def save(bound: BoundCodec, folder: Path) -> None:
     with locked(folder):
         files = {} if holds_codec(folder, bound.codec) else bound.codec.files()
+        if bound.fisher and not (folder / "fisher.json").exists():
+            files |= bound.fisher.files()
         if named := bound.named:
             files |= named.files(folder)
             if (folder / "lexicon.json").exists():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from babel_lens.codec.boundary import STORED_MAPS, BoundaryCodec, Reconstruction
 from babel_lens.codec.construction import Construction, Layout
+from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
@@ -37,6 +38,7 @@ class Codec(ABC):
 
     header: Header
     boundaries: list[BoundaryCodec]
+    fisher: Fisher | None = field(default=None, kw_only=True)  # from the fit that has just made it
     keeps_axes: ClassVar[bool]  # whether naming must leave its coordinates unmixed
 
     @abstractmethod
@@ -93,7 +95,8 @@ class Codec(ABC):
     def _files(self, kind: str, tensors: dict[str, Tensor], **more: object) -> Files:
         data, ranks = storage.tensor_bytes(tensors), [maps.rank for maps in self.boundaries]
         content = {"header": self.header, "ranks": ranks, "sha256": storage.sha256(data), **more}
-        return {"codec.safetensors": data, "codec.json": storage.document(kind, content)}
+        files = {"codec.safetensors": data, "codec.json": storage.document(kind, content)}
+        return files | (self.fisher.files() if self.fisher else {})
 
 
 class CompactCodec(Codec):

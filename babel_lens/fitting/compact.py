@@ -8,6 +8,7 @@ from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec, CompactCodec
+from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header, Provenance
 from babel_lens.fitting.basis import Family, solve_basis
 from babel_lens.fitting.draft import Draft
@@ -63,7 +64,9 @@ class CompactFit:
         steps = self.journal.tensor_steps("boundary", jobs, "boundaries")
         seen, kl = text_seen(self.sources, self.splits), [step["kl"].tolist() for step in steps]
         header = Header.of(self.host, self.recipe, provenance, seen, kl, self.bars)
-        return CompactCodec(header, [BoundaryCodec.unpack(group(step, "maps")) for step in steps])
+        fisher = Fisher.of(self.host, {b: m.product for b, m in enumerate(self.moments.fisher)})
+        maps = [BoundaryCodec.unpack(group(step, "maps")) for step in steps]
+        return CompactCodec(header, maps, fisher=fisher)
 
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
         basis = solve_basis(self.moments, boundary, self.recipe.basis, self.host.centred)

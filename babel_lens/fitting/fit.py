@@ -1,8 +1,10 @@
 """The job that fits a codec."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from babel_lens.codec.codec import Codec, load_codec
+from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.places import note_model
 from babel_lens.codec.provenance import Provenance
 from babel_lens.fitting.compact import CompactFit
@@ -26,7 +28,7 @@ def fit_codec(model: Model, corpus: Corpus, source: RecipeSource, out: Folder | 
         codec = load_codec(folder)
         codec.require_fitted_on(host)
         provenance.require_same(codec.header.provenance, folder / "codec.json")
-        return codec
+        return replace(codec, fisher=Fisher.load(folder, host))
 
     codec = Job(
         "fit",

@@ -1,0 +1,67 @@
+"""Each boundary's Fisher matrix, as it is kept beside a codec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens.host import Host
+from babel_lens.jobs import storage
+from babel_lens.jobs.folder import Files
+
+
+@dataclass(frozen=True)
+class _File:
+    fingerprint: list[list[float]]
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Fisher:
+    """A small push v costs a KL in proportion to v F v. Each F has a mean eigenvalue of 1.
+
+    It is held as its diagonal's roots and a triangle of correlations, for which float16 is enough.
+    """
+
+    fingerprint: list[list[float]]
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, host: Host, matrices: Mapping[int, Float[Tensor, "d_model d_model"]]) -> "Fisher":
+        tensors, (rows, columns) = {}, torch.triu_indices(host.d_model, host.d_model, 1)
+        for b, matrix in matrices.items():
+            matrix = matrix / matrix.diagonal().mean().clamp(min=1e-30)
+            scale = matrix.diagonal().sqrt().clamp(min=1e-6)
+            tensors[f"b{b}.scale"] = scale.float()
+            tensors[f"b{b}.triangle"] = (matrix / scale.outer(scale))[rows, columns].half()
+        return cls(host.fingerprint(), tensors)
+
+    def __contains__(self, boundary: int) -> bool:
+        return f"b{boundary}.scale" in self.tensors
+
+    def __getitem__(self, boundary: int) -> Float[Tensor, "d_model d_model"]:
+        scale = self.tensors[f"b{boundary}.scale"]
+        matrix, triangle = torch.eye(len(scale)), self.tensors[f"b{boundary}.triangle"].float()
+        rows, columns = torch.triu_indices(len(scale), len(scale), 1)
+        matrix[rows, columns] = matrix[columns, rows] = triangle
+        return matrix * scale.outer(scale)
+
+    def files(self) -> Files:
+        data = storage.tensor_bytes(self.tensors)
+        file = _File(self.fingerprint, storage.sha256(data))
+        return {"fisher.safetensors": data, "fisher.json": storage.document("fisher", file)}
+
+    @classmethod
+    def load(cls, folder: Path, host: Host) -> "Fisher | None":
+        """The folder's matrices, if it has those of this model."""
+        if not (folder / "fisher.json").exists():
+            return None
+        file = storage.read_json(folder / "fisher.json", "fisher", _File)
+        if not host.matches(file.fingerprint):
+            return None
+        return cls(
+            file.fingerprint, storage.read_tensors(folder / "fisher.safetensors", file.sha256)
+        )

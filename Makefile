@@ -2,24 +2,30 @@ PYTHON ?= python3
 BIN := .venv/bin
 # TransformerLens 3 goes in a folder of its own, to be put in front of version 4 on the path.
 HOOKED := .venv/hooked-transformer
+# These test files reach a model only through code that the others run on both hosts.
+HOST_FREE := codec extensions glossing inputs instruments kernels pictures studies transducer
 
-.PHONY: demo test test-bridge test-hooked test-notebooks check install
+.PHONY: demo test test-bridge test-gpt2 test-hooked test-notebooks check install
 
 demo: install
 	$(BIN)/babel-lens demo
 
 # Longest first, to keep two cores busy to the end.
 test: $(HOOKED)/.done
-	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-bridge test-hooked test-notebooks check
+	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-bridge test-gpt2 test-hooked test-notebooks check
 
 test-bridge:
-	$(BIN)/pytest -q --ignore tests/test_notebooks.py
+	$(BIN)/pytest -q -m "not gpt2"
+
+test-gpt2:
+	$(BIN)/pytest -q -p no:cacheprovider -m gpt2 --ignore tests/test_notebooks.py
 
 test-notebooks:
 	$(BIN)/pytest -q -p no:cacheprovider tests/test_notebooks.py
 
 test-hooked:
-	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q -o cache_dir=$(HOOKED)/.pytest_cache
+	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q -o cache_dir=$(HOOKED)/.pytest_cache \
+		$(HOST_FREE:%=--ignore tests/test_%.py)
 
 check: install
 	$(BIN)/ruff check .

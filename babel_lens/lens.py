@@ -19,7 +19,7 @@ from babel_lens.codec.places import locate
 from babel_lens.fitting.fit import fit_codec
 from babel_lens.hooks.positions import Positions
 from babel_lens.hooks.reconstruction import reconstruct
-from babel_lens.host import Hooks, Model
+from babel_lens.host import Hooks, Model, Prompts
 from babel_lens.inputs.corpora import Corpus, Splits
 from babel_lens.inputs.recipe import RecipeSource
 from babel_lens.jobs.storage import Folder
@@ -118,12 +118,12 @@ class BabelLens(Lens):
         return self._bound.splits(corpus)
 
     def read(
-        self, tokens: str | Tensor, boundary: Boundaries = None, *, mask: Tensor | None = None
+        self, tokens: Prompts, boundary: Boundaries = None, *, mask: Tensor | None = None
     ) -> Gloss:
         """Each channel's z-score at each token.
 
-        `tokens` is a string, or ids with any attention `mask`. `boundary` is one, a list of
-        several, or None for all.
+        `tokens` is a string, a chat's messages, a list of either, or ids with any attention `mask`.
+        `boundary` is one, a list of several, or None for all.
         """
         return reading.read(self._bound, tokens, boundary, mask)
 
@@ -173,7 +173,7 @@ class BabelLens(Lens):
 
     def transplant(
         self,
-        source: str | Tensor,
+        source: Prompts,
         boundary: int,
         *,
         channels: Channels | None = None,

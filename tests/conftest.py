@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from families import HOOKED, config_of
 from hypothesis import settings
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -16,6 +17,7 @@ import babel_lens as bl
 
 BRIDGE = not version("transformer-lens").startswith("3.")
 FAMILIES = ["gpt2", "neox", "llama"]
+SHORT = {"gpt2": "GPT-2", "neox": "GPT-NeoX", "llama": "Llama 2", "capped": "Gemma 2"}
 D, LAYERS, CONTEXT = 32, 3, 64
 WORDS = [f"w{i}" for i in range(92)] + ["ship", "café", "<script>", "[red]", "</b>", "=1+1"]
 VOCAB = ["<s>", "<unk>", *WORDS]
@@ -46,7 +48,7 @@ def toy_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
-def tiny_bridge(family):
+def tiny_bridge(family, **changes):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     size = {
@@ -57,43 +59,23 @@ def tiny_bridge(family):
         "max_position_embeddings": CONTEXT,
         "bos_token_id": 0,
         "eos_token_id": 0,
+        "pad_token_id": None,
         "tie_word_embeddings": False,  # tied random weights only ever repeat their input
     }
-    grouped = {"intermediate_size": 48, "num_key_value_heads": 2}
-    config = {
-        "gpt2": lambda: transformers.GPT2Config(**size),
-        "neox": lambda: transformers.GPTNeoXConfig(**size, intermediate_size=48),
-        "llama": lambda: transformers.LlamaConfig(**size, **grouped),
-        "capped": lambda: transformers.Gemma2Config(
-            **size, **grouped, head_dim=8, final_logit_softcapping=3.0
-        ),
-    }[family]()
+    config = config_of(family, **size | changes)
     hf = scramble(
         transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     )
     return build_bridge_from_module(hf, type(hf).__name__, hf_config=hf.config)
 
 
-def tiny_hooked(family):
+def tiny_hooked(family, vocab_size=None):
     from transformer_lens import HookedTransformer, HookedTransformerConfig
 
-    rotary = {"positional_embedding_type": "rotary"}
-    options = {
-        "gpt2": {"act_fn": "gelu_new"},
-        "neox": {**rotary, "act_fn": "gelu", "rotary_dim": 4, "parallel_attn_mlp": True},
-        "llama": {
-            **rotary,
-            "act_fn": "silu",
-            "gated_mlp": True,
-            "normalization_type": "RMS",
-            "n_key_value_heads": 2,
-        },
-        "capped": {"act_fn": "gelu", "output_logits_soft_cap": 3.0},
-    }[family]
     size = {"n_layers": LAYERS, "d_model": D, "n_ctx": CONTEXT, "d_head": 8, "n_heads": 4}
-    config = HookedTransformerConfig(**size, d_vocab=len(VOCAB), device="cpu", **options)
-    model = scramble(HookedTransformer(config))
-    for block in model.blocks if family == "llama" else []:
+    options = size | HOOKED[family] | {"d_vocab": vocab_size or len(VOCAB), "device": "cpu"}
+    model = scramble(HookedTransformer(HookedTransformerConfig(**options)))
+    for block in model.blocks if family == "Llama 2" else []:
         block.mlp.b_in.data.zero_()  # a Llama has none
     return model
 
@@ -110,15 +92,15 @@ def scramble(module):
     return module
 
 
-def tiny_model(family="gpt2", seed=0, processed=False):
+def tiny_model(family="gpt2", seed=0, processed=False, **changes):
     torch.manual_seed(seed)
-    model = (tiny_bridge if BRIDGE else tiny_hooked)(family).eval()
+    model = (tiny_bridge if BRIDGE else tiny_hooked)(SHORT.get(family, family), **changes).eval()
     for topic in range(4):  # five words that share a direction: something for naming to find
-        model.W_E.data[10 + 5 * topic : 15 + 5 * topic] += 1.5 * torch.randn(D)
+        model.W_E.data[10 + 5 * topic : 15 + 5 * topic] += 1.5 * torch.randn(model.W_E.shape[1])
     if processed and BRIDGE:
         model.enable_compatibility_mode(disable_warnings=True)
     elif processed:
-        model.process_weights_(center_writing_weights=family != "llama")
+        model.process_weights_(center_writing_weights=model.cfg.normalization_type == "LN")
     model.tokenizer = toy_tokenizer()
     return model
 

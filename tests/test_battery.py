@@ -33,7 +33,7 @@ def test_packing_steps_aside_where_it_is_wrong(model, monkeypatch):
     expected = Bank(Runner(model), CONTEXTS[:3]).run(1, pushes)[-1]
     monkeypatch.setattr(Block, "branch", lambda self, state, *rest: state)
     with pytest.warns(UserWarning, match="Packing pushes does not match"):
-        found = Bank(Runner(model), CONTEXTS[:3]).run(1, pushes)[-1]
+        found = Bank(Runner(tiny_model()), CONTEXTS[:3]).run(1, pushes)[-1]
     assert (found - expected).abs().max() < 1e-4
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -121,3 +122,11 @@ def test_every_public_name_is_what_it_says():
 def test_a_device_that_holds_no_numbers_is_refused():
     with pytest.raises(bl.BabelError, match="cannot use the device 'meta'"):
         bl.load_model("gpt2", device="meta")
+
+
+def test_output_survives_a_console_with_few_characters(run, folder, lens, monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr(sys, "stdout", console)
+    assert run("steer", "w1 船", "--lens", folder, "--channel", "b1.0", "--sigmas", 3)[0] == 0
+    print(lens.read("w1 ship"), flush=True)
+    assert b"w1 \\u8239" in console.buffer.getvalue()

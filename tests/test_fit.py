@@ -150,8 +150,7 @@ def test_fit_text_is_refused_as_a_holdout(lens, corpus, offset):
         lens.account(replace(corpus, regimes={"again": Text(start)}))
 
 
-@pytest.mark.parametrize("family", ["neox", "llama", "capped"])
-@pytest.mark.filterwarnings("ignore:.*does not match")
+@pytest.mark.parametrize("family", ["neox", "llama"])
 def test_other_architectures_fit(family, corpus):
     lens = bl.BabelLens.fit(
         tiny_model(family), corpus, RECIPE | {"floors": {"anchor": 0.02, "draws": 1}}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from conftest import BRIDGE, left_padded, reference_kl
 
 import babel_lens as bl
@@ -23,6 +24,7 @@ from babel_lens.measure.pushes import Bank, Pushes
 from babel_lens.trials.texts import divide
 
 pytestmark = pytest.mark.gpt2
+only_bridge = pytest.mark.skipif(not BRIDGE, reason="it is the same on either host")
 
 ROOT = Path(__file__).parent.parent
 FROZEN = ROOT / "frozen/compact"
@@ -48,6 +50,7 @@ def fresh_gpt2(processed):
     return model
 
 
+@only_bridge
 def test_the_holdouts_are_the_papers(gpt2, paper_corpus):
     splits = paper_corpus.split(Host(gpt2), SPLITS)
     hashes = [token_hash(split.holdout) for split in splits.values()]
@@ -56,6 +59,7 @@ def test_the_holdouts_are_the_papers(gpt2, paper_corpus):
     assert rms == pytest.approx([3.976918, 3.885072, 4.439964], rel=1e-5)
 
 
+@only_bridge
 @pytest.mark.parametrize("name", ["compact", "paper"])
 def test_frozen_files_are_whole_and_replay(gpt2, name):
     result = bl.verify(name, model=gpt2)
@@ -65,8 +69,8 @@ def test_frozen_files_are_whole_and_replay(gpt2, name):
 
 
 @pytest.mark.parametrize("processed", [False, True])
-def test_every_host_and_weight_form_gives_the_stored_price(account, processed):
-    model = fresh_gpt2(processed)
+def test_every_host_and_weight_form_gives_the_stored_price(gpt2, account, processed):
+    model = fresh_gpt2(processed) if processed else gpt2
     lens, block = (
         bl.BabelLens.from_pretrained(model),
         Repetition().split(Host(model), SPLITS).holdout[:1],
@@ -119,6 +123,7 @@ def test_the_frozen_account_meets_our_floors_and_the_papers(account, frozen):
     assert [size.length for size in account.noise] == pytest.approx(PAPER["noise"], rel=0.05)
 
 
+@only_bridge
 def test_the_frozen_lexicon_and_speak_test(frozen):
     counts = frozen.lexicon.overview().summary()
     assert counts["named"] >= counts["channels"] / 2
@@ -130,6 +135,7 @@ def test_the_frozen_lexicon_and_speak_test(frozen):
     assert all(speak.summary()[tier] for tier in ("reconstruct", "transplant", "edit"))
 
 
+@only_bridge
 def test_the_frozen_paper_codec_passes_and_its_rungs_beat_their_twins(gpt2):
     lens = bl.BabelLens.from_pretrained(gpt2, "paper")
     account = bl.Account.load(FROZEN.with_name("paper") / "account-paper.json")
@@ -162,6 +168,7 @@ def test_the_readme_example_runs_and_steers():
     assert entry.named and rise[0, -1, entry.token_ids["promotes"]].mean() > 0.5
 
 
+@only_bridge
 def test_wrapping_keeps_the_words_and_the_length(gpt2):
     host = Host(gpt2)
     row = host.encode(" ".join([SENTENCE] * 4))
@@ -171,6 +178,7 @@ def test_wrapping_keeps_the_words_and_the_length(gpt2):
     assert text.split()[:18] == SENTENCE.split() * 2
 
 
+@only_bridge
 def test_the_frozen_prose_and_code_cells_replay(gpt2, frozen, account, paper_corpus):
     splits = frozen.splits(paper_corpus)
     for regime in ("prose", "code"):
@@ -180,11 +188,13 @@ def test_the_frozen_prose_and_code_cells_replay(gpt2, frozen, account, paper_cor
             assert price.mean == pytest.approx(cell.first_block_kl, abs=1e-4)
 
 
+@only_bridge
 def test_saving_the_frozen_lens_leaves_nothing_out(frozen, tmp_path):
     frozen.save(tmp_path)
     assert read_manifest(tmp_path) == read_manifest(FROZEN)
 
 
+@only_bridge
 def test_the_default_mix_adds_builtin_text_that_no_holdout_shares(gpt2):
     host, recipe = Host(gpt2), Recipe.load({"mix": {"sampled": 0}})
     splits = bl.Corpus.builtin().split(host, SPLITS)
@@ -198,7 +208,7 @@ def test_the_default_mix_adds_builtin_text_that_no_holdout_shares(gpt2):
     assert not any(stands_in(made, some) for made in texts["making"] for some in passages)
 
 
-@pytest.mark.skipif(not BRIDGE, reason="the same on either host")
+@only_bridge
 def test_the_demo_runs_at_tiny_size(gpt2, tmp_path, monkeypatch, capsys):
     recipe = "splits = {block = 16, validation = 1, holdout = 1}\nfloors.tolerance = 0.5\n"
     recipe += (
@@ -218,3 +228,22 @@ def test_the_demo_runs_at_tiny_size(gpt2, tmp_path, monkeypatch, capsys):
     assert {"report.html", "account-builtin.html"} <= {
         p.name for p in (tmp_path / "demo").iterdir()
     }
+
+
+def test_the_frozen_codecs_know_gpt2_by_its_attention_and_not_by_its_added_tokens(gpt2):
+    weight = gpt2.blocks[5].attn.W_Q
+    own = weight.data.clone()
+    weight.data += 1e-3 * torch.randn(768, 8) @ torch.randn(12, 8, 64)
+    try:
+        for name in ("compact", "paper"):
+            with pytest.raises(bl.BabelError, match="another checkpoint"):
+                bl.BabelLens.from_pretrained(gpt2, name)
+    finally:
+        weight.data.copy_(own)
+    if BRIDGE:
+        from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+        source = transformers.AutoModelForCausalLM.from_pretrained("gpt2", dtype=torch.bfloat16)
+        source.resize_token_embeddings(50258, mean_resizing=False)
+        larger = build_bridge_from_module(source, "GPT2LMHeadModel", hf_config=source.config)
+        assert bl.BabelLens.from_pretrained(larger).rank(6) == 248

@@ -9,6 +9,7 @@ import babel_lens as bl
 from babel_lens.bound.codec import bound_of
 from babel_lens.codec.codec import CompactCodec
 from babel_lens.host import Host
+from babel_lens.host.identity import fingerprint
 from babel_lens.instruments.seams import fit_mlp
 
 FIT, TEST = random_tokens(40, 32), random_tokens(6, 32, seed=1)
@@ -19,7 +20,9 @@ def rewired(lens, change):
     model = tiny_model()
     with torch.no_grad():
         change(model)
-    header = replace(bound_of(lens).codec.header, fingerprint=Host(model).fingerprint())
+    header = replace(
+        bound_of(lens).codec.header, fingerprint=fingerprint(Host(model)), identity=None
+    )
     return bl.BabelLens(model, CompactCodec(header, [lens.codec(b) for b in lens.boundaries]))
 
 
@@ -61,7 +64,9 @@ def test_seam_arms(lens):
     found = bl.instruments.seam(lens, 1, FIT, TEST)
     assert found.linear < found.ablate / 2 and found.median_r2 > 0.5
     assert found.rotated == pytest.approx(found.linear, rel=1e-2)
-    assert found.linear != pytest.approx(found.jittered, rel=1e-3) and found.copy > 0.01
+    # One jitter may happen to cost the same, so a second is drawn.
+    jittered = [found.jittered, bl.instruments.seam(lens, 1, FIT, TEST, seed=1).jittered]
+    assert jittered != pytest.approx([found.linear] * 2, rel=1e-3) and found.copy > 0.01
     idle = bl.instruments.seam(rewired(lens, silence), 1, FIT, TEST)
     assert idle.copy < 1e-6 and not idle.certified
     with pytest.raises(bl.BabelError, match="share a row"):

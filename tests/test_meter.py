@@ -32,7 +32,7 @@ def halve_in_place(activation, hook):
 def test_fast_paths_are_used_and_equal_the_model(family, processed):
     model, tokens = tiny_model(family, processed=processed), random_tokens()
     runner = Runner(model)
-    assert runner.stepwise and runner.replica and runner.head
+    assert runner.can_step(12) and runner.replica and runner.head
     meter = bl.Meter(model, tokens)
     for boundary in range(LAYERS + 1):
         hooks = bl.hooks.noise(model, boundary, 1.0)
@@ -121,17 +121,8 @@ def test_identity_gate_passes_and_can_fail(model, monkeypatch):
     assert not Gate(kl=0, logit_change=1e-3).passed
 
 
-@pytest.mark.filterwarnings("ignore:.*does not match")
-def test_soft_capped_logits_take_the_plain_head():
-    model, tokens = tiny_model("capped"), random_tokens()
-    assert Runner(model).head is None
-    hooks = bl.hooks.noise(model, 1, 5.0)
-    assert (
-        bl.Meter(model, tokens).kl(hooks).per_token - reference_kl(model, tokens, hooks)
-    ).abs().max() < 2e-5
-
-
-def test_a_wrong_fast_path_steps_aside(model, monkeypatch):
+def test_a_wrong_fast_path_steps_aside(monkeypatch):
+    model = tiny_model()
     monkeypatch.setitem(replica.ACTIVATIONS, "gelu_new", torch.tanh)
     tokens, hooks = random_tokens(), bl.hooks.noise(model, 0, 1.0)
     with pytest.warns(UserWarning, match="fused copy does not match"):
@@ -146,8 +137,8 @@ def test_the_users_own_hooks_count_on_both_sides_and_stay(model):
         expected = reference_kl(model, tokens, hooks)
         for meter in (made_before, bl.Meter(model, tokens)):
             assert (meter.kl(hooks).per_token - expected).abs().max() < 2e-5
-        assert Runner(model).has_attached_hooks
-    assert not Runner(model).has_attached_hooks
+        assert Runner(model).attached
+    assert not Runner(model).attached
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -165,7 +156,7 @@ def test_the_users_own_hooks_count_on_both_sides_and_stay(model):
 def test_bad_hooks_are_named(model, hooks, message):
     with pytest.raises(ValueError, match=message):
         bl.Meter(model, random_tokens()).kl(hooks)
-    assert not Runner(model).has_attached_hooks
+    assert not Runner(model).attached
 
 
 @pytest.mark.parametrize(
@@ -184,9 +175,7 @@ def test_bad_tokens_are_refused(model, tokens, message):
         bl.Meter(model, tokens)
 
 
-def test_half_precision_and_broken_weights_are_refused():
-    with pytest.raises(bl.BabelError, match="float32"):
-        bl.Meter(tiny_model().to(torch.bfloat16), random_tokens())
+def test_broken_weights_are_refused():
     broken = tiny_model()
     with torch.no_grad():
         broken.blocks[1].mlp.W_out[0, 0] = torch.inf

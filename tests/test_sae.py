@@ -199,3 +199,35 @@ def test_no_lens_is_scored_on_its_fit_text_whatever_its_blocks(corpus, model, sp
     lenses = {"long holdout": fitted({"block": 32, "holdout": 12}), "other": fitted(splits)}
     with pytest.raises(bl.BabelError, match="was fitted on"):
         bl.compare(lenses, tiny_sae(), corpus, sample=0)
+
+
+def test_an_sae_is_spliced_at_its_own_site(model):
+    sae, site = tiny_sae(hook_name="blocks.1.hook_resid_post"), "blocks.1.hook_resid_post"
+    hooks, expected = (
+        bl.sae_hooks(model, sae, special_tokens=True),
+        sae(state_under(model, TOKENS, 2)),
+    )
+    with model.hooks(fwd_hooks=hooks):
+        assert torch.allclose(model.run_with_cache(TOKENS)[1][site], expected, atol=1e-4)
+    assert torch.allclose(
+        model.run_with_hooks(TOKENS, fwd_hooks=hooks, stop_at_layer=2), expected, atol=1e-4
+    )
+
+
+def test_special_tokens_are_spared_where_the_embedding_is_normed():
+    model = tiny_model("BLOOM")
+    price = bl.Meter(model, TOKENS).kl(bl.sae_hooks(model, tiny_sae())).per_token
+    assert price[:, 0].max() < 1e-5 < price[:, 1].min()
+
+
+def test_a_raw_stream_sae_is_refused_on_processed_half_precision_weights():
+    assert bl.sae_hooks(tiny_model().to(torch.bfloat16), tiny_sae())
+    with pytest.raises(bl.BabelError, match="raw stream"):
+        bl.sae_hooks(tiny_model(processed=True).to(torch.bfloat16), tiny_sae())
+
+
+def test_aliases_and_hugging_faces_site_names_are_understood():
+    model = tiny_model("llama")
+    model.cfg.model_name = "mistralai/Mistral-7B-v0.1"
+    hooks = bl.sae_hooks(model, tiny_sae(model_name="mistral-7b", hook_name="model.layers.1"))
+    assert hooks[-1][0] == "blocks.1.hook_resid_post"

@@ -17,6 +17,7 @@ from babel_lens.errors import BabelError
 from babel_lens.hooks import keep
 from babel_lens.hooks.reconstruction import reconstruct, substitute
 from babel_lens.host import Runner
+from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, spread
 from babel_lens.jobs.job import result_job
 from babel_lens.jobs.journal import Journal
@@ -139,6 +140,7 @@ def draw_up(bound: BoundCodec, corpus: Corpus, out: Folder | None) -> Account:
             holdout_shape={name: (len(b), b.shape[1]) for name, b in holdouts.items()},
             noise=sizes,
             cells=cells,
+            rounding=Meter(runner, next(iter(holdouts.values()))[:1]).rounding,
         )
         few = min(LADDER_BLOCKS, recipe.splits.holdout)
         return (
@@ -148,7 +150,8 @@ def draw_up(bound: BoundCodec, corpus: Corpus, out: Folder | None) -> Account:
     def is_same(found: Account, path: Path) -> bool:
         if found.codec_hash != codec.hash:
             raise BabelError(f"{path} is about another codec. Choose a new folder.")
-        return same_inputs(provenance, found.provenance)
+        same_precision = (found.rounding is None) == (bound.host.dtype.itemsize >= 4)
+        return same_precision and same_inputs(provenance, found.provenance)
 
-    inputs = codec.hash, bound.host.identity(), provenance
+    inputs = codec.hash, job_key(bound.host), provenance
     return result_job("account", corpus.name, inputs, compute, Account, is_same).run(out)

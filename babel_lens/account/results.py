@@ -1,7 +1,7 @@
 """The account: each cell's price beside its floors and baselines."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from babel_lens.codec.provenance import Provenance
@@ -57,6 +57,7 @@ class Account(tables.Shown, storage.Stored):
     holdout_shape: dict[str, tuple[int, int]]
     noise: list[NoiseSize]
     cells: list[Cell]
+    rounding: float | None = field(default=None, kw_only=True)  # nats; in half precision only
 
     @property
     def mean_rank(self) -> float:
@@ -154,6 +155,10 @@ class Account(tables.Shown, storage.Stored):
             "KL is in nats, with the state at boundary b replaced by its reconstruction.",
             "A floor is what standard noise costs there. PCA and random have the same rank.",
         ]
+        if self.rounding is not None:
+            notes.append(
+                f"The model is in half precision, whose rounding alone costs {self.rounding:.2g}."
+            )
         title = f"{self.provenance.model} on the {self.provenance.corpus} corpus"
         return tables.stack(tables.table(title, columns, rows), ("\n".join(notes)))
 

@@ -8,22 +8,21 @@ from babel_lens.bound.codec import BoundCodec
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import at_positions, edit, without_padding
 from babel_lens.hooks.positions import Place, Positions
-from babel_lens.host import Hooks
+from babel_lens.host import Hooks, Prompts
 from babel_lens.lexicon.reading import Annotations, Gloss
+from babel_lens.maths.kernels import full_precision
 
 Boundaries = int | list[int] | tuple[int, ...] | range | None
 
 
-def read(
-    bound: BoundCodec, tokens: str | Tensor, boundary: Boundaries, mask: Tensor | None
-) -> Gloss:
+@full_precision()
+def read(bound: BoundCodec, tokens: Prompts, boundary: Boundaries, mask: Tensor | None) -> Gloss:
     host, lexicon = bound.host, bound.lexicon
     wanted = host.boundaries if boundary is None else boundary
     wanted = wanted if isinstance(wanted, list | tuple | range) else [wanted]
     checked = list(map(bound.maps, wanted))
     chosen = dict(zip(map(int, wanted), checked, strict=True))
-    tokens = host.tokens(tokens)
-    mask = host.mask(mask, tokens)
+    tokens, mask = host.batch(tokens, mask)
     embedding, states = host.observe(tokens, mask)
     z, unread = {}, {}
     for b, maps in chosen.items():
@@ -37,14 +36,13 @@ def read(
     return Gloss(tokens.cpu(), mask.cpu(), z, bound.require_named().hash, notes)
 
 
+@full_precision()
 def write(bound: BoundCodec, reading: Gloss, positions: Positions, mask: Tensor | None) -> Hooks:
     if not isinstance(reading, Gloss):
         raise BabelError("Give a Gloss: from `read`, `Gloss.from_text` or `Gloss.load`.")
     if reading.lexicon_hash != bound.require_named().hash:
         raise BabelError("This gloss was read with another lexicon. Load that one, or read again.")
     host, hooks = bound.host, []
-    if mask is None and not reading.mask[:, 0].all():
-        mask = reading.mask  # read from a left-padded batch, and most likely going back to it
     embedding = host.embed(host.tokens(reading.tokens))
     for b, z in reading.z.items():
         if z.shape[-1] != bound.rank(b):
@@ -59,6 +57,7 @@ def write(bound: BoundCodec, reading: Gloss, positions: Positions, mask: Tensor 
 def _overwrite(states: Tensor, real: Tensor, state: Tensor, place: Place) -> Tensor:
     """Tokens past the end of the given states are left alone."""
     new, present = (
-        at_positions(without_padding(x, real), place.index) for x in (states, real[..., None])
+        at_positions(place.per_row(without_padding(x, real)), place.index)
+        for x in (states, real[..., None])
     )
     return (new.to(state) - state) * present.to(state)

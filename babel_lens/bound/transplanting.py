@@ -9,12 +9,12 @@ from babel_lens.bound.codec import BoundCodec, Channels
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import at_positions, edit, edit_with_tokens, without_padding
 from babel_lens.hooks.positions import Place, Positions
-from babel_lens.host import Hooks
+from babel_lens.host import Hooks, Prompts
 
 
 def transplant(
     bound: BoundCodec,
-    source: str | Tensor,
+    source: Prompts,
     boundary: int,
     channels: Channels | None,
     align: Literal["start", "end"],
@@ -29,8 +29,8 @@ def transplant(
         raise BabelError(f"Only channels of boundary {boundary} can be transplanted there.")
     if align not in ("start", "end"):
         raise BabelError(f"align must be 'start' or 'end', not {align!r}.")
-    tokens = host.tokens(source)
-    real, (embedding, seen) = host.mask(source_mask, tokens), host.observe(tokens, source_mask)
+    tokens, real = host.batch(source, source_mask)
+    embedding, seen = host.observe(tokens, real)
     states, embeddings, present = (
         without_padding(part.to(maps.mean), real)
         for part in (seen[boundary], embedding, real[..., None])
@@ -41,20 +41,21 @@ def transplant(
         """The source position for each token, or one past the source's end if it has none."""
         if align == "start":
             return place.index
-        at_positions(present, place.index)  # refuses another number of rows
-        shifted = place.index + length - place.prompt_length
+        at_positions(place.per_row(present), place.index)  # refuses another number of rows
+        own = place.per_row(length)
+        shifted = place.index + own - place.prompt_length()
         # Position 0 holds a state unlike any other, so it is only ever paired with its like.
-        return torch.where((shifted >= 0) & ((shifted == 0) == (place.index == 0)), shifted, length)
+        return torch.where((shifted >= 0) & ((shifted == 0) == (place.index == 0)), shifted, own)
 
     def change(state: Tensor, embedding: Tensor | None, place: Place) -> Tensor:
         index, state = partners(place), state.to(maps.mean)
-        theirs = at_positions(states, index)
+        theirs = at_positions(place.per_row(states), index)
         if embedding is None:
             moved = (theirs - state) @ maps.read[chosen].T @ maps.write[:, chosen].T
         else:
-            moved = maps.reconstruct(theirs, at_positions(embeddings, index))
+            moved = maps.reconstruct(theirs, at_positions(place.per_row(embeddings), index))
             moved = moved - maps.reconstruct(state, embedding.to(state))
-        return moved * at_positions(present, index)
+        return moved * at_positions(place.per_row(present), index)
 
     if token_term and not entries:
         return edit_with_tokens(host, boundary, change, positions, mask)

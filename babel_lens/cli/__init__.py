@@ -3,6 +3,7 @@
 Its modules import the rest of the package late, so that `--help` does not wait for PyTorch.
 """
 
+import io
 import sys
 
 import typer
@@ -25,6 +26,8 @@ for command in (demo, fit, account, name, read, steer, speak, compare, report, v
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected console may lack most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (BabelError, OSError) as error:

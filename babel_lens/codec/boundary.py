@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.errors import BabelError
-from babel_lens.maths.kernels import linear
+from babel_lens.maths.algebra import small, solve
+from babel_lens.maths.kernels import affine
 
 INVERSE_TOLERANCE = 1e-3
 STORED_MAPS = ("mean", "read", "write", "token_weight", "token_bias")  # hashed in this order
@@ -36,7 +37,7 @@ class BoundaryCodec:
             raise BabelError(f"A codec's tensors do not fit together: {shapes}.")
         if not all(tensor.isfinite().all() for tensor in vars(self).values()):
             raise BabelError("A codec's tensors hold NaN or infinity.")
-        error = (self.read @ self.write).cpu() - torch.eye(k)
+        error = small(self.read) @ small(self.write) - torch.eye(k)
         if (error.abs() > INVERSE_TOLERANCE).any():
             raise BabelError("A codec's write map is not the inverse of its read map.")
 
@@ -52,7 +53,7 @@ class BoundaryCodec:
 
     def encode(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... rank"]:
         """The coordinates of `state`."""
-        return linear(state - self.mean, self.read)
+        return affine(state - self.mean, self.read)
 
     def decode(
         self, coordinates: Float[Tensor, "... rank"], embedding: Float[Tensor, "... d_model"]
@@ -62,13 +63,13 @@ class BoundaryCodec:
         `embedding` is the token's alone, from "hook_embed". It is not the state at boundary 0,
         which may hold a position embedding too.
         """
-        return self.complete(coordinates, linear(embedding, self.token_weight, self.token_bias))
+        return self.complete(coordinates, affine(embedding, self.token_weight, self.token_bias))
 
     def complete(
         self, coordinates: Float[Tensor, "... rank"], guess: Float[Tensor, "... d_model"]
     ) -> Float[Tensor, "... d_model"]:
         """The state with these `coordinates`, and the dark part of `guess`."""
-        return self.mean + guess + linear(coordinates - linear(guess, self.read), self.write)
+        return self.mean + guess + affine(coordinates - affine(guess, self.read), self.write)
 
     def reconstruct(
         self, state: Float[Tensor, "... d_model"], embedding: Float[Tensor, "... d_model"]
@@ -80,12 +81,11 @@ class BoundaryCodec:
         self, mixing: Float[Tensor, "rank rank"], centre: Float[Tensor, "rank"]
     ) -> "BoundaryCodec":
         """Maps with new coordinates, `mixing` @ (c - `centre`). Reconstructions are unchanged."""
-        mixing, write = mixing.cpu().double(), self.write.cpu().double()
         return replace(
             self,
-            mean=self.mean + (write @ centre.cpu().double()).to(self.mean),
-            read=(mixing @ self.read.cpu().double()).to(self.read),
-            write=torch.linalg.solve(mixing, write, left=False).to(self.write).contiguous(),
+            mean=self.mean + (small(self.write) @ small(centre)).to(self.mean),
+            read=(small(mixing) @ small(self.read)).to(self.read),
+            write=solve(mixing, self.write, left=False).contiguous(),
         )
 
     def to(self, device: torch.device | str) -> "BoundaryCodec":

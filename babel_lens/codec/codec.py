@@ -15,6 +15,7 @@ from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
+from babel_lens.host.identity import Identity, matches
 from babel_lens.inputs.corpora import Splits, token_hash, windows
 from babel_lens.jobs import storage
 from babel_lens.jobs.folder import Files
@@ -78,17 +79,25 @@ class Codec(ABC):
         return storage.digest([storage.sha256(t.cpu().numpy().tobytes()) for t in tensors] + data)
 
     def require_fitted_on(self, host: Host) -> None:
-        if not host.matches(self.header.fingerprint):
+        host.require_plain_stream()
+        beside = storage.shipped("frozen") / "identities.json"  # theirs are older than that field
+        frozen = storage.read_json(beside, "identities", dict[str, Identity])
+        if not matches(
+            host, self.header.fingerprint, self.header.identity or frozen.get(self.hash)
+        ):
             raise BabelError(
                 f"This codec was fitted on {self.header.provenance.model}, and the weights of "
                 f"{host.name} are another checkpoint's. Load that model, or fit this one."
             )
 
     def unseen_holdouts(self, splits: dict[str, Splits]) -> dict[str, Tensor]:
-        length, seen = self.header.provenance.recipe["splits"]["block"], self.header.seen_blocks
+        bos, seen = int(self.header.prepend_bos), self.header.seen_blocks
+        length = self.header.provenance.recipe["splits"]["block"] - bos
         for name, split in splits.items():
             # At every offset: the same text, begun a word later, is cut into other blocks.
-            if not set(map(token_hash, windows(split.holdout.flatten(), length))).isdisjoint(seen):
+            if not set(
+                map(token_hash, windows(split.holdout[:, bos:].flatten(), length))
+            ).isdisjoint(seen):
                 raise BabelError(f"The holdout of {name!r} is text that this codec was fitted on.")
         return {name: split.holdout for name, split in splits.items()}
 

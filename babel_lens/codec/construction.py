@@ -9,7 +9,7 @@ from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec, Reconstruction, Rung
 from babel_lens.errors import BabelError
-from babel_lens.maths.kernels import linear
+from babel_lens.maths.kernels import affine
 
 Part = Literal["core", "doors", "corridor", "fold"]
 
@@ -116,7 +116,7 @@ class Construction:
         weight = dark @ self._weight(name) / self.tensors["rung_input_scale"]
         bias, mean = dark @ self.tensors[f"{name}_bias"], self.tensors["rung_input_mean"]
         return Rung(
-            self.layout.rung_source, lambda x: linear(x - mean.to(x), weight.to(x), bias.to(x))
+            self.layout.rung_source, lambda x: affine(x - mean.to(x), weight.to(x), bias.to(x))
         )
 
     def _weight(self, name: str) -> Tensor:

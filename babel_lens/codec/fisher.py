@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.host import Host
+from babel_lens.host.identity import Identity, fingerprint, identify, matches
 from babel_lens.jobs import storage
 from babel_lens.jobs.folder import Files
 
@@ -16,6 +17,7 @@ from babel_lens.jobs.folder import Files
 @dataclass(frozen=True)
 class _File:
     fingerprint: list[list[float]]
+    identity: Identity
     sha256: str
 
 
@@ -27,6 +29,7 @@ class Fisher:
     """
 
     fingerprint: list[list[float]]
+    identity: Identity
     tensors: dict[str, Tensor]
 
     @classmethod
@@ -37,7 +40,7 @@ class Fisher:
             scale = matrix.diagonal().sqrt().clamp(min=1e-6)
             tensors[f"b{b}.scale"] = scale.float()
             tensors[f"b{b}.triangle"] = (matrix / scale.outer(scale))[rows, columns].half()
-        return cls(host.fingerprint(), tensors)
+        return cls(fingerprint(host), identify(host), tensors)
 
     def __contains__(self, boundary: int) -> bool:
         return f"b{boundary}.scale" in self.tensors
@@ -51,7 +54,7 @@ class Fisher:
 
     def files(self) -> Files:
         data = storage.tensor_bytes(self.tensors)
-        file = _File(self.fingerprint, storage.sha256(data))
+        file = _File(self.fingerprint, self.identity, storage.sha256(data))
         return {"fisher.safetensors": data, "fisher.json": storage.document("fisher", file)}
 
     @classmethod
@@ -60,8 +63,10 @@ class Fisher:
         if not (folder / "fisher.json").exists():
             return None
         file = storage.read_json(folder / "fisher.json", "fisher", _File)
-        if not host.matches(file.fingerprint):
+        if not matches(host, file.fingerprint, file.identity):
             return None
         return cls(
-            file.fingerprint, storage.read_tensors(folder / "fisher.safetensors", file.sha256)
+            file.fingerprint,
+            file.identity,
+            storage.read_tensors(folder / "fisher.safetensors", file.sha256),
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
+from babel_lens.host.identity import Identity, fingerprint, identify
 from babel_lens.inputs.corpora import Splits, into_blocks, token_hash
 from babel_lens.inputs.recipe import Recipe
 from babel_lens.jobs import storage
@@ -57,6 +58,7 @@ class Header:
     validation_kl: list[dict[str, float]]  # per boundary and regime, at the chosen rank
     validation_bar: list[dict[str, float]]
     later_stages: dict[str, Any]  # the recipe's sections for naming and speaking
+    identity: Identity | None = None
 
     @classmethod
     def of(
@@ -68,14 +70,18 @@ class Header:
         kl: list[list[float]],
         bars: list[list[float]],
     ) -> "Header":
-        blocks = [row for rows in seen for row in into_blocks(rows, recipe.splits.block)]
+        bos = int(bool(recipe.splits.bos))  # only the text is hashed, so that it is found anywhere
+        blocks = [
+            row for rows in seen for row in into_blocks(rows[:, bos:], recipe.splits.block - bos)
+        ]
         return cls(
             provenance=provenance,
-            fingerprint=host.fingerprint(),
+            fingerprint=fingerprint(host),
             centred=host.centred,
-            prepend_bos=False,
+            prepend_bos=bool(bos),
             seen_blocks=list(map(token_hash, blocks)),
             validation_kl=[dict(zip(provenance.splits, row, strict=True)) for row in kl],
             validation_bar=[dict(zip(provenance.splits, row, strict=True)) for row in bars],
             later_stages=recipe.model_dump(mode="json", include={"naming", "speak"}),
+            identity=identify(host),
         )

@@ -17,6 +17,7 @@ from babel_lens.hooks import add, keep, noise
 from babel_lens.hooks.reconstruction import reconstruct
 from babel_lens.hooks.sae import Sae, Splice
 from babel_lens.host import Hooks, Runner
+from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, token_hash
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.jobs import storage
@@ -229,5 +230,5 @@ def compare(
             raise BabelError(f"{path} was made from other inputs. Choose a new folder.")
         return found.inputs in hashes
 
-    inputs, compute = (hashes, contest.runner.host.identity()), partial(contest.hold, hashes[0])
+    inputs, compute = (hashes, job_key(contest.runner.host)), partial(contest.hold, hashes[0])
     return result_job("compare", corpus.name, inputs, compute, Comparison, is_same).run(out)

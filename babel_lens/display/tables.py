@@ -12,6 +12,7 @@ from rich.text import Text
 from babel_lens.jobs.storage import Plain, plain
 
 WIDTH = 110
+RULE = box.Box("    \n" * 2 + " -- \n" + "    \n" * 5, ascii=True)  # any console can print it
 
 
 def visible(text: str) -> str:
@@ -21,7 +22,7 @@ def visible(text: str) -> str:
 
 def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     rows = list(rows)
-    result = Table(title=Text(visible(title)), box=box.SIMPLE_HEAD, title_justify="left")
+    result = Table(title=Text(visible(title)), box=RULE, title_justify="left")
     result.pad_edge, result.collapse_padding = False, True
     for number, column in enumerate(columns):
         numeric = bool(rows) and isinstance(rows[0][number], int | float)

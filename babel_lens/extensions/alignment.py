@@ -12,6 +12,7 @@ from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
 from babel_lens.host import Runner
 from babel_lens.jobs.progress import track
+from babel_lens.maths.algebra import small
 from babel_lens.maths.stats import generator
 from babel_lens.measure.shifts import Shifts
 
@@ -21,7 +22,7 @@ def rotated_copy(
 ) -> Float[Tensor, "n d_model"]:
     """The same lengths and angles, in a random subspace at right angles to all of `directions`."""
     count = len(directions)
-    frame, triangle = torch.linalg.qr(torch.cat([directions, random]).T.double())
+    frame, triangle = torch.linalg.qr(small(torch.cat([directions, random])).T)
     return (frame[:, count:] @ triangle[:count, :count]).T.to(directions)
 
 
@@ -64,7 +65,7 @@ class VocabularyAlignment:
             moves, echoes = (
                 shifts.odd(site, pushes)[:, -1].mean(1) for site in (bench.boundary, host.n_layers)
             )
-            values = torch.linalg.svdvals(moves)
+            values = torch.linalg.svdvals(small(moves))
             entropy = torch.special.entr(values / values.sum()).sum()
             kept = (moves @ F.normalize(echoes, dim=1).T).argmax(1).cpu() == torch.arange(len(ids))
             found = (

@@ -16,6 +16,7 @@ from babel_lens.host import Hooks, Model, Runner
 from babel_lens.inputs.corpora import token_hash
 from babel_lens.jobs import storage
 from babel_lens.jobs.progress import track
+from babel_lens.maths.kernels import full_precision
 from babel_lens.maths.stats import Estimate, false_discovery, p_value
 from babel_lens.measure.meter import Meter, Price
 
@@ -179,6 +180,7 @@ def _listed(found: Iterable[Finding]) -> Iterable[Finding]:
     return found if isinstance(found, Iterable) else [found]
 
 
+@full_precision()
 def run(
     subject: Lens | Model,
     tests: Sequence[Test] | Mapping[str, Test],

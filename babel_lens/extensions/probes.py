@@ -57,14 +57,19 @@ class Examples:
         shape = self.tokens.shape
         if self.span.shape != shape or {self.labels.shape, self.clusters.shape} != {shape[:1]}:
             raise BabelError("Give each row a span shaped like its tokens, a label and a cluster.")
-        if not self.span.any(1).all() or (self.mask is not None and (self.span > self.mask).any()):
+        if not self.span.any(1).all() or (
+            self.mask is not None and (self.span.cpu() > self.mask.cpu()).any()
+        ):
             raise BabelError("Every row's span must hold a token, and no padding.")
         if set(self.labels.long().tolist()) != {0, 1} or len(self.clusters.unique()) < FOLDS:
             raise BabelError(f"Labels must be both true and false, in {FOLDS} clusters or more.")
 
     def features(self, bench: Stream) -> np.ndarray:
         """Each row's mean state over its span, at the boundary of `bench`."""
-        states, span = bench.states(self.tokens, mask=self.mask).cpu(), self.span.bool()[..., None]
+        states, span = (
+            bench.states(self.tokens, mask=self.mask).cpu(),
+            self.span.bool().cpu()[..., None],
+        )
         return (torch.where(span, states, 0).sum(1) / span.sum(1)).double().numpy()
 
 
@@ -135,8 +140,8 @@ class Probe:
     def __call__(self, bench: Stream) -> Iterator[Finding]:
         rng = np.random.default_rng(derive_seed(bench.seed, "probe", bench.boundary))
         x, new = self.train.features(bench), self.test.features(bench)
-        y, truth = self.train.labels.bool().numpy(), self.test.labels.bool().numpy()
-        clusters = self.test.clusters.numpy()
+        y, truth = self.train.labels.bool().cpu().numpy(), self.test.labels.bool().cpu().numpy()
+        clusters = self.test.clusters.cpu().numpy()
         within = [  # each fold by itself, since their probes' scores are on different scales
             roc_auc_score(truth[held], scores(new[seen], truth[seen], new[held]))
             for seen, held in StratifiedGroupKFold(FOLDS).split(new, truth, clusters)

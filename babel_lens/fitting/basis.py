@@ -9,7 +9,7 @@ from torch import Tensor
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.fitting.moments import StreamMoments
 from babel_lens.inputs.recipe import BasisSettings
-from babel_lens.maths.algebra import damped, ridge, roots, stream_axes
+from babel_lens.maths.algebra import damped, ridge, roots, solve, stream_axes
 from babel_lens.maths.kernels import linear
 
 # How fast the token term learns, beside the read and write maps. Its bias has far to go: dropping
@@ -100,7 +100,7 @@ class Family:
         read = first + to_read[:rank] * self.gain
         write = first.T + to_write[:, :rank] * self.gain[:rank]
         # Each end is free to move; this puts read @ write back to the identity.
-        read = torch.linalg.solve(read @ write, read)
+        read = solve(read @ write, read)
         return read, write, self.unit * TOKEN_GAIN * to_token, self.unit * BIAS_GAIN * to_bias
 
     def errors(self, rank: int, states: Tensor, embeddings: Tensor) -> Tensor:

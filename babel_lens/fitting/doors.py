@@ -8,7 +8,7 @@ from torch import Tensor
 
 from babel_lens.fitting.draft import Draft
 from babel_lens.jobs.progress import track
-from babel_lens.maths.algebra import Moments
+from babel_lens.maths.algebra import Moments, orthonormal, small
 from babel_lens.maths.stats import generator
 
 RATE = 0.004
@@ -81,7 +81,7 @@ def refine_door(
     optimiser = torch.optim.Adam([lean], betas=(0.8, 0.98))
     for step, tokens in enumerate(track(batches, "refining the door")):
         rank, trace = ranks[step % len(ranks)], runner.start(tokens)
-        kept = torch.linalg.qr((start[:rank] + (lean * gain)[:rank] @ start).T).Q
+        kept = orthonormal((start[:rank] + (lean * gain)[:rank] @ start).T)
 
         def confine(site: str, write: Tensor, kept: Tensor = kept) -> Tensor:
             if site not in means:
@@ -94,4 +94,4 @@ def refine_door(
         (lean.grad,) = torch.autograd.grad(loss, lean)
         optimiser.param_groups[0]["lr"] = RATE * min(1, 1.5 * (1 - step / len(batches)))
         optimiser.step()
-    return torch.linalg.qr((start + lean.detach() * gain @ start).T.cpu().double()).Q.T
+    return orthonormal(small(start + lean.detach() * gain @ start).T).T

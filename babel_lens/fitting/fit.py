@@ -3,24 +3,42 @@
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor
+
 from babel_lens.codec.codec import Codec, load_codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.places import note_model
 from babel_lens.codec.provenance import Provenance
+from babel_lens.errors import BabelError
 from babel_lens.fitting.compact import CompactFit
 from babel_lens.fitting.paper import PaperFit
 from babel_lens.host import Model, Runner
+from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, splits_of
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.jobs.job import Job
+from babel_lens.jobs.journal import Journal
 from babel_lens.jobs.storage import Folder
+from babel_lens.maths.kernels import full_precision
+from babel_lens.measure.meter import Meter, require_clear_of_rounding
+from babel_lens.measure.pushes import Bank
+from babel_lens.measure.readout import Readout
 
 
+@full_precision()
 def fit_codec(model: Model, corpus: Corpus, source: RecipeSource, out: Folder | None) -> Codec:
     runner, recipe = Runner(model), Recipe.load(source)
     host, fitter = runner.host, PaperFit if recipe.paper else CompactFit
+    if recipe.splits.bos is None and host.needs_bos:
+        recipe = recipe.model_copy(
+            update={"splits": recipe.splits.model_copy(update={"bos": True})}
+        )
     splits = splits_of(corpus, host, recipe.splits)
     provenance = Provenance.of(host, recipe, corpus.name, splits)
+
+    def compute(journal: Journal) -> Codec:
+        require_supported(runner, recipe, next(iter(splits.values())).fit[:1])
+        return fitter(runner, splits, recipe, journal).run(provenance)
 
     def finished(folder: Path) -> Codec | None:
         if not (folder / "codec.json").exists():
@@ -32,10 +50,26 @@ def fit_codec(model: Model, corpus: Corpus, source: RecipeSource, out: Folder | 
 
     codec = Job(
         "fit",
-        (host.identity(), provenance),
-        lambda journal: fitter(runner, splits, recipe, journal).run(provenance),
+        (job_key(host), provenance),
+        compute,
         finished,
         lambda folder, codec: codec.files(),
     ).run(out)
     note_model(codec, host)
     return codec
+
+
+def require_supported(runner: Runner, recipe: Recipe, block: Tensor) -> None:
+    """Try now all that fitting, pricing and naming will need, so that none of it fails later."""
+    host = runner.host
+    Readout(runner)
+    if any(weight.is_inference() for weight in host.model.parameters()):
+        raise BabelError(
+            "The model was made under inference_mode, and fitting needs gradients. Load it outside."
+        )
+    require_clear_of_rounding(host, Meter(runner, block).rounding, recipe.floors.anchor)
+    needs_writes = recipe.paper or recipe.naming.push == "snap"
+    if needs_writes and not set(host.writers("union")) <= set(runner.points):
+        raise BabelError(f"This recipe needs attention and MLP writes, which {host.name} lacks.")
+    bank = Bank(runner, block[:, : recipe.splits.block // 4])
+    _ = bank.can_pack  # it warns if naming will be slow

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from babel_lens.host import Host
-from babel_lens.inputs.corpora import Corpus, Splits, apart_from, into_blocks
+from babel_lens.inputs.corpora import Corpus, Splits, after_bos, apart_from, into_blocks
 from babel_lens.inputs.recipe import Recipe, SplitSettings
 from babel_lens.jobs.journal import Journal
 from babel_lens.maths.stats import derive_seed, generator
@@ -50,10 +50,12 @@ def gather_sources(
     if mix.builtin:
         # Long blocks, so that late positions are fitted too. The builtin holdouts stay unseen.
         builtin = Corpus.builtin().regimes
-        held = [blocks for split in splits.values() for blocks in (split.validation, split.holdout)]
+        bos = int(bool(recipe.splits.bos))
+        held = [rows[:, bos:] for s in splits.values() for rows in (s.validation, s.holdout)]
         for name, part in [("prose", 0.25), ("code", 0.75)]:
             text = builtin[name].split(host, BUILTIN_SPLITS).fit
-            rows = apart_from(held, into_blocks(text, min(LONGEST_BLOCK, host.n_ctx)))
+            rows = apart_from(held, into_blocks(text, min(LONGEST_BLOCK, host.n_ctx) - bos))
+            rows = after_bos(host, rows) if bos else rows
             sources += [Source(rows, mix.builtin * part)] if len(rows) else []
     if mix.sampled:
         tokens = max(recipe.basis.tokens, recipe.refine.steps * recipe.refine.tokens) * mix.sampled
@@ -82,6 +84,7 @@ def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Te
             openings = [host.encode(text) for text in recipe.mix.openings]
             shortest = min(length // 2, *map(len, openings))
             prompts = torch.stack([openings[i % len(openings)][:shortest] for i in range(rows)])
+            prompts = after_bos(host, prompts) if recipe.splits.bos else prompts
         with torch.random.fork_rng():
             torch.manual_seed(derive_seed(recipe.seed, "samples", number))
             written = host.model.generate(
@@ -94,7 +97,7 @@ def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Te
 
     jobs = [partial(batch, number) for number in range(batches)]
     text = torch.cat([s["tokens"] for s in journal.tensor_steps("samples", jobs, "sampling text")])
-    for number, row in enumerate(text[::WRAP_EVERY]):
+    for number, row in enumerate(text[::WRAP_EVERY, int(bool(recipe.splits.bos)) :]):
         row[:] = hard_wrap(host, row, 60 + number % 20, INDENTS[number % len(INDENTS)])
     return text
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Place, Positions, Selection
 from babel_lens.host import EMBED_SITE, Hooks, Host, Tap
+from babel_lens.maths.kernels import no_autocast
 
 Change = Callable[[Tensor, Place], Tensor]  # state -> what to add to it
 
@@ -23,14 +24,23 @@ def edit(
     return edit_at(site, lambda state, place: change(host.centre(state), place), positions, mask)
 
 
+def with_batch(activation: Tensor) -> Float[Tensor, "batch pos d_model"]:
+    """Under `remove_batch_dim=True` a hook is given one row."""
+    return activation[None] if activation.ndim == 2 else activation
+
+
 def edit_at(site: str, change: Change, positions: Positions, mask: Tensor | None) -> Hooks:
     """The one hook that all the others are made of."""
     selection = Selection(positions, mask)
 
-    def apply(state: Tensor, hook: Any) -> Tensor:
-        place = selection.locate(state.shape[0], state.shape[1], hook, apply)
-        edited = state + change(state, place).to(state)
-        return torch.where(place.selected.to(state.device)[..., None], edited, state)
+    def apply(activation: Tensor, hook: Any) -> Tensor:
+        state = with_batch(activation)
+        place = selection.locate(site, len(state), state.shape[1])
+        with no_autocast():  # a codec's products cancel large terms
+            edited = state + change(state, place).to(state)
+        return torch.where(place.selected.to(state.device)[..., None], edited, state).view_as(
+            activation
+        )
 
     return [(site, apply)]
 
@@ -50,7 +60,7 @@ def at_positions(
 
 def at_columns(values: Float[Tensor, "#batch #pos width"], place: Place) -> Tensor:
     """For values that are laid out like the batch, padding included."""
-    return at_positions(values, place.column * (values.shape[1] > 1))
+    return at_positions(place.per_row(values), place.column * (values.shape[1] > 1))
 
 
 def require_width(host: Host, tensor: Tensor, name: str, ranks: tuple[int, ...]) -> None:
@@ -70,7 +80,8 @@ def tapped(sites: list[str]) -> tuple[Hooks, Callable[[Tensor], list[Tensor]]]:
     taps = [Tap() for _ in sites]
 
     def take(activation: Tensor) -> list[Tensor]:
-        seen = [x for tap in taps if (x := tap.take()) is not None and x.shape == activation.shape]
+        seen = [with_batch(x) for tap in taps if (x := tap.take()) is not None]
+        seen = [x for x in seen if x.shape == activation.shape]
         if len(seen) < len(taps):
             raise BabelError(
                 "This edit needs the tokens, but hook_embed did not fire in this pass. It does not "
@@ -104,5 +115,6 @@ def edit_with_tokens(
 def without_padding(values: Tensor, mask: Tensor) -> Tensor:
     """Each row's real positions, moved to its start."""
     return pad_sequence(
-        [row[real] for row, real in zip(values, mask, strict=True)], batch_first=True
+        [row[real] for row, real in zip(values, mask.to(values.device), strict=True)],
+        batch_first=True,
     )

@@ -11,7 +11,8 @@ from babel_lens.errors import BabelError
 from babel_lens.hooks.core import Change, at_columns, at_positions, edit, edit_at, require_width
 from babel_lens.hooks.positions import Place, Positions
 from babel_lens.host import Hooks, Host, Model
-from babel_lens.maths.kernels import linear
+from babel_lens.maths.algebra import small
+from babel_lens.maths.kernels import affine
 
 
 def add(
@@ -176,7 +177,7 @@ def _splitter(
         require_width(host, mean, "mean", (1,))
 
     def solve() -> tuple[Tensor, Tensor]:
-        rows = host.centre(torch.atleast_2d(directions)).cpu().double()
+        rows = small(host.centre(torch.atleast_2d(directions)))
         return rows, torch.linalg.pinv(rows, rtol=1e-6)  # the rows need not be independent
 
     fixed = None if directions.requires_grad else solve()  # a graph serves one backward pass
@@ -184,7 +185,7 @@ def _splitter(
     def split(state: Tensor) -> tuple[Tensor, Tensor]:
         rows, dual = fixed or solve()
         offset = state if mean is None else state - host.centre(mean).to(state)
-        inside = linear(linear(offset, dual.T.to(state)), rows.T.to(state))
+        inside = affine(affine(offset, dual.T.to(state)), rows.T.to(state))
         return inside, offset - inside
 
     return split

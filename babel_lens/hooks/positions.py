@@ -1,16 +1,17 @@
 """Which tokens an edit applies to, under padding and during generation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from babel_lens.errors import BabelError
-from babel_lens.host.batch import CURRENT_BATCH, Batch, attachments
+from babel_lens.host.call import Call, current_call
 from babel_lens.host.model import as_mask
 
 Positions: TypeAlias = int | slice | Sequence[int] | Tensor | Literal["prompt", "generated"] | None
@@ -24,87 +25,105 @@ class Place:
     index: Int[Tensor, "batch pos"]  # counted over real tokens, from the start of the row
     column: Int[Tensor, "batch pos"]  # counted over padding too
     selected: Bool[Tensor, "batch pos"]
-    prompt_length: Int[Tensor, "batch 1"]
+    prompt_length: Callable[[], Int[Tensor, "batch 1"]]  # it raises where that cannot be known
+    per_row: Callable[[Tensor], Tensor]  # repeats a prompt's row for each of its beams or samples
 
 
 class Selection:
-    """Follows a hook through the passes of one run, and says which of their tokens it edits.
-
-    With a key-value cache a hook sees one token per pass and is not told which. So a one-token
-    pass is taken to continue the last one, if the hook has stayed attached in between or the mask
-    shows that the prompt was longer.
-    """
+    """Says which tokens of a pass a hook edits, from the model's own mask and cache."""
 
     def __init__(self, positions: Positions, mask: Tensor | None) -> None:
         self.mask = None if mask is None else as_mask(mask).cpu()
         self.positions = _checked(positions)
-        self._start = self._end = self._prompt_width = self._repeats = 0
-        self._attachment: list[int] = []
+        self._prompt_width = self._end = 0  # of the last run; only a hand-written cache loop asks
 
-    def locate(self, batch: int, width: int, hook: Any, function: object) -> Place:
-        """`function` is the one that `hook`, a hook point, is calling."""
-        known = CURRENT_BATCH.get()
-        prompt = self._prompt_mask(known)
-        self._advance(width, hook, function, prompt is not None and prompt.shape[1] > 1)
-        if prompt is None:
-            prompt = torch.ones(batch, self._prompt_width, dtype=torch.bool)
-        if len(prompt) != batch or prompt.shape[1] > self._end:
-            raise _wrong_mask(f"is {list(prompt.shape)} but the batch is {[batch, self._end]}")
-        real = torch.cat([prompt, prompt.new_ones(batch, self._end - prompt.shape[1])], 1)
-        index, column = (real.cumsum(1) - 1).clamp(min=0), torch.arange(self._end).expand_as(real)
-        length = prompt.sum(1, keepdim=True)
-        chosen = real & self._choose(index, length)
-        if known and not known.grows and not chosen.any():
-            raise BabelError("An edit's positions select no token of this batch. Check them.")
-        now = slice(self._start, None)
-        return Place(index[:, now], column[:, now], chosen[:, now], length)
+    def locate(self, site: str, batch: int, width: int) -> Place:
+        call = current_call(site, width)
+        end = call.past + width
 
-    def _prompt_mask(self, known: Batch | None) -> Tensor | None:
+        def per_row(values: Tensor) -> Tensor:
+            is_repeated = call.prompt_width and len(values) > 1 and batch % len(values) == 0
+            return values.repeat_interleave(batch // len(values), 0) if is_repeated else values
+
+        real = torch.ones(batch, end, dtype=torch.bool) if call.mask is None else call.mask
+        prompt_width = call.prompt_width or self._follow(call, width)
         if self.mask is not None:
-            if known and not torch.equal(self.mask, known.mask[:, : self.mask.shape[1]]):
-                raise _wrong_mask("is not the one that the model is run with")
-            return self.mask
-        if isinstance(self.positions, str) and not (known and known.grows):
-            raise BabelError(
-                f"positions={self.positions!r} needs to know where the prompt ends. "
-                "Pass mask=, its attention mask: torch.ones_like(tokens) if it has no padding."
+            given = (
+                self.mask.expand(batch, -1)
+                if call.prompt_width and len(self.mask) == 1
+                else self.mask
             )
-        return known.mask if known else None
+            real, prompt_width = _merged(per_row(given), real, call), self.mask.shape[1]
+        elif call.is_opaque:
+            raise _needs_mask("The model's mask is not [batch, pos], so the edit needs its own")
+        elif isinstance(self.positions, str) and not call.prompt_width:
+            raise _needs_mask(f"positions={self.positions!r} needs to know where the prompt ends")
 
-    def _advance(self, width: int, hook: Any, function: object, longer_prompt: bool) -> None:
-        own = attachments(hook, function)
-        # If the user has wrapped it, all that can be known is whether anything here has changed.
-        attachment = own or [handle.hook.id for handle in getattr(hook, "fwd_hooks", [])]
-        same_run = bool(attachment) and attachment == self._attachment
-        if same_run and self._repeats:  # attached several times, and so called again in one pass
-            self._repeats -= 1
-            return
-        self._start = self._end if width == 1 and (same_run or longer_prompt) else 0
-        if self._start == 0:
+        def prompt_length() -> Tensor:
+            if prompt_width is None:
+                raise _needs_mask("This pass continues a cache, and the prompt's end is unknown")
+            return real[:, :prompt_width].sum(1, keepdim=True)
+
+        index = (real.cumsum(1) - 1).clamp(min=0)
+        if isinstance(self.positions, Tensor) and self.positions.dtype == torch.bool:
+            chosen = real & _columns(per_row(self.positions), index, call)
+        else:
+            chosen = real & self._choose(index, prompt_length)
+        if call.is_priced and not chosen.any():
+            raise BabelError("An edit's positions select no token of this batch. Check them.")
+        now = slice(call.past, end)
+        column = torch.arange(call.past, end).expand(batch, -1)
+        return Place(index[:, now], column, chosen[:, now], prompt_length, per_row)
+
+    def _follow(self, call: Call, width: int) -> int | None:
+        """A pass with no past is a prompt, and single tokens that follow it are its answer."""
+        if call.past == 0:
             self._prompt_width = width
-        self._end, self._attachment = self._start + width, attachment
-        self._repeats = max(0, len(own) - 1)
+        elif width > 1 or not 0 < self._prompt_width <= call.past <= self._end:
+            return None
+        self._end = call.past + width
+        return self._prompt_width
 
-    def _choose(self, index: Tensor, length: Tensor) -> Tensor | bool:
-        def absolute(position: Any) -> Tensor:
-            return position + length * (position < 0)
+    def _choose(self, index: Tensor, length: Callable[[], Tensor]) -> Tensor | bool:
+        def absolute(given: Any) -> Tensor:
+            position = torch.as_tensor(given).view(1, -1)
+            return position + length() * (position < 0) if (position < 0).any() else position
 
         positions = self.positions
         if positions is None:
             return True
         if isinstance(positions, str):
-            return index < length if positions == "prompt" else index >= length
+            return index < length() if positions == "prompt" else index >= length()
         if isinstance(positions, slice):
             first = absolute(positions.start or 0).clamp(min=0)
             chosen = (index >= first) & ((index - first) % (positions.step or 1) == 0)
             return chosen if positions.stop is None else chosen & (index < absolute(positions.stop))
-        if positions.dtype == torch.bool:
-            if len(positions) not in (1, len(index)) or positions.shape[1] > index.shape[1]:
-                raise BabelError(
-                    f"positions is {list(positions.shape)} but the batch is {list(index.shape)}."
-                )
-            return torch.nn.functional.pad(positions, (0, index.shape[1] - positions.shape[1]))
-        return (index[..., None] == absolute(positions[None])[:, None]).any(-1)
+        return (index[..., None] == absolute(positions)[:, None]).any(-1)
+
+
+def _merged(given: Tensor, real: Tensor, call: Call) -> Tensor:
+    """The hooks' own mask, which is the prompt's, and after it the model's."""
+    (rows, width), shared = given.shape, min(given.shape[1], real.shape[1])
+    if rows != len(real) or (width > shared and not call.keeps_cache):
+        raise _wrong_mask(f"is {[rows, width]} but the batch is {list(real.shape)}")
+    ours, theirs = given[:, :shared], real[:, :shared]
+    if (ours != theirs if call.is_priced else ours > theirs).any():
+        raise _wrong_mask("is not the one that the model is run with")
+    return torch.cat([given, real[:, width:]], 1)
+
+
+def _columns(chosen: Bool[Tensor, "#batch pos"], index: Tensor, call: Call) -> Tensor:
+    is_too_wide = chosen.shape[1] > index.shape[1] and not (call.keeps_cache or call.prompt_width)
+    if len(chosen) not in (1, len(index)) or is_too_wide:
+        raise BabelError(f"positions is {list(chosen.shape)} but the batch is {list(index.shape)}.")
+    return F.pad(chosen, (0, index.shape[1] - chosen.shape[1]))
+
+
+def _needs_mask(reason: str) -> BabelError:
+    return BabelError(
+        f"{reason}. Pass mask=, the prompt's attention mask: torch.ones_like(tokens) if it has no "
+        "padding."
+    )
 
 
 def _wrong_mask(fault: str) -> BabelError:

@@ -13,13 +13,16 @@ from babel_lens.errors import BabelError
 from babel_lens.hooks.core import edit_at, tapped
 from babel_lens.hooks.positions import Place, Positions
 from babel_lens.host import EMBED_SITE, Hooks, Host, Model, write_sites
+from babel_lens.host.loading import official_name
 from babel_lens.inputs.corpora import into_blocks
+from babel_lens.maths.kernels import widened
 
 Sae: TypeAlias = Any  # an SAE-Lens SAE, a folder that holds one, or "release:id"
 
 SITE = re.compile(r"blocks\.(\d+)\.hook_(?:resid_(pre|mid|post)|(in|out))")
+BLOCK_OUTPUT = re.compile(r"(?:\w+\.)+(?:layers|h)\.(\d+)")  # as Hugging Face names it
 PER_TOKEN_NORMS = ("layer_norm", "constant_norm_rescale")
-CENTRED = 1e-6  # the largest mean of an embedding row, in processed weights
+CENTRED = 0.02  # embedding rows' sums over their lengths; about 1 if raw, and rounding if centred
 
 
 def load_sae(source: Sae, device: torch.device) -> Any:
@@ -44,9 +47,8 @@ def load_sae(source: Sae, device: torch.device) -> Any:
 
 
 def short_name(model: str) -> str:
-    """Hosts and SAE releases spell one checkpoint with or without its publisher."""
-    name = Path(model).name.casefold()
-    return "gpt2" if name == "gpt2-small" else name
+    """Hosts and SAE releases spell one checkpoint by an alias, or without its publisher."""
+    return Path(official_name(Path(model).name)).name.casefold()
 
 
 class Splice:
@@ -58,7 +60,9 @@ class Splice:
                 f"This SAE is for {meta.model_name}, not {host.name}. Load that model or, if they "
                 "are one checkpoint, correct sae.cfg.metadata.model_name."
             )
-        if not (site := SITE.fullmatch(meta.hook_name or "")):
+        block = BLOCK_OUTPUT.fullmatch(name := meta.hook_name or "")
+        name = f"blocks.{block[1]}.hook_resid_post" if block else name
+        if not (site := SITE.fullmatch(name)):
             raise BabelError(
                 f"This SAE reads {meta.hook_name!r}, which is not the residual stream. Give one "
                 "for hook_resid_pre, hook_resid_mid or hook_resid_post."
@@ -77,7 +81,8 @@ class Splice:
                 "so its scale is unknown. Use the SAE that training saves for inference."
             )
         self.centred = bool((meta.model_from_pretrained_kwargs or {}).get("center_writing_weights"))
-        mean_is_lost = host.centred and host.model.W_E.detach().mean(1).abs().max() < CENTRED
+        rows = widened(host.model.W_E.detach()[:4096])
+        mean_is_lost = host.centred and rows.sum(1).norm() < CENTRED * rows.norm()
         if mean_is_lost and not self.centred and self.norm != "layer_norm":
             raise BabelError(
                 "This SAE was trained on the raw stream, and the model's weights are centred, "
@@ -112,6 +117,8 @@ class Splice:
     def rows(self, blocks: Tensor) -> Int[Tensor, "row pos"]:
         """The same text, in rows that fit the SAE's context and begin as its training rows did."""
         length = min(blocks.shape[1], self.context) - (self.bos is not None)
+        if self.bos is not None and (blocks[:, 0] == self.bos).all():
+            blocks = blocks[:, 1:]
         rows = into_blocks(blocks[:, : blocks.shape[1] // length * length], length)
         return rows if self.bos is None else torch.nn.functional.pad(rows, (1, 0), value=self.bos)
 
@@ -122,7 +129,8 @@ class Splice:
     def hooks(self, positions: Positions, mask: Tensor | None, special_tokens: bool) -> Hooks:
         host = self.host
         taps, take = tapped([EMBED_SITE, *[host.site(self.block)] * self.inside])
-        special = host.embed(self.special.to(host.device))
+        ids = self.special.to(host.device)[:, None]
+        special = host.embed(ids)[:, 0] if len(ids) else torch.empty(0, host.d_model)
 
         def change(activation: Tensor, place: Place) -> Tensor:
             embedding, *before = take(activation)
@@ -132,17 +140,23 @@ class Splice:
                     f"or positions=slice(0, {self.context})."
                 )
             # Hooks are not given token ids, but a token's embedding tells which it is.
-            equal = (host.centre(embedding)[..., None, :] - special).abs().amax(-1).cpu() < 1e-5
+            equal = (
+                host.centre(embedding)[..., None, :] - special.to(embedding.device)
+            ).abs().amax(-1).cpu() < 1e-5
             starts = equal[place.selected & (place.index == 0)]
             if self.bos is not None and not starts[:, self.special == self.bos].all():
                 warnings.warn("This SAE was trained after a BOS, and a row has none.", stacklevel=2)
             skipped = ~torch.isin(place.index, self.trained_on)
             skipped |= equal.any(-1) & (not special_tokens)
-            error = self.error(sum(before, activation))
+            error = self.error(sum((x.to(activation) for x in before), activation))
             return error.masked_fill(skipped.to(error.device)[..., None], 0)
 
         # An edit of hook_resid_mid misses the skip path on the bridge, so edit attention's write.
-        site = write_sites(self.block)[0] if self.inside else host.site(self.boundary)
+        site = (
+            write_sites(self.block)[0]
+            if self.inside
+            else f"blocks.{self.block}.hook_resid_{'post' if self.boundary > self.block else 'pre'}"
+        )
         return taps + edit_at(site, change, positions, mask)
 
 

@@ -1,12 +1,6 @@
-"""The final norm and the unembedding, a tile of the vocabulary at a time.
+"""The final norm and the unembedding, a part of the logits at a time, so that none are kept."""
 
-With z the normed last state and U the unembedding, log p = z U + bias - logsumexp, so
-
-    KL(p || p') = logsumexp' - logsumexp - E_p[U] . (z' - z)
-
-and a clean run is summed up by d_model-wide vectors: its logits are never kept.
-"""
-
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,57 +8,96 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens.host.model import Host
-from babel_lens.host.replica import Norm
-from babel_lens.maths.kernels import Affine, linear
+from babel_lens.host.norm import Norm, device_of
+from babel_lens.maths.kernels import Affine, affine, linear, widened
 
 TILE = 1024  # tokens and vocabulary entries; a tile of logits then stays in the CPU's cache
+CHUNK_LOGITS = 2**23
+
+Normed = Float[Tensor, "... d_model"]
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """All that a KL needs to know about next-token distributions."""
+    """All that a KL needs to know about clean next-token distributions."""
 
-    normed: Float[Tensor, "... d_model"]
+    normed: Normed
     log_total: Float[Tensor, "..."]
-    expected: Float[Tensor, "... d_model"]  # E_p[U]
+    expected: Normed  # E_p[U]
 
-    def kl_to(self, other: "Forecast") -> Float[Tensor, "..."]:
-        """KL(self || other)."""
-        shift = (self.expected * (other.normed - self.normed)).sum(-1)
-        return other.log_total - self.log_total - shift
+
+def chunk_rows(vocabulary: int) -> int:
+    return max(1, min(128, CHUNK_LOGITS // vocabulary))
+
+
+def logit_kl(clean: Float[Tensor, "... vocab"], edited: Float[Tensor, "... vocab"]) -> Tensor:
+    log_clean, log_edited = (widened(logits).log_softmax(-1) for logits in (clean, edited))
+    return torch.where(log_clean.isinf(), 0, log_clean.exp() * (log_clean - log_edited)).sum(-1)
 
 
 class Head:
-    def __init__(self, host: Host, dtype: torch.dtype) -> None:
-        self.norm = Norm(host, host.model.ln_final)
-        rows, bias = host.model.W_U.detach().T, host.model.b_U.detach()
-        # Softmax ignores a shift that all logits share; left in, it would eat float32's digits.
-        self.rows = (rows - rows.mean(0)).contiguous()
-        self.bias = bias - bias.mean()
-        tiles = zip(self.rows.split(TILE), self.bias.split(TILE), strict=True)
-        self._tiles = [Affine(rows, bias, dtype) for rows, bias in tiles]
+    """With z the normed last state and U the unembedding, log p = z U + bias - logsumexp, so
 
-    def logits(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
+        KL(p || p') = logsumexp' - logsumexp - E_p[U] . (z' - z)
+
+    and a clean run is summed up by d_model-wide vectors. Products run in `dtype`.
+    """
+
+    def __init__(self, norm: Norm, rows: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
+        self.norm, self.rows, self.bias = norm, rows, bias
+        tiles = zip(rows.split(TILE), bias.split(TILE), strict=True)
+        self._tiles = [Affine(*tile, dtype) for tile in tiles]
+
+    def shortened(self, dtype: torch.dtype) -> "Head":
+        return Head(self.norm, self.rows, self.bias, dtype)
+
+    def logits(self, normed: Normed) -> Float[Tensor, "... vocab"]:
         return linear(normed, self.rows, self.bias).to(normed.dtype)
 
-    def forecast(self, normed: Float[Tensor, "... d_model"]) -> Forecast:
+    def forecast(self, normed: Normed) -> Forecast:
         return Forecast(normed, *self._sweep(normed, expect=True))
 
-    def log_total(self, normed: Float[Tensor, "... d_model"]) -> Float[Tensor, "..."]:
-        return self._sweep(normed, expect=False)[0]
+    def kl(self, *, clean: Forecast, edited: Normed) -> Float[Tensor, "..."]:
+        """KL(clean || edited) per token."""
+        shift = (clean.expected * (edited - clean.normed)).sum(-1)
+        return self._sweep(edited, expect=False)[0] - clean.log_total - shift
 
-    def kl(self, *, clean: Forecast, edited: Float[Tensor, "... d_model"]) -> Float[Tensor, "..."]:
-        """KL(clean || edited) per token, from the edited run's normed last state."""
-        return clean.kl_to(Forecast(edited, *self._sweep(edited, expect=False)))
+    def by_logits(self, function: Callable[..., Tensor], *normed: Normed) -> Tensor:
+        """`function` of each one's full logits, a few tokens at a time."""
+        chunks = zip(
+            *(z.flatten(0, -2).split(chunk_rows(len(self.rows))) for z in normed), strict=True
+        )
+        found = torch.cat([function(*map(self.logits, chunk)) for chunk in chunks])
+        return found.unflatten(0, normed[0].shape[:-1])
 
     def sample(self, normed: Float[Tensor, "n d_model"], rng: torch.Generator) -> Int[Tensor, "n"]:
         """One next token per state, drawn from the model's own distribution."""
-        draws = []
-        for chunk in normed.split(128):
-            mass = self.logits(chunk).softmax(-1).cumsum(-1)
-            level = torch.rand(len(chunk), 1, generator=rng).to(mass) * mass[:, -1:]
-            draws.append(torch.searchsorted(mass, level)[:, 0])
-        return torch.cat(draws).clamp(max=len(self.rows) - 1)
+
+        def draw(logits: Tensor) -> Tensor:
+            mass = logits.softmax(-1).cumsum(-1)
+            level = torch.rand(len(mass), 1, generator=rng).to(mass) * mass[:, -1:]
+            return torch.searchsorted(mass, level)[:, 0]
+
+        return self.by_logits(draw, normed).clamp(max=len(self.rows) - 1)
+
+    def log_prob(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Float[Tensor, "..."]:
+        logit = (normed * self.rows[tokens]).sum(-1) + self.bias[tokens]
+        return self._bend(logit) - self.by_logits(lambda logits: logits.logsumexp(-1), normed)
+
+    def log_prob_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
+        """The gradient of each token's log-probability."""
+        return self.rows[tokens] - self.forecast(normed).expected
+
+    def target(self, normed: Normed) -> Normed:
+        """What `kl_slope` needs to know of a clean pass."""
+        return self.forecast(normed).expected
+
+    def kl_slope(self, target: Normed, edited: Normed) -> Normed:
+        """The gradient of KL(clean || edited)."""
+        return self.target(edited) - target
+
+    def _bend(self, logits: Tensor) -> Tensor:
+        return logits
 
     def _sweep(self, normed: Tensor, *, expect: bool) -> tuple[Tensor, Tensor]:
         """A running softmax over the tiles: logsumexp and, if asked for, E_p[U]."""
@@ -82,3 +115,58 @@ class Head:
             totals.append(top + mass.log())
             means.append(mean / mass)
         return torch.cat(totals).view(normed.shape[:-1]), torch.cat(means).view(normed.shape)
+
+
+class CappedHead(Head):
+    """Logits are cap x tanh(z U / cap), as in Gemma-2. No vector sums them up, so each is made."""
+
+    def __init__(self, norm: Norm, rows: Tensor, bias: Tensor, cap: float) -> None:
+        self.norm, self.rows, self.bias, self.cap = norm, rows, bias, cap
+
+    def shortened(self, dtype: torch.dtype) -> Head:
+        return self
+
+    def logits(self, normed: Normed) -> Float[Tensor, "... vocab"]:
+        return self._bend(affine(normed, self.rows, self.bias))
+
+    def forecast(self, normed: Normed) -> Forecast:
+        return Forecast(normed, *normed.new_empty(2, 0))
+
+    def kl(self, *, clean: Forecast, edited: Normed) -> Float[Tensor, "..."]:
+        return self.by_logits(logit_kl, clean.normed, edited)
+
+    def log_prob_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
+        own = self._bend((normed * self.rows[tokens]).sum(-1) + self.bias[tokens])
+        usual = self.by_logits(lambda z: z.softmax(-1) * self._slope(z) @ self.rows, normed)
+        return self._slope(own)[..., None] * self.rows[tokens] - usual
+
+    def target(self, normed: Normed) -> Normed:
+        return normed
+
+    def kl_slope(self, target: Normed, edited: Normed) -> Normed:
+        def slope(clean: Tensor, new: Tensor) -> Tensor:
+            return (new.softmax(-1) - clean.softmax(-1)) * self._slope(new) @ self.rows
+
+        return self.by_logits(slope, target, edited)
+
+    def _bend(self, logits: Tensor) -> Tensor:
+        return self.cap * torch.tanh(logits / self.cap)
+
+    def _slope(self, bent: Tensor) -> Tensor:
+        return 1 - (bent / self.cap).square()
+
+
+def head_of(host: Host, last: Tensor, logits: Tensor) -> Head:
+    """From the model's own modules. Any scale is read off the `logits` that it made of `last`."""
+    model, device = host.model, device_of(host.model.unembed, host)
+    norm = Norm.of(host, model.ln_final, device)
+    rows, bias = (widened(w.detach()).to(host.device) for w in (model.W_U.T, model.b_U))
+    if (cap := getattr(model.cfg, "output_logits_soft_cap", None) or 0) > 0:
+        return CappedHead(norm, rows, bias, cap)
+    plain = widened(model.unembed(model.ln_final(last.to(device, host.dtype)))).to(logits)
+    scale = (
+        1 if torch.equal(plain, logits) else float((logits * plain).sum() / plain.square().sum())
+    )
+    # Softmax ignores a shift that all logits share; left in, it would eat float32's digits.
+    rows, bias = (rows - rows.mean(0)).mul_(scale).contiguous(), (bias - bias.mean()) * scale
+    return Head(norm, rows, bias, rows.dtype)

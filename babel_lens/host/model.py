@@ -1,45 +1,31 @@
 """What the rest of the package may know about a model: sizes, sites, tokens and identity."""
 
 import re
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import jinja2
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens.errors import BabelError
+from babel_lens.maths.kernels import full_precision, widened
 
 Model: TypeAlias = Any  # a TransformerBridge or a HookedTransformer; they share no base class
 
+Chat: TypeAlias = Sequence[Mapping[str, Any]]
+Prompts: TypeAlias = str | Chat | Sequence[str | Chat] | Tensor
+Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
+
 EMBED_SITE = "hook_embed"
-SKETCH_ROWS = 16
 LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before it is tokenised
-
-
-def load_model(name: str, *, device: str = "cpu") -> Model:
-    """Load `name`, a hub name or a local folder, on `device`: raw float32 weights, no dropout."""
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise BabelError(f"PyTorch cannot use the device {device!r} here. Try 'cpu'.") from error
-    if Path(name).is_dir():
-        name = str(Path(name).resolve())
-    try:
-        if version("transformer-lens").startswith("3."):
-            from transformer_lens import HookedTransformer
-
-            return HookedTransformer.from_pretrained_no_processing(name, device=device).eval()
-        from transformer_lens.model_bridge import TransformerBridge
-
-        return TransformerBridge.boot_transformers(name, device=device, dtype=torch.float32).eval()
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise BabelError(
-            f"Could not load the model {name!r}. Check the name and your connection. ({reason})"
-        ) from error
 
 
 def require_finite(values: Tensor, where: str) -> None:
@@ -53,6 +39,17 @@ def write_sites(block: int) -> tuple[str, str]:
 
 def as_mask(mask: Tensor) -> Bool[Tensor, "batch pos"]:
     return torch.atleast_2d(torch.as_tensor(mask)).bool()
+
+
+def _not_prompts() -> BabelError:
+    return BabelError(
+        "Expected a string, a chat of {'role': ..., 'content': ...} messages, a list of either, "
+        "or integer token ids shaped [batch, pos]."
+    )
+
+
+class _Reached(Exception):
+    """Ends a pass that has got as far as it was needed."""
 
 
 class Host:
@@ -88,6 +85,31 @@ class Host:
     @property
     def dtype(self) -> torch.dtype:
         return self.model.W_E.dtype
+
+    @property
+    def config(self) -> Any:
+        """Hugging Face's on the bridge, and TransformerLens's own otherwise."""
+        return (
+            self.model.original_model.config.get_text_config() if self.is_bridge else self.model.cfg
+        )
+
+    @property
+    def family(self) -> str:
+        """Such as "gpt2" or "gemma3". A HookedTransformer that was built by hand has none."""
+        name = self.config.model_type if self.is_bridge else self.config.original_architecture
+        return re.sub("forcausallm|lmheadmodel|_text|_", "", (name or "").lower())
+
+    @property
+    def window(self) -> int | None:
+        """How far back any windowed attention sees."""
+        return getattr(self.config, "sliding_window", None) or getattr(
+            self.config, "window_size", None
+        )
+
+    @property
+    def needs_bos(self) -> bool:
+        """Without BOS at the start of its context, a Gemma is a broken model."""
+        return "gemma" in self.family
 
     @property
     def boundaries(self) -> range:
@@ -127,7 +149,7 @@ class Host:
 
     def centre(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """A state in codec coordinates, which are the same for raw and processed weights."""
-        state = state.to(torch.promote_types(state.dtype, torch.float32))
+        state = widened(state)
         return state - state.mean(-1, keepdim=True) if self.centred else state
 
     @property
@@ -153,12 +175,29 @@ class Host:
             for i, text in zip(ids, texts, strict=True)
         ]
 
-    def tokens(self, source: str | Tensor) -> Int[Tensor, "batch pos"]:
-        """Checked ids. A string is tokenised as `model(string)` would, BOS policy included."""
-        if isinstance(source, str):
-            source = self._tokenise_prompt(source)
+    def tokens(self, source: Prompts) -> Int[Tensor, "batch pos"]:
+        """Checked ids, where there is no place for a mask."""
+        tokens, mask = self.batch(source)
+        if not mask.all():
+            raise BabelError("These texts differ in length. Give one, or rows of equal length.")
+        return tokens
+
+    def batch(
+        self, source: Prompts, mask: Tensor | None = None
+    ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
+        """Checked ids and their mask. Several texts or chats are padded on the left."""
+        if isinstance(source, str | list | tuple):
+            is_one = isinstance(source, str) or (source and isinstance(source[0], Mapping))
+            rows = [self._tokenise(one) for one in ([source] if is_one else source)]
+            ids = pad_sequence(rows or [torch.arange(0)], True, -1, padding_side="left")
+            if (ids < 0).any() and mask is not None:
+                raise BabelError("Texts are padded here, so give no mask with them.")
+            source, mask = (
+                ids.where(ids >= 0, self.tokenizer.pad_token_id or 0),
+                ids >= 0 if mask is None else mask,
+            )
         if not isinstance(source, Tensor) or source.is_floating_point() or source.ndim > 2:
-            raise BabelError("Expected one string, or integer token ids shaped [batch, pos].")
+            raise _not_prompts()
         tokens = torch.atleast_2d(source).long()
         if tokens.numel() == 0:
             raise BabelError("There are no tokens. Give at least one.")
@@ -168,17 +207,38 @@ class Host:
             raise BabelError(
                 f"Token ids must lie from 0 to {self.n_vocab - 1}. Use this model's own tokenizer."
             )
-        return tokens.to(self.device)
+        tokens = tokens.to(self.device)
+        return tokens, self.mask(mask, tokens)
 
-    def _tokenise_prompt(self, text: str) -> Tensor:
+    def _tokenise(self, prompt: object) -> Int[Tensor, "token"]:
+        """A string gets a BOS as in `model(string)`, but never two. A chat's template decides."""
+        text = prompt if isinstance(prompt, str) else self.render(prompt)
         if not text:
             raise BabelError("The text is empty. Give at least one character.")
         if len(text) > LONGEST_TOKEN * self.n_ctx:
             raise self.too_long(f"{len(text):,} characters")
-        ids = self.encode(text)
-        if not self.model.cfg.default_prepend_bos:
-            return ids
-        return torch.cat([torch.tensor([self.tokenizer.bos_token_id]), ids])
+        ids, bos = self.encode(text), self.tokenizer.bos_token_id
+        wants_bos = (
+            isinstance(prompt, str) and self.model.cfg.default_prepend_bos and bos is not None
+        )
+        return F.pad(ids, (1, 0), value=bos) if wants_bos and ids[:1].tolist() != [bos] else ids
+
+    def render(self, chat: Any) -> str:
+        """Messages as the model's template lays them out, ready for its answer if one is due."""
+        is_chat = (
+            isinstance(chat, list | tuple) and chat and all(isinstance(m, Mapping) for m in chat)
+        )
+        if not is_chat or not all("role" in message and "content" in message for message in chat):
+            raise _not_prompts()
+        if not self.tokenizer.chat_template:
+            raise BabelError(f"{self.name} has no chat template. Give plain text.")
+        is_due = chat[-1]["role"] != "assistant"
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(chat), tokenize=False, add_generation_prompt=is_due
+            )
+        except jinja2.TemplateError as error:
+            raise BabelError(f"The chat template of {self.name} says: {error}") from error
 
     def too_long(self, size: str) -> BabelError:
         return BabelError(
@@ -200,16 +260,19 @@ class Host:
     def trunk(self, tokens: Tensor, mask: Tensor, stop: int) -> Tensor:
         """The model's own forward pass, up to a boundary."""
         extra = {"use_cache": False} if self.is_bridge else {}
-        return self.model(tokens, attention_mask=mask.long(), stop_at_layer=stop, **extra)
+        state = self.model(tokens, attention_mask=mask.long(), stop_at_layer=stop, **extra)
+        return widened(state).to(self.device)
 
     @torch.no_grad()
+    @full_precision()
     def observe(self, tokens: Tensor, mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
         """The embedding and each boundary's state, centred, under any attached hooks."""
         seen: list[Tensor] = []
 
         def note(activation: Tensor, hook: Any) -> None:
-            seen.append(self.centre(activation).clone())
+            seen.append(self.centre(activation).to(self.device, copy=True))
 
+        self.require_no_dropout()
         sites = [EMBED_SITE, *map(self.site, self.boundaries)]
         mask = self.mask(mask, tokens)
         with self.model.hooks(fwd_hooks=[(site, note) for site in sites]):
@@ -220,39 +283,45 @@ class Host:
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Float[Tensor, "batch pos d_model"]:
-        return self.centre(self.model.embed(tokens))
+        """As the model's own hook gives it, which on some comes after a norm or a multiplier."""
 
-    def fingerprint(self) -> list[list[float]]:
-        """A sketch of the embedding and each MLP's output weights, unmoved by weight processing."""
-        writers = [getattr(getattr(b, "mlp", None), "W_out", None) for b in self.model.blocks]
-        direction = torch.arange(self.d_model, dtype=torch.float64).square().sin()
-        direction -= direction.mean()
-        sketches = []
-        for weight in [self.model.W_E, *writers]:
-            if weight is not None and weight.ndim == 2:
-                rows = torch.linspace(0, len(weight) - 1, SKETCH_ROWS).long()
-                sketches.append((weight.detach()[rows].cpu().double() @ direction).tolist())
-        return sketches
+        def stop(embedding: Tensor, hook: Any) -> None:
+            raise _Reached(embedding)
 
-    def identity(self) -> object:
-        """What of the model a job's result depends on."""
-        return self.fingerprint(), str(self.dtype)
+        try:
+            with self.bare(), self.model.hooks(fwd_hooks=[(EMBED_SITE, stop)]):
+                self.model(tokens)
+        except _Reached as reached:
+            return self.centre(reached.args[0])
+        raise BabelError(f"{EMBED_SITE} never fires in {self.name}.")
 
-    def matches(self, fingerprint: list[list[float]]) -> bool:
-        ours, theirs = torch.tensor(self.fingerprint()), torch.tensor(fingerprint)
-        if ours.shape != theirs.shape:
-            return False
-        tolerance = max(1e-4, 2 * torch.finfo(self.dtype).eps)
-        return bool(((ours - theirs).norm(dim=1) <= tolerance * theirs.norm(dim=1)).all())
+    @contextmanager
+    def bare(self) -> Iterator[None]:
+        """The model without the hooks that are attached to it, which come back afterwards."""
+        held = {p: vars(p).copy() for p in self.model.hook_dict.values() if p.fwd_hooks}
+        try:
+            for point in held:
+                vars(point).update(_forward_hooks=OrderedDict(), fwd_hooks=[])
+            yield
+        finally:
+            for point, attributes in held.items():
+                vars(point).update(attributes)
 
-    def require_exact(self) -> None:
-        """Refuse a model whose own noise would swamp a measurement."""
-        if torch.finfo(self.dtype).bits < 32:
+    def require_no_dropout(self) -> None:
+        rates = ("p", "attention_dropout", "hidden_dropout")
+        for module in self.model.modules():
+            if module.training and any(
+                isinstance(r := vars(module).get(k), float) and r for k in rates
+            ):
+                raise BabelError("The model's dropout is on. Call model.eval() first.")
+
+    def require_plain_stream(self) -> None:
+        """A codec needs one stream, from the embedding to a final norm."""
+        is_normed = hasattr(self.model, "ln_final") and getattr(
+            self.config, "do_layer_norm_before", True
+        )
+        if not is_normed or self.model.W_E.shape[1] != self.d_model:
             raise BabelError(
-                f"The model is in {self.dtype}, whose rounding alone can cost more than an edit. "
-                "Load it in float32 to measure."
+                f"{self.name} has no single residual stream from its embedding to a final norm, "
+                "as OPT-350m has none, so babel-lens cannot measure it."
             )
-        if any(
-            isinstance(m, torch.nn.Dropout) and m.training and m.p for m in self.model.modules()
-        ):
-            raise BabelError("The model's dropout is on. Call model.eval() first.")

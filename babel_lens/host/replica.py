@@ -1,7 +1,7 @@
 """A lean copy of a model's blocks: no hook points, and fused kernels.
 
-It covers the GPT-2, GPT-NeoX and Llama layouts. `Runner` uses it only after it has matched the
-model's own blocks on a rehearsal.
+It covers the GPT-2, GPT-NeoX and Llama layouts, in float32 on one device. `Runner` uses it only
+after it has matched the model's own blocks in a rehearsal.
 """
 
 from collections.abc import Callable
@@ -16,17 +16,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens.host.model import Host, write_sites
+from babel_lens.host.norm import Norm
 from babel_lens.maths.kernels import Affine
 
 WriteEdit = Callable[[str, Tensor], Tensor]  # (hook name, what a module writes) -> what is added
 
-LONG_RANGE_OPTIONS = (
-    "window_size",
-    "sliding_window",
-    "use_dynamic_ntk_rope",
-    "use_NTK_by_parts_rope",
-    "use_yarn_rope",
-)
+FAMILIES = ("gpt2", "gptneox", "llama", "")  # the last is a HookedTransformer built by hand
+STRETCHED = ("use_dynamic_ntk_rope", "use_NTK_by_parts_rope", "use_yarn_rope")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_new": partial(F.gelu, approximate="tanh"),
@@ -40,19 +36,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def _parameter(module: Any, *names: str) -> Tensor | None:
     found = (getattr(module, name, None) for name in names)
     return next((value.detach() for value in found if isinstance(value, Tensor)), None)
-
-
-class Norm:
-    """A LayerNorm or RMSNorm, whose gain and bias may have been folded away."""
-
-    def __init__(self, host: Host, module: Any) -> None:
-        self.centred, self.eps = host.centred, host.model.cfg.eps
-        self.gain, self.bias = _parameter(module, "w", "weight"), _parameter(module, "b", "bias")
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.centred:
-            return F.layer_norm(x, x.shape[-1:], self.gain, self.bias, self.eps)
-        return F.rms_norm(x, [x.shape[-1]], self.gain, self.eps)
 
 
 @dataclass(frozen=True)
@@ -90,22 +73,24 @@ class Block:
         self.parallel = bool(cfg.parallel_attn_mlp)
         self.rotary = Rotary.of(host)
         self.activation = ACTIVATIONS[cfg.act_fn]
-        self.norm_attn, self.norm_mlp = Norm(host, source.ln1), Norm(host, source.ln2)
+        self.norm_attn, self.norm_mlp = (
+            Norm.of(host, ln, host.device) for ln in (source.ln1, source.ln2)
+        )
         weights, biases = [attn.W_Q, attn.W_K, attn.W_V], [attn.b_Q, attn.b_K, attn.b_V]
         self.heads = [len(weight) for weight in weights]
 
-        def affine(weight: Tensor, bias: Tensor | None) -> Affine:
+        def layer(weight: Tensor, bias: Tensor | None) -> Affine:
             return Affine(weight.contiguous(), bias, dtype)
 
-        self.qkv = affine(
+        self.qkv = layer(
             rearrange(torch.cat(weights), "head d_model d_head -> (head d_head) d_model"),
             None if biases[0] is None else torch.cat(biases),
         )
-        self.attn_out = affine(attn.W_O.flatten(0, 1).T, attn.b_O)
-        self.mlp_in = affine(mlp.W_in.T, mlp.b_in)
-        self.mlp_out = affine(mlp.W_out.T, mlp.b_out)
+        self.attn_out = layer(attn.W_O.flatten(0, 1).T, attn.b_O)
+        self.mlp_in = layer(mlp.W_in.T, mlp.b_in)
+        self.mlp_out = layer(mlp.W_out.T, mlp.b_out)
         gate = _parameter(mlp, "W_gate")
-        self.gate = None if gate is None else affine(gate.T, None)
+        self.gate = None if gate is None else layer(gate.T, None)
 
     def __call__(
         self,
@@ -114,7 +99,7 @@ class Block:
         edit: WriteEdit | None = None,
     ) -> Float[Tensor, "batch pos d_model"]:
         steps = torch.arange(x.shape[1], device=x.device)
-        q, k, v = self._project(x, steps[None])  # rotary attention sees only distances
+        q, k, v = self._project(x, steps[None] if mask is None else mask.cumsum(1) - 1)
         if mask is None or mask.all():
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:
@@ -166,10 +151,13 @@ class Block:
 
 def replicate(host: Host, dtype: torch.dtype) -> list[Block] | None:
     """The copy, or None for a layout that it does not cover."""
-    config = host.model.original_model.config if host.is_bridge else host.model.cfg
     # Windows and stretched rotations would pass a short rehearsal, and then differ on long text.
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if rope != "default" or any(getattr(config, key, None) for key in LONG_RANGE_OPTIONS):
+    rope = (getattr(host.config, "rope_parameters", None) or {}).get("rope_type", "default")
+    is_stretched = rope != "default" or any(getattr(host.config, key, None) for key in STRETCHED)
+    is_plain = {(w.device, w.dtype.itemsize >= 4) for w in host.model.parameters()} == {
+        (host.device, True)
+    }
+    if host.family not in FAMILIES or host.window or is_stretched or not is_plain:
         return None
     try:
         with torch.no_grad():

@@ -1,87 +1,76 @@
 """Run a model block by block, so that a clean pass can be resumed from any boundary."""
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens.errors import BabelError
-from babel_lens.host.head import Head
-from babel_lens.host.model import EMBED_SITE, Host, Model, require_finite, write_sites
+from babel_lens.host.blocks import Arguments, record_arguments, run_block
+from babel_lens.host.call import announce
+from babel_lens.host.head import Head, head_of
+from babel_lens.host.model import EMBED_SITE, Hooks, Host, Model, require_finite, write_sites
+from babel_lens.host.norm import device_of
+from babel_lens.host.rehearsal import Rehearsal, agrees, known_about
 from babel_lens.host.replica import Block, WriteEdit, replicate
+from babel_lens.host.watching import Tap
+from babel_lens.maths.kernels import full_precision, widened
 
-Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
+T = TypeVar("T")
 
 CHUNK_TOKENS = 1024  # small enough that the allocator reuses a block's temporaries
-REHEARSAL_TOLERANCE = 1e-3
-ROUGH_TOLERANCE = 0.15  # at the median token, for passes that only yield gradients
-
-
-class Tap:
-    """A hook that only looks. Blocks before it need not be run again for its sake."""
-
-    def __init__(self) -> None:
-        self.value: Tensor | None = None
-
-    def __call__(self, activation: Tensor, hook: Any) -> None:
-        self.value = activation
-
-    def take(self) -> Tensor | None:
-        """What this pass left here. It is handed out once, so it cannot go stale."""
-        value, self.value = self.value, None
-        return value
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A clean pass, in the model's own coordinates."""
+    """A clean pass in the model's own coordinates, on its first device and in float32 at least."""
 
     tokens: Int[Tensor, "batch pos"]
     mask: Bool[Tensor, "batch pos"]
     embedding: Float[Tensor, "batch pos d_model"]
-    block_arguments: tuple[tuple[Any, ...], dict[str, Any]]  # what a block takes beside the stream
+    arguments: list[Arguments]  # one per block
     states: list[Float[Tensor, "batch pos d_model"]]  # one per boundary
 
 
 class Runner:
-    """The fast paths for one model. Each is checked against the model before it is used."""
+    """The fast paths of one model. Each is checked against it first, and shared by its runners."""
 
     def __init__(self, model: Model) -> None:
         self.host = Host(model)
-        self.host.require_exact()
+        self.host.require_plain_stream()
+        self.host.require_no_dropout()
         self.points: dict[str, Any] = model.hook_dict
+        self._known = known_about(self.host)
 
     @property
-    def has_attached_hooks(self) -> bool:
-        return any(point.fwd_hooks for point in self.points.values())
+    def attached(self) -> list[str]:
+        """The sites that have hooks on them."""
+        return [name for name, point in self.points.items() if point.fwd_hooks]
 
     def require_stepwise(self) -> None:
-        if self.has_attached_hooks:
+        if self.attached:
             raise BabelError("Hooks are attached to the model. Call model.reset_hooks() first.")
-        if not self.stepwise:
+        if not self.can_step(1):
             raise BabelError(f"The blocks of {self.host.name} cannot be run one at a time.")
 
     def start(self, tokens: Tensor, mask: Tensor | None = None) -> Trace:
         """A trace that has got as far as boundary 0."""
-        model, tap, calls = self.host.model, Tap(), []
-        tokens = self.host.tokens(tokens)
-        mask = self.host.mask(mask, tokens)
-        handle = model.blocks[0].register_forward_pre_hook(
-            lambda _, args, kwargs: calls.append((args[1:], kwargs)), with_kwargs=True
-        )
-        try:
-            with torch.no_grad(), model.hooks(fwd_hooks=[(EMBED_SITE, tap)]):
-                state = self.host.trunk(tokens, mask, stop=0)
-        finally:
-            handle.remove()
-        arguments = calls[0] if calls else ((), {"attention_mask": mask.long()})
+        tokens, mask = self.host.batch(tokens, mask)
+        if not self.can_step(tokens.shape[1]):
+            raise BabelError(f"The blocks of {self.host.name} cannot be run one at a time.")
+        return self._start(tokens, mask)
+
+    @torch.no_grad()
+    def _start(self, tokens: Tensor, mask: Tensor) -> Trace:
+        outputs, tap = self.rehearsal.outputs, Tap()
+        with self.host.model.hooks(fwd_hooks=[(EMBED_SITE, tap)]):
+            state, arguments = record_arguments(self.host, tokens, mask, outputs)
         assert tap.value is not None
-        return Trace(tokens, mask, tap.value, arguments, [state])
+        return Trace(tokens, mask, widened(tap.value), arguments, [state])
 
     def record(self, tokens: Tensor, mask: Tensor | None = None, stop: int | None = None) -> Trace:
         trace = self.start(tokens, mask)
@@ -92,13 +81,6 @@ class Runner:
             require_finite(state[trace.mask], f"at {self.host.site(boundary)}")
         return trace
 
-    def own_logits(self, state: Float[Tensor, "batch pos d_model"]) -> Tensor:
-        """The model's own head, hook points included."""
-        model = self.host.model
-        logits = model.unembed(model.ln_final(state))
-        cap = getattr(model.cfg, "output_logits_soft_cap", None)
-        return cap * torch.tanh(logits / cap) if cap and cap > 0 else logits
-
     def block(self, index: int, state: Tensor, trace: Trace) -> Tensor:
         if self.replica is None:
             return self._own_block(index, state, trace)
@@ -106,12 +88,18 @@ class Runner:
         chunks = zip(state.split(rows), trace.mask.split(rows), strict=True)
         return torch.cat([self.replica[index](*chunk) for chunk in chunks])
 
+    def _own_block(self, index: int, state: Tensor, trace: Trace) -> Tensor:
+        return run_block(self.host, index, state, trace.arguments[index])
+
     def edited_block(self, index: int, state: Tensor, trace: Trace, edit: WriteEdit) -> Tensor:
         """A block whose attention and MLP writes pass through `edit`, the whole batch at once."""
         if self.replica is not None:
             return self.replica[index](state, trace.mask, edit)
-        hooks = [(s, lambda write, hook, s=s: edit(s, write)) for s in write_sites(index)]
-        with self.host.model.hooks(fwd_hooks=hooks):
+
+        def apply(site: str, write: Tensor, hook: Any) -> Tensor:
+            return edit(site, widened(write).to(self.host.device)).to(write)
+
+        with self.host.model.hooks(fwd_hooks=[(s, partial(apply, s)) for s in write_sites(index)]):
             return self._own_block(index, state, trace)
 
     def record_writes(
@@ -126,27 +114,6 @@ class Runner:
                 trace.states.append(state)
         return trace, writes
 
-    def _own_block(self, index: int, state: Tensor, trace: Trace) -> Tensor:
-        args, kwargs = trace.block_arguments
-        output = self.host.model.blocks[index](state, *args, **kwargs)
-        return output[0] if isinstance(output, tuple) else output
-
-    def resolve(self, hooks: Iterable[tuple[Any, Callable[..., Any]]]) -> Hooks:
-        """Check names, and spell out name filters."""
-        resolved: Hooks = []
-        for entry in hooks:
-            if not (isinstance(entry, tuple | list) and len(entry) == 2 and callable(entry[1])):
-                raise BabelError("Hooks must be a list of (hook name, function) pairs.")
-            name, function = entry
-            wanted = name if callable(name) else lambda other, name=name: other == name
-            found = {point: key for key, point in self.points.items() if wanted(key)}
-            if not found:
-                raise BabelError(
-                    f"The hook {name!r} can never fire: no hook point matches. See model.hook_dict."
-                )
-            resolved += [(key, function) for key in found.values()]
-        return resolved
-
     def can_resume(self, hooks: Hooks) -> bool:
         return all(
             name.startswith("blocks.") or (name == EMBED_SITE and isinstance(function, Tap))
@@ -154,110 +121,111 @@ class Runner:
         )
 
     def resume(self, trace: Trace, hooks: Hooks) -> Float[Tensor, "batch pos d_model"]:
-        """The last state under `hooks`. Each hook sees the whole batch, once."""
-
-        def fire(site: str, state: Tensor) -> Tensor:
-            point = self.points[site]
-            for name, function in hooks:
-                if self.points[name] is point:
-                    if not isinstance(function, Tap):
-                        state = state.clone()  # a user's hook may write in place
-                    result = function(state, hook=point)
-                    state = state if result is None else result
-            return state
-
-        fire(EMBED_SITE, trace.embedding)
-        state = trace.states[0]
-        for index in range(self.host.n_layers):
-            before, after = (f"blocks.{index}.hook_resid_{end}" for end in ("pre", "post"))
-            edges = self.points[before], self.points[after]
-            inner = [
-                (name, function)
-                for name, function in hooks
-                if name.startswith(f"blocks.{index}.") and self.points[name] not in edges
-            ]
-            state = fire(before, state)
-            edited = state is not trace.states[index]
-            if inner:
-                with self.host.model.hooks(fwd_hooks=inner):
-                    state = self._own_block(index, state.clone(), trace)
-            else:
-                state = self.block(index, state, trace) if edited else trace.states[index + 1]
-            state = fire(after, state)
+        """The last state under `hooks`. Each sees the whole batch once, as in the model's pass."""
+        with announce(trace.mask):
+            self._fire(hooks, EMBED_SITE, trace.embedding, self.host.model.embed)
+            state = trace.states[0]
+            for index, block in enumerate(self.host.model.blocks):
+                before, after = (f"blocks.{index}.hook_resid_{end}" for end in ("pre", "post"))
+                edges = self.points[before], self.points[after]
+                inner = [
+                    (name, function)
+                    for name, function in hooks
+                    if name.startswith(f"blocks.{index}.") and self.points[name] not in edges
+                ]
+                state = self._fire(hooks, before, state, block)
+                if inner:
+                    with self.host.model.hooks(fwd_hooks=inner):
+                        state = self._own_block(index, state.clone(), trace)
+                elif state is trace.states[index]:
+                    state = trace.states[index + 1]
+                else:
+                    state = self.block(index, state, trace)
+                state = self._fire(hooks, after, state, block)
         return state
 
-    @cached_property
-    def _rehearsal(self) -> tuple[Trace, Tensor, Tensor]:
-        """A short left-padded batch, with the model's own last state and log-probabilities."""
-        host = self.host
-        shape = (2, min(24, host.n_ctx))
-        tokens = torch.randint(host.n_vocab, shape, generator=torch.Generator().manual_seed(0))
-        mask = torch.ones(shape, dtype=torch.bool)
-        mask[1, :2] = False
-        trace, tap = self.start(tokens, mask), Tap()
-        with torch.no_grad(), host.model.hooks(fwd_hooks=[(host.site(host.n_layers), tap)]):
-            logits = host.model(trace.tokens, attention_mask=trace.mask.long())
-        assert tap.value is not None
-        require_finite(logits[trace.mask], "in the clean model")
-        return trace, tap.value, logits.log_softmax(-1)
+    def _fire(self, hooks: Hooks, site: str, state: Tensor, module: Any) -> Tensor:
+        host, point = self.host, self.points[site]
+        for function in (function for name, function in hooks if self.points[name] is point):
+            if isinstance(function, Tap):
+                function(state, hook=point)
+                continue
+            # A copy, since a user's hook may write in place.
+            shown = state.to(device_of(module, host), host.dtype, copy=True)
+            result = function(shown, hook=point)
+            state = widened(shown if result is None else result).to(host.device)
+        return state
+
+    def once(self, name: str, find: Callable[[], T]) -> T:
+        """What `find` learns of the bare model, which is kept until its weights change."""
+        if name not in self._known:
+            with self.host.bare(), full_precision(), torch.no_grad():
+                self._known[name] = find()
+        return self._known[name]
 
     @property
-    def rehearsal_tokens(self) -> Tensor:
-        return self._rehearsal[0].tokens
+    def rehearsal(self) -> Rehearsal:
+        return self.once("rehearsal", lambda: Rehearsal.of(self.host))
 
-    def _agrees(self, what: str, compute: Callable[[], Tensor], expected: Tensor) -> bool:
-        mask = self._rehearsal[0].mask
-        return self.agrees(what, lambda: compute()[mask], expected[mask])
+    def can_step(self, width: int) -> bool:
+        """Rows longer than a window get a rehearsal that is longer too."""
+        what, window = "Running one block at a time", self.host.window or width
+        if not self.once(
+            "steps", lambda: self._blocks_agree(what, self._own_block, self.rehearsal)
+        ):
+            return False
+        return width <= window or self.once(
+            "long steps",
+            lambda: self._blocks_agree(what, self._own_block, Rehearsal.of(self.host, window + 8)),
+        )
 
-    def agrees(
-        self, what: str, compute: Callable[[], Tensor], expected: Tensor, rough: bool = False
+    def _blocks_agree(
+        self, what: str, step: Callable[[int, Tensor, Trace], Tensor], rehearsal: Rehearsal
     ) -> bool:
-        """Whether a fast path gives what the plain one did. If not, the user is told."""
-        try:
-            with torch.no_grad():
-                error = (compute() - expected).norm(dim=-1) / expected.norm(dim=-1)
-            if error.median() <= ROUGH_TOLERANCE if rough else error.max() <= REHEARSAL_TOLERANCE:
-                return True
-        except (AttributeError, KeyError, TypeError, RuntimeError):
-            pass  # an architecture that this path does not know
-        warnings.warn(f"{what} does not match {self.host.name}, so it is not used.", stacklevel=2)
-        return False
-
-    def _blocks_agree(self, what: str, step: Callable[[int, Tensor, Trace], Tensor]) -> bool:
-        trace, last, _ = self._rehearsal
-
         def run() -> Tensor:
+            trace = self._start(rehearsal.tokens, rehearsal.mask)
             state = trace.states[0]
             for index in range(self.host.n_layers):
                 state = step(index, state, trace)
-            return state
+            return state[rehearsal.mask]
 
-        return self._agrees(what, run, last)
-
-    @cached_property
-    def stepwise(self) -> bool:
-        return self._blocks_agree("Running one block at a time", self._own_block)
+        return agrees(self.host, what, run, rehearsal.last[rehearsal.mask])
 
     @cached_property
     def replica(self) -> list[Block] | None:
-        blocks = replicate(self.host, self.host.dtype)
-        if blocks and self._blocks_agree("The fused copy", lambda i, x, t: blocks[i](x, t.mask)):
-            return blocks
-        return None
+        def find() -> list[Block] | None:
+            blocks = replicate(self.host, self.host.dtype)
+            is_right = blocks and self._blocks_agree(
+                "The fused copy", lambda i, x, trace: blocks[i](x, trace.mask), self.rehearsal
+            )
+            return blocks if is_right else None
 
-    @cached_property
-    def head(self) -> Head | None:
-        """None where logits are not affine in the normed state, as under a soft cap."""
-        _, last, log_probs = self._rehearsal
-        if (getattr(self.host.model.cfg, "output_logits_soft_cap", None) or 0) > 0:
-            return None
-        head = Head(self.host, self.host.dtype)
-        exact = self._agrees(
-            "The tiled head", lambda: head.logits(head.norm(last)).log_softmax(-1), log_probs
-        )
-        return head if exact else None
+        return self.once("replica", find)
 
-    @cached_property
-    def has_own_head(self) -> bool:
-        _, last, log_probs = self._rehearsal
-        return self._agrees("The head", lambda: self.own_logits(last).log_softmax(-1), log_probs)
+    @property
+    def known_head(self) -> Head | None:
+        """None if the model makes its logits in some way that `Head` does not."""
+
+        def find() -> Head | None:
+            host, own = self.host, self.rehearsal
+            logits = widened(host.model(own.tokens, attention_mask=own.mask.long())).to(host.device)
+            head, logits = head_of(host, own.last, logits), logits[own.mask]
+
+            def centred(logits: Tensor) -> Tensor:
+                return logits - logits.mean(-1, keepdim=True)
+
+            ours, size = centred(head.logits(head.norm(own.last[own.mask]))), logits.norm(dim=-1)
+            return (
+                head if agrees(host, "The head", lambda: ours, centred(logits), size=size) else None
+            )
+
+        return self.once("head", find)
+
+    @property
+    def head(self) -> Head:
+        if self.known_head is None:
+            raise BabelError(
+                f"{self.host.name} does more to its last state than a norm, an unembedding, "
+                "a scale and a soft cap. Only the meter and the hooks work on it."
+            )
+        return self.known_head

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
@@ -198,11 +199,25 @@ class Corpus:
         splits = {}
         for name, source in self.regimes.items():
             try:
-                splits[name] = source.split(host, settings)
+                splits[name] = split_regime(source, host, settings)
             except BabelError as error:
                 raise BabelError(f"Regime {name!r}: {error}") from None
-        _require_disjoint(splits)
+        _require_disjoint(splits, int(bool(settings.bos)))
         return splits
+
+
+def after_bos(host: Host, rows: Blocks) -> Blocks:
+    if host.tokenizer.bos_token_id is None:
+        raise BabelError(f"{host.name} has no BOS token. Set [splits] bos = false in the recipe.")
+    return F.pad(rows, (1, 0), value=host.tokenizer.bos_token_id)
+
+
+def split_regime(source: Text | Repetition, host: Host, settings: SplitSettings) -> Splits:
+    """A BOS, where the recipe asks for one, takes the place of each block's first token."""
+    if not settings.bos:
+        return source.split(host, settings)
+    text = source.split(host, settings.model_copy(update={"block": settings.block - 1}))
+    return Splits(*(after_bos(host, rows) for rows in (text.fit, text.validation, text.holdout)))
 
 
 def splits_of(corpus: Corpus, host: Host, settings: SplitSettings) -> dict[str, Splits]:
@@ -211,12 +226,12 @@ def splits_of(corpus: Corpus, host: Host, settings: SplitSettings) -> dict[str, 
     return corpus.split(host, settings)
 
 
-def _require_disjoint(regimes: dict[str, Splits]) -> None:
+def _require_disjoint(regimes: dict[str, Splits], start: int) -> None:
     """No validation or holdout block may stand in an earlier split, at any offset."""
     for later, earlier in [("holdout", "fit"), ("holdout", "validation"), ("validation", "fit")]:
         for other, seen in regimes.items():
             for name, splits in regimes.items():
-                if stands_in(getattr(seen, earlier), getattr(splits, later)):
+                if stands_in(getattr(seen, earlier)[:, start:], getattr(splits, later)[:, start:]):
                     raise BabelError(
                         f"The {later} split of {name!r} overlaps the {earlier} split of {other!r}. "
                         "Remove the repeated text."

@@ -30,6 +30,7 @@ class SplitSettings(Section):
     block: Annotated[int, Field(ge=16)]
     validation: Count
     holdout: Count
+    bos: bool | None = None  # `fit` decides by the model. A stored recipe without it had none.
 
 
 class FloorSettings(Section):
@@ -171,5 +172,6 @@ def _explain(error: ValidationError) -> str:
     if problem["type"] != "extra_forbidden":
         return f"{'.'.join(where)}: {problem['msg']}."
     sections = _read("paper") | _read("compact")
+    sections["splits"]["bos"] = None
     known = sections[where[0]] if len(where) > 1 else sections
     return f"the key {'.'.join(where)!r} is unknown. The keys there are: {', '.join(known)}."

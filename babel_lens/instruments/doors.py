@@ -20,6 +20,7 @@ from babel_lens.instruments.common import require_apart
 from babel_lens.jobs.progress import track
 from babel_lens.jobs.storage import plain
 from babel_lens.maths.algebra import principal, stream_axes
+from babel_lens.maths.kernels import full_precision
 from babel_lens.maths.stats import Estimate
 from babel_lens.measure.meter import Meter
 
@@ -78,6 +79,7 @@ def least_rank(cost: Callable[[int], float], bar: float, full: int) -> int:
     return passes
 
 
+@full_precision()
 def door(
     model: Model,
     group: str | Sequence[str],

@@ -17,6 +17,7 @@ from babel_lens.maths.stats import LEVEL, generator, p_value
 from babel_lens.measure.shifts import Shifts
 
 SHOWN = 12
+ROUNDING = 1e-4  # sigmas; float32 alone gives responses below this
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,10 @@ def listeners(
         [caused[:, i] @ bound.maps(b).read.T / spreads[i] for i, b in enumerate(later)], -1
     )
     ids = [f"b{b}.{index}" for b in later for index in range(bound.rank(b))]
+    z = z.cpu()
     mean, null = z[0].mean(0), z[1:].mean(1).abs().amax(1)
-    heard = (p_value(mean.abs(), null) <= LEVEL) & (
-        mean.abs() >= 2 * z[0].std(0) / len(tokens) ** 0.5
-    )
+    noise = (2 * z[0].std(0) / len(tokens) ** 0.5).clamp(min=ROUNDING)
+    heard = (p_value(mean.abs(), null) <= LEVEL) & (mean.abs() >= noise)
     found = {
         ids[i]: float(mean[i]) for i in mean.abs().argsort(descending=True).tolist() if heard[i]
     }

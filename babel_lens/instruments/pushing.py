@@ -8,12 +8,14 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import require_width
 from babel_lens.host import Model, Runner
+from babel_lens.maths.kernels import full_precision
 from babel_lens.maths.stats import generator
 from babel_lens.measure.pushes import Bank
 from babel_lens.measure.readout import Readout
 from babel_lens.trials.battery import Battery, Directions, Outcome
 
 
+@full_precision()
 def battery(
     model: Model,
     boundary: int,

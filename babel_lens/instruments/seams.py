@@ -19,6 +19,8 @@ from babel_lens.instruments.common import (
     states_after_first,
     top_directions,
 )
+from babel_lens.maths.algebra import solve
+from babel_lens.maths.kernels import full_precision
 from babel_lens.maths.stats import derive_seed, generator
 from babel_lens.measure.meter import Meter
 
@@ -59,6 +61,7 @@ class Seam(tables.Shown):
         )
 
 
+@full_precision()
 def seam(
     lens: Lens, boundary: int, fit: Tensor, test: Tensor, *, part: Part | None = None, seed: int = 0
 ) -> Seam:
@@ -86,7 +89,7 @@ def seam(
 
     def linear_through(read_in: Tensor, read: Tensor, write: Tensor) -> float:
         predicted = fit_linear(fit_in @ read_in.T, fit_out @ read.T)(test_in @ read_in.T)
-        return price(predicted, read, torch.linalg.solve(read @ write, write, left=False))
+        return price(predicted, read, solve(read @ write, write, left=False))
 
     def rotation(size: int) -> Tensor:
         return torch.linalg.qr(torch.randn(size, size, generator=rng)).Q.to(fit_in)

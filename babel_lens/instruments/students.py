@@ -15,10 +15,12 @@ from babel_lens.fitting.rungs import lessons
 from babel_lens.hooks.positions import Positions
 from babel_lens.hooks.reconstruction import reconstruct, substitute
 from babel_lens.host import Hooks, Runner
+from babel_lens.host.watching import resolve
 from babel_lens.inputs.corpora import REPEATS
 from babel_lens.instruments.common import Predictor, fit_linear, require_apart
 from babel_lens.instruments.networks import Attention, mlp, train
 from babel_lens.jobs.progress import track
+from babel_lens.maths.kernels import full_precision
 from babel_lens.maths.stats import Estimate, block_mean, derive_seed
 from babel_lens.measure.meter import Meter
 from babel_lens.measure.readout import Readout
@@ -77,11 +79,11 @@ def next_token_probability(
 ) -> Float[Tensor, "row pos_but_last"]:
     """What the model gives to each token that really comes next."""
     head, trace = Readout(runner).head, runner.record(tokens)
-    normed = head.norm(runner.resume(trace, runner.resolve(hooks)))[:, :-1]
-    true = trace.tokens[:, 1:]
-    return ((normed * head.rows[true]).sum(-1) + head.bias[true] - head.log_total(normed)).exp()
+    normed = head.norm(runner.resume(trace, resolve(runner.points, hooks)))[:, :-1]
+    return head.log_prob(normed, trace.tokens[:, 1:]).exp()
 
 
+@full_precision()
 def students(
     lens: Lens, boundary: int, fit: Tensor, test: Tensor, *, steps: int = 400, seed: int = 0
 ) -> Students:

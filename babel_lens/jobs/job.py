@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 from babel_lens.jobs import storage, workers
 from babel_lens.jobs.folder import PARTIAL, Files, listed, locked, publish
 from babel_lens.jobs.journal import Journal
+from babel_lens.maths.kernels import full_precision
 
 T = TypeVar("T")
 R = TypeVar("R", bound=storage.Stored)
@@ -32,6 +33,7 @@ class Job(Generic[T]):
     finished: Callable[[Path], T | None]
     files: Callable[[Path, T], Files]
 
+    @full_precision()
     def run(self, out: storage.Folder | None) -> T:
         """With a folder, the same call resumes after a kill, or returns the finished result."""
         if out is None:

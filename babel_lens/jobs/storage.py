@@ -15,6 +15,7 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 
 FORMAT = 1
+LATER_KEYS = ("identity", "rounding")  # left out when unused, so that older files save unchanged
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
@@ -42,7 +43,13 @@ def versions() -> dict[str, str]:
 
 def plain(value: object) -> Any:
     """A dataclass, or any nest of them, as JSON data."""
-    return TypeAdapter(Any).dump_python(value, mode="json")
+    return _without_unused(TypeAdapter(Any).dump_python(value, mode="json"))
+
+
+def _without_unused(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
+    return {k: _without_unused(v) for k, v in data.items() if v is not None or k not in LATER_KEYS}
 
 
 def write_bytes(path: Path, data: bytes) -> None:

@@ -42,6 +42,22 @@ class Moments:
         return self.product - (self.sums[:-1, -1] / self.sums[-1, -1]).outer(self.mean)
 
 
+def small(matrix: Tensor) -> Tensor:
+    """Where small algebra is done: not every device has float64, or the solvers."""
+    return matrix.cpu().double()
+
+
+def solve(matrix: Tensor, other: Tensor, *, left: bool = True) -> Tensor:
+    """matrix^-1 other, or else other matrix^-1, on the device of `other`."""
+    return (
+        torch.linalg.solve(small(matrix), small(other), left=left).to(other.dtype).to(other.device)
+    )
+
+
+def orthonormal(columns: Float[Tensor, "d k"]) -> Float[Tensor, "d k"]:
+    return torch.linalg.qr(small(columns)).Q.to(columns.dtype).to(columns.device)
+
+
 def damped(matrix: Tensor, share: float) -> Tensor:
     """Add a share of the mean eigenvalue to the diagonal."""
     return matrix + share * matrix.diagonal().mean() * torch.eye(len(matrix), dtype=matrix.dtype)

@@ -1,18 +1,71 @@
 """The matrix products that the fast paths share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-# PyTorch sends float32 products to MKL, which on AMD processors runs at under half oneDNN's rate.
-ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
 Product = Callable[[Tensor], Tensor]
+
+
+def _works(private_call: Callable[[], object]) -> bool:
+    """PyTorch may rename or drop any of these, and then the plain product serves."""
+    try:
+        return private_call() is not False
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# PyTorch sends float32 products to MKL, which on AMD processors runs at under half oneDNN's rate.
+ONEDNN = _works(lambda: _onednn(torch.eye(2, device="cpu"), torch.eye(2, device="cpu"), None))
+
+
+@contextmanager
+def no_autocast() -> Iterator[None]:
+    with ExitStack() as undo:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Undo what a caller may have switched on for speed: autocast, TF32 and inference mode."""
+    had_grad, cuda = torch.is_grad_enabled(), torch.backends.cuda.matmul
+    settings: list[tuple[object, str, object]] = [(cuda, "allow_tf32", False)]
+    if hasattr(cuda, "fp32_precision"):  # from PyTorch 2.9, where the CPU has such a setting too
+        cpu = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        settings = [(one, "fp32_precision", "ieee") for one in (cuda, cpu)]
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.set_grad_enabled(had_grad))
+        undo.enter_context(no_autocast())
+        for backend, name, exact in settings:
+            undo.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, exact)
+        yield
+
+
+def widened(values: Tensor) -> Tensor:
+    """In float32, if it is in a shorter type."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def affine(x: Tensor, weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None) -> Tensor:
+    """In ordinary operations, which `torch.func` can see into, and in the weight's precision.
+
+    It avoids `F.linear`, which on MPS has given wrong results for a transposed weight.
+    """
+    product = x.to(weight.dtype) @ weight.T
+    return product if bias is None else product + bias
 
 
 class _Frozen(torch.autograd.Function):
@@ -33,16 +86,13 @@ def linear(
     weight: Float[Tensor, "d_out d_in"],
     bias: Float[Tensor, "d_out"] | None = None,
 ) -> Float[Tensor, "... d_out"]:
-    """`F.linear`, in the weight's precision."""
+    """The same as `affine`, as fast as the processor allows. It is for loops, not for hooks."""
     x = x.to(weight.dtype)
     plain = x.is_cpu and x.dtype == torch.float32 and not weight.requires_grad
     if ONEDNN and plain and x.numel() and weight.numel():
-        return _Frozen.apply(
-            x.contiguous(),
-            lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""),
-            partial(linear, weight=weight.T),
-        )
-    return F.linear(x, weight, bias)
+        product = partial(_onednn, weight=weight, bias=bias)
+        return _Frozen.apply(x.contiguous(), product, partial(linear, weight=weight.T))
+    return affine(x, weight, bias)
 
 
 def gram(left: Float[Tensor, "n a"], right: Float[Tensor, "n b"]) -> Float[Tensor, "a b"]:
@@ -91,8 +141,12 @@ def _round(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def draft_dtype(device: torch.device) -> torch.dtype:
     """For passes that only yield gradients: the roughest type that hardware makes fast."""
-    if device.type == "cuda" and torch.cuda.is_bf16_supported():
+    if device.type == "cuda":  # before Ampere, bfloat16 is only emulated
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+    if device.type != "cpu":
+        return torch.float32
+    if _works(lambda: torch.cpu._is_avx512_bf16_supported()):
         return torch.bfloat16
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-        return torch.bfloat16
-    return torch.int8 if device.type == "cpu" and torch.cpu._is_vnni_supported() else torch.float32
+    ones = torch.ones(32, 32, dtype=torch.int8)
+    has_int8 = _works(lambda: torch.cpu._is_vnni_supported() and torch._int_mm(ones, ones))
+    return torch.int8 if has_int8 else torch.float32

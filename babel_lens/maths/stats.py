@@ -51,7 +51,7 @@ def generator(*labels: object) -> torch.Generator:
 
 def bootstrap(statistic: Callable[..., ArrayLike], *blocks: ArrayLike) -> Estimate:
     """`statistic(*blocks, axis=...)`, with a percentile interval from resampling whole blocks."""
-    data = [np.asarray(column, dtype=np.float64) for column in blocks]
+    data = [np.asarray(c.cpu() if isinstance(c, Tensor) else c, dtype=np.float64) for c in blocks]
     value = float(np.asarray(statistic(*data, axis=-1)))
     if len(data[0]) < 2:
         return Estimate(value)

@@ -1,7 +1,9 @@
 """The meter: what any hook list costs, in nats."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +13,18 @@ from torch import Tensor
 from babel_lens.display import plots
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add
-from babel_lens.host import Hooks, Model, Runner, Tap, require_finite
-from babel_lens.host.batch import announce
+from babel_lens.host import Hooks, Host, Model, Prompts, Runner, Trace, require_finite
+from babel_lens.host.call import announce
+from babel_lens.host.head import Forecast, Head, chunk_rows, logit_kl
+from babel_lens.host.watching import Watch, resolve
 from babel_lens.jobs.storage import Plain
-from babel_lens.maths.stats import Estimate, ratio_of_sums
+from babel_lens.maths.kernels import full_precision, widened
+from babel_lens.maths.stats import Estimate, generator, ratio_of_sums
 
 GATE_KL = 1e-9
 GATE_LOGIT = 1e-4
+ANCHOR = 0.1871  # nats; the usual floor, as in recipes/compact.toml
+AFTER_THE_BLOCKS = re.compile(r"ln_final|unembed|^hook_out")
 
 
 @dataclass(frozen=True)
@@ -28,13 +35,15 @@ class Price(Plain):
 
      edited) in nats: the `mean`, its 95% interval `low` to `high`, and `per_token`.
 
-    The interval resamples rows, so one row has none.
+    The interval resamples rows, so one row has none. For a model in half precision, `rounding`
+    is what its own rounding costs on these tokens. A price near that says little.
     """
 
     mean: float
     low: float | None
     high: float | None
     per_token: Float[Tensor, "batch pos"] = field(repr=False)  # zero on padding
+    rounding: float | None = None
 
     @classmethod
     def of(cls, per_token: Tensor, mask: Bool[Tensor, "batch pos"]) -> "Price":
@@ -50,10 +59,12 @@ class Price(Plain):
 
     def to_dict(self) -> dict[str, Any]:
         """The mean, its interval and each token's price, as data that `json.dumps` takes."""
-        return {**self.estimate.to_dict(), "per_token": self.per_token.tolist()}
+        tokens = self.per_token.tolist()
+        return {**self.estimate.to_dict(), "rounding": self.rounding, "per_token": tokens}
 
     def __str__(self) -> str:
-        return f"{self.estimate} nats"
+        beside = "" if self.rounding is None else f" (rounding alone costs {self.rounding:.2g})"
+        return f"{self.estimate} nats{beside}"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -80,36 +91,40 @@ class Gate(Plain):
 class Meter:
     """Prices hook lists on fixed `tokens`, against one clean pass of `model`.
 
-    `tokens` is a string, or ids with any attention `mask`. With `fast` False it runs the model's
-    own forward pass from the start, and takes the KL from full logits. The meter falls back on that
-    where it must.
+    `tokens` is a string, a chat's messages, a list of either, or ids with any attention `mask`.
+    With `fast` False it runs the model's own forward pass from the start, and takes the KL from
+    full logits. The meter falls back on that where it must.
     """
 
+    @full_precision()
     def __init__(
-        self, model: Model, tokens: str | Tensor, *, mask: Tensor | None = None, fast: bool = True
+        self, model: Model, tokens: Prompts, *, mask: Tensor | None = None, fast: bool = True
     ) -> None:
-        # The package's own loops pass a Runner, so that its checks and copies are made once.
+        # The package's own loops pass a Runner, which saves looking for changed weights.
         self._runner = runner = model if isinstance(model, Runner) else Runner(model)
-        self._tokens = runner.host.tokens(tokens)
-        self._mask = runner.host.mask(mask, self._tokens)
-        self._fast = fast and not runner.has_attached_hooks and runner.stepwise
-        if self._fast:
-            self._trace = runner.record(self._tokens, self._mask)
-        self._head = runner.head if self._fast else None
-        if self._head:
-            self._clean = self._head.forecast(self._head.norm(self._trace.states[-1]))
+        self._tokens, self._mask = runner.host.batch(tokens, mask)
+        self._head = head = runner.known_head
+        self._clean: tuple[Trace, Forecast] | None = None
+        if head and fast and not runner.attached and runner.can_step(self._tokens.shape[1]):
+            trace = runner.record(self._tokens, self._mask)
+            self._clean = trace, head.forecast(head.norm(trace.states[-1]))
+        self._rounding: float | None = None
+        if runner.host.dtype.itemsize < 4:
+            self._rounding = self.kl([(runner.host.site(0), _round_again)]).mean
+            require_clear_of_rounding(runner.host, self._rounding, ANCHOR)
 
-    @torch.no_grad()
+    @property
+    def rounding(self) -> float | None:
+        """What a half-precision model's own rounding costs here, in nats. In float32 it is None."""
+        return self._rounding
+
     def kl(self, hooks: Hooks) -> Price:
         """What `hooks`, any list of (hook name, function), cost in nats.
 
         The mean is over all real tokens, edited or not.
         """
-        with announce(self._mask, grows=False):
-            per_token, _ = self._price(hooks)
-        return Price.of(per_token, self._mask)
+        return replace(Price.of(self._price(hooks)[0], self._mask), rounding=self._rounding)
 
-    @torch.no_grad()
     def identity_gate(self, boundary: int) -> Gate:
         """Add zero at `boundary`: as any edit is priced, and through the model's own hook point."""
         host = self._runner.host
@@ -121,96 +136,90 @@ class Meter:
     def state(self, boundary: int) -> Float[Tensor, "batch pos d_model"]:
         """The clean state at `boundary`, in codec coordinates."""
         host = self._runner.host
-        host.site(boundary)
-        if self._fast:
-            return host.centre(self._trace.states[boundary]).clone()
-        return host.observe(self._tokens, self._mask)[1][boundary]
+        if self._clean:
+            return host.centre(self._clean[0].states[host.boundary(boundary)]).clone()
+        return host.observe(self._tokens, self._mask)[1][host.boundary(boundary)]
 
+    @torch.no_grad()
+    @full_precision()
     def _price(self, hooks: Hooks, own_pass: bool = False) -> tuple[Tensor, Callable[[], float]]:
         """Per-token KL, and a way to get the largest logit change."""
-        runner, head = self._runner, self._head
-        hooks = runner.resolve(hooks)
-        resumable = (
-            self._fast
-            and not own_pass
-            and runner.can_resume(hooks)
-            and not runner.has_attached_hooks
-        )
-        watch = _Watch(hooks, self._mask)
-        if resumable and head:
-            edited = head.norm(runner.resume(self._trace, watch.hooks))
-            per_token = head.kl(clean=self._clean, edited=edited)
-
-            def logit_change() -> float:
-                moves = (edited - self._clean.normed)[self._mask].split(128)
-                return max(float((m @ head.rows.T).abs().max()) if m.any() else 0.0 for m in moves)
-
-        else:
-            per_token, largest = self._price_logits(watch.hooks, resumable)
-            logit_change = largest.item
+        runner = self._runner
+        watch, attached = Watch(resolve(runner.points, hooks), self._mask), runner.attached
+        sites = attached + [site for site, _ in watch.hooks]
+        with announce(self._mask, is_priced=True):
+            if self._head is None or any(map(AFTER_THE_BLOCKS.search, sites)):
+                found = self._from_whole_logits(watch.hooks)
+            else:
+                resumes = not own_pass and not attached and runner.can_resume(watch.hooks)
+                found = self._from_last_states(self._head, watch.hooks, resumes)
         watch.require_all_fired()
-        require_finite(per_token[self._mask], "after the edit")
+        require_finite(found[0][self._mask], "after the edit")
+        return found
+
+    def _from_last_states(
+        self, head: Head, hooks: Hooks, resumes: bool
+    ) -> tuple[Tensor, Callable[[], float]]:
+        host = self._runner.host
+        if resumes and self._clean:
+            trace, forecast = self._clean
+            clean, edited = forecast.normed, head.norm(self._runner.resume(trace, hooks))
+            per_token = head.kl(clean=forecast, edited=edited)
+        else:
+            clean, edited = map(
+                head.norm, self._both(partial(host.trunk, stop=host.n_layers), hooks)
+            )
+            is_same = torch.equal(clean, edited)
+            per_token = (
+                torch.zeros_like(clean[..., 0])
+                if is_same
+                else head.by_logits(logit_kl, clean, edited)
+            )
+
+        def logit_change() -> float:
+            moved = self._mask & (clean != edited).any(-1)
+            return (
+                float(head.by_logits(_largest_change, clean[moved], edited[moved]).max())
+                if moved.any()
+                else 0.0
+            )
+
         return per_token, logit_change
 
-    def _price_logits(self, hooks: Hooks, resumable: bool) -> tuple[Tensor, Tensor]:
-        runner, model = self._runner, self._runner.host.model
-        if not runner.has_attached_hooks and not runner.has_own_head:
-            raise BabelError(
-                f"The logits of {runner.host.name} are made in a way we cannot follow."
-            )
-        in_head = [hook for hook in hooks if "ln_final" in hook[0] or "unembed" in hook[0]]
-        if resumable:
-            clean, edited = self._trace.states[-1], runner.resume(self._trace, hooks)
-        else:
-            clean = runner.host.trunk(self._tokens, self._mask, runner.host.n_layers)
-            with model.hooks(fwd_hooks=[hook for hook in hooks if hook not in in_head]):
-                edited = runner.host.trunk(self._tokens, self._mask, runner.host.n_layers)
-        prices, changes = [], []
-        for row, real in enumerate(self._mask):
-            before = runner.own_logits(clean[row, None])[0]
-            with model.hooks(fwd_hooks=in_head):
-                after = runner.own_logits(edited[row, None])[0]
-            changes.append((after - before)[real].abs().max())
-            prices.append(torch.cat(list(map(logit_kl, before.split(64), after.split(64)))))
-        return torch.stack(prices).to(clean.dtype), torch.stack(changes).max()
+    def _from_whole_logits(self, hooks: Hooks) -> tuple[Tensor, Callable[[], float]]:
+        """Hooks on the head must see the whole batch, so here alone all logits are held at once."""
+        host = self._runner.host
+        both = self._both(
+            lambda tokens, mask: host.model(tokens, attention_mask=mask.long()), hooks
+        )
+        chunks = list(
+            zip(*(z.flatten(0, 1).split(chunk_rows(z.shape[-1])) for z in both), strict=True)
+        )
+        per_token, changes = (
+            torch.cat([measure(*chunk) for chunk in chunks]).to(host.device).view_as(self._mask)
+            for measure in (logit_kl, _largest_change)
+        )
+        return per_token, changes[self._mask].max().item
+
+    def _both(self, run: Callable[..., Tensor], hooks: Hooks) -> tuple[Tensor, Tensor]:
+        clean = run(self._tokens, self._mask)
+        with self._runner.host.model.hooks(fwd_hooks=hooks):
+            return clean, run(self._tokens, self._mask)
 
 
-def logit_kl(clean: Float[Tensor, "... vocab"], edited: Float[Tensor, "... vocab"]) -> Tensor:
-    log_clean, log_edited = (z.cpu().double().log_softmax(-1) for z in (clean, edited))
-    return torch.where(log_clean.isinf(), 0, log_clean.exp() * (log_clean - log_edited)).sum(-1)
+def _largest_change(clean: Tensor, edited: Tensor) -> Tensor:
+    return (edited - clean).abs().amax(-1)
 
 
-class _Watch:
-    """Wraps hooks, to catch one that never fires or that returns nonsense."""
+def _round_again(state: Tensor, hook: Any) -> Tensor:
+    """Moves last bits only. Every later step then rounds anew, as it does under any edit."""
+    shift = torch.rand(state.shape, generator=generator("rounding")).to(state.device) - 0.5
+    return (widened(state) * (1 + torch.finfo(state.dtype).eps * shift)).to(state.dtype)
 
-    def __init__(self, hooks: Hooks, mask: Tensor) -> None:
-        self._mask = mask
-        self._waiting: dict[object, str] = {}
-        self.hooks = [(name, self._wrap(name, function)) for name, function in hooks]
 
-    def _wrap(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        if isinstance(function, Tap):
-            return function
-
-        def watched(activation: Tensor, hook: Any) -> Tensor | None:
-            self._waiting.pop(watched, None)
-            result = function(activation, hook=hook)
-            if result is not None and result.shape != activation.shape:
-                raise BabelError(
-                    f"The hook at {name} was given shape {list(activation.shape)} and returned "
-                    f"{list(result.shape)}. It must return the same shape."
-                )
-            value = activation if result is None else result
-            if value.ndim == 3 and value.shape[:2] == self._mask.shape:
-                require_finite(value.sum(-1)[self._mask], f"from the hook at {name}")
-            return result
-
-        self._waiting[watched] = name
-        return watched
-
-    def require_all_fired(self) -> None:
-        for name in self._waiting.values():
-            raise BabelError(
-                f"The hook at {name} never fired, so there is nothing to price. Some hook points "
-                "must be switched on first, as with model.set_use_attn_result(True)."
-            )
+def require_clear_of_rounding(host: Host, rounding: float | None, anchor: float) -> None:
+    if rounding is not None and rounding > anchor / 2:
+        raise BabelError(
+            f"In {host.dtype}, the rounding of {host.name} alone costs {rounding:.2g} nats, which "
+            f"swamps a floor of {anchor}. Load it in float32 to measure."
+        )

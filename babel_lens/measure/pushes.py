@@ -9,12 +9,14 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens.host import CHUNK_TOKENS, Hooks, Runner, Tap
-
-REHEARSAL_TOKENS = 12
+from babel_lens.host import CHUNK_TOKENS, Hooks, Runner, Tap, write_sites
+from babel_lens.host.blocks import Arguments, branch_block
+from babel_lens.host.rehearsal import agrees
+from babel_lens.maths.kernels import widened
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,9 @@ class Bank:
         return self.trace.states[boundary][rows, position]
 
     def batches(self, count: int) -> list[slice]:
-        size = max(1, CHUNK_TOKENS // len(self.trace.tokens))
+        """The model's own blocks run a context again with its pushes, so they take many at once."""
+        contexts, width = self.trace.tokens.shape
+        size = max(1, CHUNK_TOKENS // contexts) if self.runner.replica else max(256, 3 * width)
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def run(self, boundary: int, pushes: Pushes) -> list[Float[Tensor, "context push d_model"]]:
@@ -61,28 +65,52 @@ class Bank:
 
     @cached_property
     def can_pack(self) -> bool:
-        """Whether a packed push ends where the model's own pass does."""
-        if self.runner.replica is None:
-            return False
-        small = Bank(self.runner, self.trace.tokens[:1, :REHEARSAL_TOKENS])
-        state = small.trace.states[0][0, -1:]
-        position = torch.full((1, 1), small.trace.tokens.shape[1] - 1, device=state.device)
-        push = Pushes(state.flip(1) / state.norm(), position, state.norm().view(1, 1))
-        plain = small.run_plain(0, push)[-1]
-        return self.runner.agrees("Packing pushes", lambda: small.run_packed(0, push)[-1], plain)
+        """Whether packed pushes end where the model's own pass does, early and late in a row."""
+        width = self.trace.tokens.shape[1]
+
+        def check() -> bool:
+            one = Bank(self.runner, self.trace.tokens[:1])
+            state = one.trace.states[0][0, -1].flip(0).expand(2, -1)
+            position, length = (
+                torch.tensor([[width - 1, width // 3]]).to(state.device),
+                state.norm(dim=1),
+            )
+            pushes = Pushes(state / length[:, None], position, length[None])
+            plain, packed = one.run_plain(0, pushes)[-1], lambda: one.run_packed(0, pushes)[-1]
+            return agrees(self.host, "Packing pushes", packed, plain, cost=f"naming {width} times")
+
+        return self.runner.once(f"packing at {width}", check)
 
     @torch.no_grad()
     def run_packed(self, boundary: int, pushes: Pushes) -> list[Tensor]:
-        blocks = self.runner.replica
-        assert blocks
         first = 0 if pushes.snap else boundary
         states = [self.clean(first, pushes.position) + (0 if pushes.snap else pushes.change())]
-        edit = (lambda write: write + pushes.change(write)) if pushes.snap else None
-        for index in range(first, len(blocks)):
-            states.append(
-                blocks[index].branch(states[-1], pushes.position, self._memory(index), edit)
-            )
+        for index in range(first, self.host.n_layers):
+            branch = self._branch_copy if self.runner.replica else self._branch_own
+            states.append(branch(index, states[-1], pushes))
         return states[boundary - first :]
+
+    def _branch_copy(self, index: int, pushed: Tensor, pushes: Pushes) -> Tensor:
+        assert self.runner.replica
+        edit = (lambda write: write + pushes.change(write)) if pushes.snap else None
+        return self.runner.replica[index].branch(pushed, pushes.position, self._memory(index), edit)
+
+    def _branch_own(self, index: int, pushed: Tensor, pushes: Pushes) -> Tensor:
+        width, rows = self.trace.tokens.shape[1], list[Tensor]()
+
+        def snap(write: Tensor, hook: Any) -> Tensor:
+            change = pushes.change(write[:, width:].to(pushed))[len(rows)]
+            return write + F.pad(change, (0, 0, width, 0)).to(write)
+
+        with self.host.model.hooks(fwd_hooks=[(write_sites(index)[0], snap)] * pushes.snap):
+            for row in zip(self.trace.states[index], pushed, pushes.position, strict=True):
+                rows.append(branch_block(self.host, index, *row, self._arguments[index]))
+        return torch.stack(rows)
+
+    @cached_property
+    def _arguments(self) -> list[Arguments]:
+        """Contexts have no padding, so one row's serve them all."""
+        return self.runner.start(self.trace.tokens[:1]).arguments
 
     @torch.no_grad()
     def run_plain(self, boundary: int, pushes: Pushes) -> list[Tensor]:
@@ -91,9 +119,9 @@ class Bank:
         rows = torch.arange(len(trace.tokens), device=host.device)
 
         def apply(push: Pushes, activation: Tensor, hook: Any) -> Tensor:
-            at, activation = (rows, push.position[:, 0]), activation.clone()
-            activation[at] += push.change(activation[at][:, None] if push.snap else None)[:, 0]
-            return activation
+            at, state = (rows, push.position[:, 0]), widened(activation).to(host.device, copy=True)
+            state[at] += push.change(state[at][:, None] if push.snap else None)[:, 0]
+            return state.to(activation)
 
         sites = [f"blocks.{index}.hook_attn_out" for index in range(host.n_layers)]
         results = []
@@ -102,7 +130,9 @@ class Bank:
             edited = sites if push.snap else [host.site(boundary)]
             hooks: Hooks = [(site, partial(apply, push)) for site in edited]
             with host.model.hooks(fwd_hooks=hooks + [(host.site(b), t) for b, t in taps.items()]):
-                host.model(trace.tokens, return_type=None)
-            seen = [tap.value for tap in taps.values() if tap.value is not None]
+                host.trunk(trace.tokens, trace.mask, host.n_layers)
+            seen = [
+                widened(tap.value).to(host.device) for tap in taps.values() if tap.value is not None
+            ]
             results.append(torch.stack([state[rows, push.position[:, 0]] for state in seen]))
         return list(torch.stack(results, 2))

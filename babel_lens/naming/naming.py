@@ -11,6 +11,7 @@ from babel_lens.bound.files import holds_codec
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance
 from babel_lens.host import Runner
+from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, Splits
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.jobs import workers
@@ -164,9 +165,7 @@ def name_channels(
         lacking = {name: data for name, data in codec.files().items() if name not in listed(folder)}
         return lacking | named.files(folder)
 
-    named = Job("name", (codec.hash, host.identity(), provenance), compute, finished, files).run(
-        out
-    )
+    named = Job("name", (codec.hash, job_key(host), provenance), compute, finished, files).run(out)
     if bound.named is None or bound.named.hash != named.hash:  # ours may have unsaved labels
         bound.adopt(named)
     return bound.lexicon

@@ -10,7 +10,6 @@ from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add, noise
 from babel_lens.host import Hooks, Runner
-from babel_lens.host.head import Forecast
 from babel_lens.maths.algebra import random_axes
 from babel_lens.maths.stats import Estimate, block_mean, bootstrap, derive_seed
 from babel_lens.measure.readout import Readout
@@ -51,8 +50,8 @@ class Transplants:
         self.runner, self.host, self.head = runner, runner.host, Readout(runner).head
         self.trace = runner.record(blocks)
         target = self.head.forecast(self.head.norm(self.trace.states[-1]))
-        self.source = Forecast(*(part.roll(1, 0) for part in vars(target).values()))
-        self.gap = target.kl_to(self.source).cpu().double()
+        self.source = target.normed.roll(1, 0)
+        self.gap = self.head.kl(clean=target, edited=self.source).cpu().double()
 
     def state(self, boundary: int) -> Tensor:
         return self.host.centre(self.trace.states[boundary])
@@ -63,7 +62,7 @@ class Transplants:
     @torch.no_grad()
     def closure(self, hooks: Hooks) -> Closure:
         patched = self.head.forecast(self.head.norm(self.runner.resume(self.trace, hooks)))
-        left = patched.kl_to(self.source).cpu().double()
+        left = self.head.kl(clean=patched, edited=self.source).cpu().double()
         return Closure(
             paper=block_mean((1 - left / self.gap.clamp(min=1e-9)).mean(1)),
             pooled=bootstrap(

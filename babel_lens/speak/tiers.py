@@ -15,6 +15,7 @@ from babel_lens.bound.reading import read, write
 from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.errors import BabelError
 from babel_lens.host import Runner
+from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, spread
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.jobs.job import result_job
@@ -63,7 +64,7 @@ def run_speak_test(
         return same_inputs(provenance, found.provenance)
 
     account = stored_account(bound, provenance) or draw_up(bound, corpus, out)
-    inputs = lexicon_hash, bound.host.identity(), provenance
+    inputs = lexicon_hash, job_key(bound.host), provenance
     return result_job("speak", corpus.name, inputs, compute, SpeakTest, is_same).run(out)
 
 

@@ -105,7 +105,8 @@ class Battery:
         null = self.respond(nulls, lengths.median()).sizes()
         null = null.T * (lengths / lengths.median())[:, None, None]
         first, second = self.respond(tested, lengths), self.respond(tested, 2 * lengths)
-        p = p_value(first.sizes(), null)
+        exact = p_value(first.sizes(), null)
+        p, beats_null = exact.float().to(lengths.device), (exact <= LEVEL).to(lengths.device)
 
         peak = first.intermediate.mean(0).abs().argmax(-1)
         ahead = [r.intermediate[:, torch.arange(len(peak)), peak] for r in (first, second)]
@@ -119,10 +120,10 @@ class Battery:
             value=torch.stack(
                 [first.vocabulary.mean(0), ahead[0].mean(0), first.sizes()[:, 2]], -1
             ),
-            p=p[:, :3].float(),
-            stable=torch.stack(steady, -1) & (p[:, :3] <= LEVEL),
+            p=p[:, :3],
+            stable=torch.stack(steady, -1) & beats_null[:, :3],
             echo=torch.stack([first.echo.mean(0), first.intermediate_echo.mean(0)], -1),
-            computed_p=p[:, 3].float(),
+            computed_p=p[:, 3],
         )
 
     def respond(self, tested: Directions, lengths: Tensor) -> Response:

@@ -21,7 +21,7 @@ from babel_lens.inputs.corpora import Corpus, Splits, spread
 from babel_lens.inputs.recipe import Recipe
 from babel_lens.jobs.journal import Journal
 from babel_lens.jobs.progress import track
-from babel_lens.maths.algebra import damped, random_directions, roots, standardising
+from babel_lens.maths.algebra import damped, random_directions, roots, solve, standardising
 from babel_lens.maths.kernels import gram, linear
 from babel_lens.maths.stats import false_discovery, generator
 from babel_lens.trials.adjudication import GlossTest
@@ -150,7 +150,7 @@ class Trial:
         centre = found.values["making"].mean(0)
         mixing = standardising(found.values["making"] - centre) if mixing is None else mixing
         values = {name: linear(v - centre, mixing) for name, v in found.values.items()}
-        writes = torch.linalg.solve(mixing.T.to(found.write), found.write)
+        writes = solve(mixing.T, found.write)
         return self.texts.gloss_test(self.boundary, values, writes), writes
 
     @cached_property

@@ -164,8 +164,4 @@ class EditTest:
     def surprisal(self, text: Tensor, count: int) -> Tensor:
         head = self.shifts.readout.head
         normed = head.norm(self.shifts.runner.record(text).states[-1][:, -count - 1 : -1])
-        losses = [
-            F.cross_entropy(head.logits(z), new)
-            for z, new in zip(normed, text[:, -count:], strict=True)
-        ]
-        return torch.stack(losses).cpu()
+        return -head.log_prob(normed, text[:, -count:]).mean(1).cpu()

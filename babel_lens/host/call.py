@@ -1,0 +1,108 @@
+"""The model's own call, as a hook inside it needs to know it.
+
+A host tells a hook nothing but the activation. The call's mask and cache are still on the stack,
+so they are read from there: the model is not changed, and no state can go stale.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool
+from torch import Tensor
+
+LIBRARIES = ("transformers.", "transformer_lens.", "babel_lens.")
+GENERATORS = ("generate", "_generate_tokens")
+FIRST_SITE = "blocks.0.hook_resid_pre"
+
+
+@dataclass(frozen=True)
+class Call:
+    past: int = 0  # columns that earlier passes have put in the cache
+    mask: Bool[Tensor, "batch all_pos"] | None = None  # of those, and of this pass's
+    prompt_width: int | None = None  # known only inside a generation
+    keeps_cache: bool = False  # if so, later passes may continue this one
+    is_priced: bool = False  # if so, this batch is all there is, and every edit must apply to it
+    is_opaque: bool = False  # its mask is not one that padding can be read from
+
+
+_ANNOUNCED: ContextVar[Call | None] = ContextVar("call", default=None)
+
+
+@contextmanager
+def announce(mask: Tensor, *, is_priced: bool = False) -> Iterator[None]:
+    """For passes that we run block by block, with no call of the model's."""
+    outer = _ANNOUNCED.get() or Call()
+    token = _ANNOUNCED.set(Call(mask=mask.bool().cpu(), is_priced=is_priced or outer.is_priced))
+    try:
+        yield
+    finally:
+        _ANNOUNCED.reset(token)
+
+
+def current_call(site: str, width: int) -> Call:
+    """For a hook at `site` that has been given `width` positions."""
+    if announced := _ANNOUNCED.get():
+        return announced
+    frames = list(_frames())
+    # Innermost first: on the bridge, Hugging Face's forward and then TransformerLens's.
+    forwards = [f.f_locals for f in frames if f.f_code.co_name == "forward"]
+    forwards = [names for names in forwards if hasattr(names.get("self"), "generate")]
+    if not forwards:
+        return Call()
+    own, cache = forwards[0], forwards[0].get("past_key_values", forwards[0].get("past_kv_cache"))
+    given = own.get("attention_mask")
+    mask = given.bool().cpu() if isinstance(given, Tensor) and given.ndim == 2 else None
+    if mask is not None and (mask.shape[1] > width or cache is None):
+        past = mask.shape[1] - width
+    elif cache is not None:
+        past = max(0, _length(cache) - width * (site != FIRST_SITE))  # block 0 has added to it
+        mask = F.pad(mask, (past, 0), value=True) if mask is not None else None
+    else:
+        past = 0
+    generation = next(filter(_is_generation, frames), None)
+    # The note lives in the generation's own frame, and so ends with it.
+    prompt = generation.f_locals.setdefault("prompt width", past + width) if generation else None
+    asked = [n.get("use_cache") or n.get("return_type") == "logits_and_cache" for n in forwards]
+    return Call(
+        past,
+        _padding_of_texts(forwards, width) if given is None else mask,
+        prompt,
+        keeps_cache=cache is not None or any(asked),
+        is_opaque=given is not None and mask is None,
+    )
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    frame = frame.f_back.f_back if frame and frame.f_back else None  # ours would hold themselves
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_generation(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return frame.f_code.co_name in GENERATORS and module.startswith(LIBRARIES)
+
+
+def _length(cache: Any) -> int:
+    is_hooked = hasattr(cache, "entries")
+    return cache.entries[0].past_keys.shape[1] if is_hooked else int(cache.get_seq_length())
+
+
+def _padding_of_texts(forwards: list[dict[str, Any]], width: int) -> Tensor | None:
+    """Both hosts pad a list of strings on the right, and make no mask for it."""
+    for names in forwards:
+        if isinstance(names.get("input"), list) and "prepend_bos" in names:
+            tokenise = partial(names["self"].to_tokens, prepend_bos=names["prepend_bos"])
+            lengths = torch.tensor([[tokenise(text).shape[1]] for text in names["input"]])
+            return torch.arange(width) < lengths
+    return None

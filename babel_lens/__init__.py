@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from babel_lens.comparison.contest import compare
     from babel_lens.comparison.results import Comparison
     from babel_lens.errors import BabelError
+    from babel_lens.explain.explanation import Explanation
+    from babel_lens.explain.kept import Kept
     from babel_lens.hooks.sae import sae_hooks
     from babel_lens.host import Hooks, load_model
     from babel_lens.host.generation import generate
     from babel_lens.inputs.corpora import Corpus
+    from babel_lens.inputs.pairs import Pairs
     from babel_lens.lens import BabelLens
     from babel_lens.lexicon.entries import Entry
     from babel_lens.lexicon.lexicon import Lexicon
@@ -35,10 +38,13 @@ _HOMES = {
     "Corpus": "inputs.corpora",
     "Entry": "lexicon.entries",
     "Estimate": "maths.stats",
+    "Explanation": "explain.explanation",
     "Gloss": "lexicon.reading",
     "Hooks": "host",
+    "Kept": "explain.kept",
     "Lexicon": "lexicon.lexicon",
     "Meter": "measure.meter",
+    "Pairs": "inputs.pairs",
     "Price": "measure.meter",
     "SpeakTest": "speak.results",
     "compare": "comparison.contest",

@@ -1,5 +1,6 @@
 """The front door. It documents each call, and hands it to the layer that does the work."""
 
+import copy
 from pathlib import Path
 from typing import Literal
 
@@ -9,23 +10,30 @@ from torch import Tensor
 from babel_lens.account.pricing import draw_up
 from babel_lens.account.results import Account
 from babel_lens.bound import files, reading, steering, transplanting
-from babel_lens.bound.codec import BoundCodec, Channels, Lens, bound_of
+from babel_lens.bound.codec import BoundCodec, Channels, Lens, bound_of, fisher_of
 from babel_lens.bound.reading import Boundaries
 from babel_lens.bound.steering import Amounts
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec, load_codec
 from babel_lens.codec.construction import Part
 from babel_lens.codec.places import locate
+from babel_lens.explain import attribution, widening
+from babel_lens.explain.explanation import Explanation
+from babel_lens.explain.kept import Beside, Kept, measure_kept
+from babel_lens.explain.questions import Answer
 from babel_lens.fitting.fit import fit_codec
 from babel_lens.hooks.positions import Positions
 from babel_lens.hooks.reconstruction import reconstruct
+from babel_lens.hooks.sae import Sae
 from babel_lens.host import Hooks, Model, Prompts
 from babel_lens.inputs.corpora import Corpus, Splits
+from babel_lens.inputs.pairs import Pairs
 from babel_lens.inputs.recipe import RecipeSource
 from babel_lens.jobs.storage import Folder
 from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.lexicon.reading import Gloss
 from babel_lens.naming.naming import name_channels
+from babel_lens.naming.tasks import name_tasks
 from babel_lens.report.page import write_report
 from babel_lens.speak.results import SpeakTest
 from babel_lens.speak.tiers import run_speak_test
@@ -90,16 +98,29 @@ class BabelLens(Lens):
         """Every channel's entry. A codec has one once `name` has run."""
         return self._bound.lexicon
 
+    @property
+    def tasks(self) -> Lexicon:
+        """The entries of the task channels, with ids such as "b8.t3", once they are named."""
+        return self._bound.task_lexicon
+
+    def fisher(self, boundary: int) -> Float[Tensor, "d_model d_model"]:
+        """The Fisher matrix F at `boundary`: a small push v costs a KL in proportion to v F v.
+
+        Its mean eigenvalue is 1. A codec that has none stored has it measured, which takes a while.
+        """
+        return fisher_of(self._bound, boundary)
+
     def codec(self, boundary: int) -> BoundaryCodec:
         """The read and write maps at `boundary`."""
         return self._bound.maps(boundary)
 
-    def rank(self, boundary: int, *, regime: str | None = None) -> int:
+    def rank(self, boundary: int, *, regime: str | None = None, full: bool = False) -> int:
         """How many real numbers are read per token at `boundary`.
 
-        A paper codec may need fewer in one `regime`, that is, for one kind of text.
+        A paper codec may need fewer in one `regime`, that is, for one kind of text. With `full`,
+        the task channels and the words' weights are counted too.
         """
-        return self._bound.rank(boundary, regime)
+        return self._bound.full_rank(boundary) if full else self._bound.rank(boundary, regime)
 
     def grain(self, boundary: int, regime: str | None) -> str:
         """The name of the way in which a paper codec rebuilds `boundary` in `regime`."""
@@ -118,14 +139,20 @@ class BabelLens(Lens):
         return self._bound.splits(corpus)
 
     def read(
-        self, tokens: Prompts, boundary: Boundaries = None, *, mask: Tensor | None = None
+        self,
+        tokens: Prompts,
+        boundary: Boundaries = None,
+        *,
+        mask: Tensor | None = None,
+        full: bool = False,
     ) -> Gloss:
         """Each channel's z-score at each token.
 
         `tokens` is a string, a chat's messages, a list of either, or ids with any attention `mask`.
-        `boundary` is one, a list of several, or None for all.
+        `boundary` is one, a list of several, or None for all. With `full`, task channels and words
+        are read too.
         """
-        return reading.read(self._bound, tokens, boundary, mask)
+        return reading.read(self._bound, tokens, boundary, mask, full)
 
     def substitute(
         self,
@@ -135,12 +162,16 @@ class BabelLens(Lens):
         grain: str | None = None,
         positions: Positions = None,
         mask: Tensor | None = None,
+        full: bool = False,
     ) -> Hooks:
         """Hooks that replace the state at `boundary` by its reconstruction.
 
         A compact codec is the same for all text. A paper codec needs the `regime`, or a `grain`.
         `positions` selects tokens, by default all, and `mask` is the batch's attention mask.
+        With `full`, task channels and words are added to the maps of `codec(boundary)`.
         """
+        if full:
+            return reading.substitute_full(self._bound, boundary, positions, mask, grain)
         how = self._bound.reconstruction(boundary, regime, grain)
         return reconstruct(self._bound.host, boundary, how, positions, mask)
 
@@ -182,17 +213,87 @@ class BabelLens(Lens):
         positions: Positions = None,
         mask: Tensor | None = None,
         source_mask: Tensor | None = None,
+        full: bool = False,
     ) -> Hooks:
         """Hooks that give a run the readable part of the text `source` at `boundary`.
 
         The run keeps its own dark part. Tokens are paired from the `align` end; one with no partner
         is left alone. The readable part includes the token term, unless `token_term` is False or
         only some `channels` are moved. `positions` selects the run's tokens. `mask` and
-        `source_mask` are the attention masks of the run and of the source.
+        `source_mask` are the attention masks of the run and of the source. With `full`, task
+        channels move too, and words move wherever the token term does.
         """
         return transplanting.transplant(
-            self._bound, source, boundary, channels, align, token_term, positions, mask, source_mask
+            self._bound,
+            source,
+            boundary,
+            channels,
+            align,
+            token_term,
+            positions,
+            mask,
+            source_mask,
+            full,
         )
+
+    def explain(
+        self,
+        prompt: Prompts,
+        answer: Answer | None = None,
+        *,
+        against: Answer | None = None,
+        baseline: Prompts | None = None,
+        boundary: Boundaries = None,
+        full: bool = True,
+        sae: Sae | None = None,
+        steps: int = 2,
+    ) -> Explanation:
+        """Why the model follows `prompt` with `answer`, by default its own likeliest token.
+
+        What is explained is the answer's log-probability, less that of any answer `against`, and
+        how it differs from that after the prompt `baseline`. With no baseline, the prompt is set
+        against an average state. `boundary` is one, a list of several, or None for all.
+
+        Without `full`, only channels are read. An `sae` takes the lens's place, at its own
+        boundary. Gradients are integrated over at least `steps` stretches.
+        """
+        return attribution.explain(
+            self._bound, prompt, answer, against, baseline, boundary, full, sae, steps
+        )
+
+    def kept(
+        self,
+        pairs: Pairs,
+        boundary: Boundaries = None,
+        *,
+        full: bool = False,
+        together: bool = False,
+        beside: Beside | None = None,
+    ) -> Kept:
+        """The share of each family of `pairs` that survives `substitute`, with or without `full`.
+
+        `boundary` is one, a list of several, or None for all. They are replaced one at a time, or
+        else all `together`. `beside` names what else to measure: another lens, an SAE, or a corpus,
+        which stands for its PCA with as many numbers as this lens reads.
+        """
+        return measure_kept(self._bound, pairs, boundary, full, together, beside)
+
+    def widen(self, pairs: Pairs, *, channels: int = 8, afresh: bool = False) -> "BabelLens":
+        """A new lens, whose full reading has task channels for the behaviours of `pairs`.
+
+        Each boundary gains up to `channels` of them. They come after any that this lens has, or
+        take their place if `afresh`. This lens is unchanged.
+        """
+        wider = copy.copy(self)
+        wider._bound = widening.widen(self._bound, pairs, channels, afresh)  # noqa: SLF001
+        return wider
+
+    def name_tasks(self, corpus: Corpus, recipe: RecipeSource | None = None) -> Lexicon:
+        """Describe the task channels by tokens of `corpus`, and test them, as `name` does channels.
+
+        Only the [naming] section of `recipe` is used. `save` keeps the result.
+        """
+        return name_tasks(self._bound, corpus, recipe)
 
     def account(self, corpus: Corpus, *, out: Folder | None = None) -> Account:
         """Price every boundary on each holdout of `corpus`, against noise and baselines.
@@ -221,7 +322,7 @@ class BabelLens(Lens):
         """
         return run_speak_test(self._bound, corpus, recipe, out)
 
-    def report(self, path: Folder, *results: Account | SpeakTest) -> Path:
+    def report(self, path: Folder, *results: Account | SpeakTest | Kept) -> Path:
         """Write one HTML page that opens offline to `path`, and return that.
 
         It shows the `results` given or, by default, those in the codec's folder.

@@ -1,52 +1,103 @@
-"""Train a small TopK SAE on GPT-2 with SAE-Lens: train_sae.py OUT [PAPER_DATA_FOLDER]
+"""Train TopK SAEs of GPT-2 at boundaries 6 and 10: train_sae.py OUT NLTK_DATA [PAPER_DATA]
 
-It takes minutes on a CPU, and sees some thousands of times less text than a published SAE. Use it
-to try `babel-lens compare`, not to judge what SAEs can do.
+Each is trained on the stream whitened by its Fisher matrix, so that its loss is close to a KL. The
+whitening is then folded into the weights, which leaves an ordinary SAE-Lens SAE in OUT/b6 and
+OUT/b10. NLTK_DATA is a folder of NLTK's data, for varied English. It takes about 20 minutes of one
+core, and sees some thousands of times less text than a published SAE.
 """
 
 import sys
+from pathlib import Path
 
 import torch
-from sae_lens import SAETrainer, TopKTrainingSAE, TopKTrainingSAEConfig
-from sae_lens.config import SAETrainerConfig
+import torch.nn.functional as F
+from sae_lens import TopKSAE, TopKSAEConfig
 from sae_lens.saes.sae import SAEMetadata
 from tqdm.auto import tqdm
 
 import babel_lens as bl
+from babel_lens.host import Runner
+from babel_lens.maths.algebra import damped, roots
+from babel_lens.maths.kernels import linear
 
-BOUNDARY, LATENTS, ACTIVE, CONTEXT = 6, 3072, 32, 128
-ROWS = {"prose": 900, "code": 190, "repetition": 150}  # of the fit splits
-SAMPLES, BATCH = 786_432, 512
+BOUNDARIES, LATENTS, ACTIVE, CONTEXT = (6, 10), 4096, 48, 128
+ROWS = {"prose": 1000, "code": 130, "repetition": 100}  # of the paper corpus's fit splits
+ENGLISH = {"abc/*.txt": 400, "webtext/[ops]*.txt": 200, "gutenberg/[ac]*.txt": 300}
+STEPS, BATCH, RATE = 800, 768, 3e-3
 
-torch.manual_seed(0)
-model = bl.load_model("gpt2")
-splits = bl.BabelLens.from_pretrained(model).splits(bl.Corpus.paper(*sys.argv[2:]))
-pieces = {
-    name: s.fit.unfold(1, CONTEXT - 1, CONTEXT - 1).flatten(0, 1) for name, s in splits.items()
-}
-rows = torch.cat([p[torch.randperm(len(p))[: ROWS[name]]] for name, p in pieces.items()])
-rows = torch.nn.functional.pad(rows, (1, 0), value=model.tokenizer.bos_token_id)
-with torch.no_grad():
-    states = [
-        model(batch, stop_at_layer=BOUNDARY)[:, 1:] for batch in tqdm(rows.split(8), "states")
-    ]
-states = torch.cat(states).flatten(0, 1)
-states -= states.mean(1, keepdim=True)
 
-metadata = SAEMetadata(
-    model_name="gpt2",
-    hook_name=f"blocks.{BOUNDARY}.hook_resid_pre",
-    context_size=CONTEXT,
-    prepend_bos=True,
-    exclude_special_tokens=True,
-    model_from_pretrained_kwargs={"center_writing_weights": True},
-)
-sae = TopKTrainingSAE(TopKTrainingSAEConfig(states.shape[1], LATENTS, k=ACTIVE, metadata=metadata))
-sae.b_dec.data = states.mean(0)
-steps = SAMPLES // BATCH
-settings = SAETrainerConfig(
-    SAMPLES, BATCH, lr=1e-3, lr_end=1e-4, lr_warm_up_steps=30, lr_decay_steps=steps // 3
-)
-batches = iter(lambda: states[torch.randint(len(states), (BATCH,))], None)
-SAETrainer(settings, sae, batches).fit().save_inference_model(sys.argv[1])
-print(f"Trained on {len(states):,} tokens, {SAMPLES / len(states):.1f} times each.")
+def text_rows(lens, nltk, corpus):
+    streams = [(split.fit.flatten(), ROWS[name]) for name, split in lens.splits(corpus).items()]
+    for pattern, count in ENGLISH.items():
+        files = sorted((nltk / "corpora").glob(pattern))
+        text = "\n".join(" ".join(f.read_text("latin-1")[:400_000].split()) for f in files)
+        ids = lens.model.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        streams.append((torch.tensor(ids), count))
+    pieces = [(stream.unfold(0, CONTEXT - 1, CONTEXT - 1), count) for stream, count in streams]
+    rows = torch.cat([rows[torch.randperm(len(rows))[:count]] for rows, count in pieces])
+    return F.pad(rows, (1, 0), value=lens.model.tokenizer.bos_token_id)
+
+
+def train(x):
+    """The encoder, its bias and the decoder. Only the active latents' rows get a gradient."""
+    decoder = F.normalize(x[torch.randperm(len(x))[:LATENTS]] + torch.randn(LATENTS, x.shape[1]))
+    weights = [0.3 * decoder, torch.zeros(LATENTS), decoder]
+    encoder, bias, decoder = (weight.requires_grad_() for weight in weights)
+    optimiser = torch.optim.Adam(weights, RATE, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min(1, (step + 1) / 30, 2 * (1 - step / STEPS))
+    )
+    for step in tqdm(range(STEPS), "training"):
+        batch = x[torch.randint(len(x), (BATCH,))]
+        values, active = linear(batch, encoder.detach(), bias.detach()).relu_().topk(ACTIVE)
+        values.requires_grad_()
+        rebuilt = F.embedding_bag(active, decoder, per_sample_weights=values, mode="sum")
+        loss = (rebuilt - batch).square().mean()
+        loss.backward()
+        slopes = values.grad * (values > 0)
+        pulled = F.embedding_bag(active, encoder, per_sample_weights=slopes, mode="sum")
+        ((pulled * batch).sum() + (bias[active] * slopes).sum()).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+        decoder.data = F.normalize(decoder.data)
+        if step % 100 == 99:
+            tqdm.write(f"step {step + 1}: {loss.item():.3f} of the variance is left")
+    return encoder.data, bias.data, decoder.data
+
+
+def fit_sae(states, fisher, boundary):
+    mean, (root, inverse) = states.mean(0), (m.float() for m in roots(damped(fisher.double(), 0.1)))
+    x = linear(states - mean, root)
+    scale = x.square().mean().sqrt()
+    encoder, bias, decoder = train(x.div_(scale))
+    metadata = SAEMetadata(
+        model_name="gpt2",
+        hook_name=f"blocks.{boundary}.hook_resid_pre",
+        context_size=CONTEXT,
+        prepend_bos=True,
+        exclude_special_tokens=True,
+        model_from_pretrained_kwargs={"center_writing_weights": True},
+    )
+    sae = TopKSAE(TopKSAEConfig(len(mean), LATENTS, k=ACTIVE, metadata=metadata))
+    sae.W_enc.data, sae.b_enc.data = root @ encoder.T / scale, bias
+    sae.W_dec.data, sae.b_dec.data = decoder @ inverse * scale, mean
+    return sae
+
+
+def gather_states(model, rows):
+    runner, found = Runner(model), []
+    for batch in tqdm(rows.split(8), "states"):
+        states = runner.record(batch, stop=max(BOUNDARIES)).states
+        found.append(torch.stack([runner.host.centre(states[b][:, 1:]) for b in BOUNDARIES]).half())
+    return torch.cat(found, 1).flatten(1, 2)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    lens = bl.BabelLens.from_pretrained(bl.load_model("gpt2"))
+    rows = text_rows(lens, Path(sys.argv[2]), bl.Corpus.paper(*sys.argv[3:]))
+    for b, states in zip(BOUNDARIES, gather_states(lens.model, rows), strict=True):
+        torch.manual_seed(b)
+        fit_sae(states.float(), lens.fisher(b), b).save_model(Path(sys.argv[1]) / f"b{b}")
+        print(f"Trained at boundary {b} on {len(states):,} tokens.")

@@ -29,6 +29,7 @@ STORED = (
     "lexicon.safetensors",
     "labels.json",
     "fisher.*",
+    "tasks.*",
     "account-*.json",
     "speak-*.json",
     "compare-*.json",

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec, Reconstruction
 from babel_lens.codec.codec import Codec
+from babel_lens.codec.words import FullCodec, WordReader, token_directions, word_count
 from babel_lens.errors import BabelError
 from babel_lens.fitting.fisher import find_fisher
-from babel_lens.host import Host, Model
+from babel_lens.host import Host, Model, Runner
 from babel_lens.inputs.corpora import Corpus, Splits, splits_of, stands_in
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.lexicon.entries import Entry
 from babel_lens.lexicon.lexicon import Entries, Lexicon
 from babel_lens.lexicon.named import Named
+from babel_lens.lexicon.tasks import Tasks
 
 Channels = str | Entry | Collection[str | Entry] | Entries
 
@@ -31,6 +33,7 @@ class BoundCodec:
         self.fisher = codec.fisher  # until it is needed, an older folder has none
         self.home: Path | None = None  # the folder that it came from, where its results are
         self._maps = [maps.to(self.host.device) for maps in codec.boundaries]
+        self.take_tasks(None)
 
     def adopt(self, named: Named) -> None:
         if named.header.codec_hash != self.codec.hash:
@@ -42,6 +45,10 @@ class BoundCodec:
             maps.rotate(axes.mixing, axes.centre).to(self.host.device)
             for maps, axes in zip(self.codec.boundaries, named.evidence, strict=True)
         ]
+        self.take_tasks(self.tasks)
+
+    def take_tasks(self, tasks: Tasks | None) -> None:
+        self.tasks, self._full = tasks, dict[int, FullCodec]()
 
     def require_named(self) -> Named:
         if self.named is None:
@@ -52,8 +59,32 @@ class BoundCodec:
     def lexicon(self) -> Lexicon:
         return self.require_named().lexicon
 
+    @property
+    def task_lexicon(self) -> Lexicon:
+        if not (self.tasks and self.tasks.lexicon):
+            raise BabelError(
+                "This lens has no named task channels. Run `widen`, then `name_tasks`."
+            )
+        return self.tasks.lexicon
+
     def maps(self, boundary: int) -> BoundaryCodec:
         return self._maps[self.host.boundary(boundary)]
+
+    def widened(self, boundary: int) -> BoundaryCodec:
+        """The channels' maps, with any task channels after them."""
+        maps = self.maps(boundary)
+        return self.tasks.axes[int(boundary)].beside(maps) if self.tasks else maps
+
+    def full(self, boundary: int) -> FullCodec:
+        if (b := self.host.boundary(boundary)) not in self._full:
+            maps, directions = self.widened(b), token_directions(Runner(self.model))
+            self._full[b] = FullCodec(maps, WordReader(directions, fisher_of(self, b), maps))
+        return self._full[b]
+
+    def entries_at(self, boundary: int, full: bool) -> list[Entry]:
+        """The entries that there are for a boundary's channels and, if `full`, task channels."""
+        lexicons = [self.named and self.named.lexicon, full and self.tasks and self.tasks.lexicon]
+        return [e for lexicon in lexicons if lexicon for e in lexicon if e.boundary == boundary]
 
     def reconstruction(
         self, boundary: int, regime: str | None = None, grain: str | None = None
@@ -65,6 +96,10 @@ class BoundCodec:
     def rank(self, boundary: int, regime: str | None = None) -> int:
         maps = self.maps(boundary) if regime is None else self.reconstruction(boundary, regime).maps
         return maps.rank
+
+    def full_rank(self, boundary: int) -> int:
+        maps = self.widened(boundary)
+        return maps.rank + word_count(len(maps.mean) - maps.rank)
 
     def recipe(self, stage: str = "naming", source: RecipeSource | None = None) -> Recipe:
         """The codec's own recipe, with a later stage's section taken from any `source`."""

@@ -10,8 +10,15 @@ from babel_lens.errors import BabelError
 from babel_lens.jobs.folder import Files, checksum, listed, locked, publish
 from babel_lens.lexicon.evidence import load_evidence
 from babel_lens.lexicon.named import Named
+from babel_lens.lexicon.tasks import Tasks
 
-OWN = ("codec.", "lexicon.", "labels.", "fisher.")  # the files that are written from memory
+OWN = (
+    "codec.",
+    "lexicon.",
+    "labels.",
+    "fisher.",
+    "tasks.",
+)  # the files that are written from memory
 
 
 def open_home(bound: BoundCodec, folder: Path) -> None:
@@ -19,6 +26,7 @@ def open_home(bound: BoundCodec, folder: Path) -> None:
     bound.home, bound.fisher = folder, Fisher.load(folder, bound.host)
     if (folder / "lexicon.json").exists():
         bound.adopt(Named.load(bound.host, folder))
+    bound.take_tasks(Tasks.load(bound.host, bound.codec, folder))
 
 
 def holds_codec(folder: Path, codec: Codec) -> bool:
@@ -35,6 +43,11 @@ def save(bound: BoundCodec, folder: Path) -> None:
         files = {} if holds_codec(folder, bound.codec) else bound.codec.files()
         if bound.fisher and not (folder / "fisher.json").exists():
             files |= bound.fisher.files()
+        if tasks := bound.tasks:
+            there = Tasks.load(bound.host, bound.codec, folder)
+            if there and there.sources != tasks.sources[: len(there.sources)]:
+                raise BabelError(f"{folder} holds other task channels. Choose a new folder.")
+            files |= tasks.files()
         if named := bound.named:
             files |= named.files(folder)
             if (folder / "lexicon.json").exists():

@@ -22,8 +22,9 @@ def transplant(
     positions: Positions,
     mask: Tensor | None,
     source_mask: Tensor | None,
+    full: bool,
 ) -> Hooks:
-    host, maps = bound.host, bound.maps(boundary)
+    host, maps = bound.host, bound.full(boundary) if full else bound.maps(boundary)
     entries = [] if channels is None else bound.entries(channels)
     if any(entry.boundary != boundary for entry in entries):
         raise BabelError(f"Only channels of boundary {boundary} can be transplanted there.")

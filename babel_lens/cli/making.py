@@ -86,6 +86,10 @@ def speak(
     common.show(common.open_lens(source, model, device).speak(text, recipe, out=out), as_json)
 
 
+def _pairs_of(source: str) -> "bl.Pairs":
+    return bl.Pairs.builtin() if source == "builtin" else bl.Pairs.load(options.path(source))
+
+
 def compare(
     sae: Annotated[str, typer.Argument(help="An SAE-Lens folder, or RELEASE:ID.")],
     corpus: Corpora,
@@ -97,6 +101,9 @@ def compare(
         str, typer.Option(help="Its [naming] and [speak] set the budgets.")
     ] = "quick",
     sample: Annotated[int, typer.Option(help="Directions of each to test; 0 only prices.")] = 200,
+    pairs: Annotated[
+        str | None, typer.Option(help="Measure behaviours too: builtin, or a file of pairs.")
+    ] = None,
     out: Annotated[Path, options.path_option("Where to save.")] = Path("babel-compare"),
     model: OwnModel = None,
     data: Data = None,
@@ -105,6 +112,7 @@ def compare(
 ) -> None:
     """Set an SAE beside codecs and PCA: on one meter, and through the same tests."""
     text, sources = common.corpus_of(corpus, data), sources or ["compact"]
+    given = None if pairs is None else _pairs_of(pairs)
     loaded = common.model_for(sources[0], model, device)
     # The result may be shared, so it names a lens by its folder alone, if that tells them apart.
     names = [Path(source).name if Path(source).is_absolute() else source for source in sources]
@@ -112,7 +120,7 @@ def compare(
         name if names.count(name) == 1 else source: bl.BabelLens.from_pretrained(loaded, source)
         for name, source in zip(names, sources, strict=True)
     }
-    result = bl.compare(lenses, sae, text, recipe, sample=sample, out=out)
+    result = bl.compare(lenses, sae, text, recipe, sample=sample, pairs=given, out=out)
     for kind in ("active", "parameters"):
         common.save_plot(result.plot(kind), out / f"compare-{text.name}-{kind}.html")
     common.show(result, as_json)

@@ -16,6 +16,7 @@ def read(
         list[int] | None,
         typer.Option(help="Repeat it for several. Default: early, middle and late."),
     ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Read task channels and words too.")] = False,
     source: LensOption = "compact",
     save: Annotated[Path | None, path_option("Also write the gloss, as editable text.")] = None,
     model: OwnModel = None,
@@ -25,7 +26,7 @@ def read(
     """Show which channels are active at each token of a text, and what they mean."""
     lens = open_lens(source, model, device)
     gloss = lens.read(
-        text, boundary or [round(lens.boundaries[-1] * part / 4) for part in (1, 2, 3)]
+        text, boundary or [round(lens.boundaries[-1] * part / 4) for part in (1, 2, 3)], full=full
     )
     if save:
         gloss.save(save)

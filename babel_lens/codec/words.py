@@ -12,8 +12,8 @@ from torch import Tensor
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.errors import BabelError
 from babel_lens.host import Runner
-from babel_lens.maths.algebra import damped
-from babel_lens.maths.kernels import linear
+from babel_lens.maths.algebra import damped, small
+from babel_lens.maths.kernels import affine, linear
 
 WORDS = 32  # per token
 DAMPING = 0.1
@@ -34,18 +34,16 @@ class Words:
     shown: Bool[Tensor, "... word"]
 
 
-@torch.no_grad()
 def token_directions(runner: Runner) -> Float[Tensor, "vocab d_model"]:
     """Unit rows, the same for raw and processed weights."""
     host, head = runner.host, runner.head
-    assert head is not None
     rows = head.rows[: len(host.model.tokenizer or head.rows)]  # the rest is padding
-    return F.normalize(host.centre(rows if head.norm.gain is None else rows * head.norm.gain))
+    return runner.once("token directions", lambda: F.normalize(host.centre(rows * head.norm.gain)))
 
 
 def whitener_of(fisher: Float[Tensor, "d_model d_model"]) -> Float[Tensor, "d_model d_model"]:
     """A map after which a push's squared length is in proportion to its KL."""
-    return torch.linalg.cholesky(damped(fisher.double(), DAMPING), upper=True).float()
+    return torch.linalg.cholesky(damped(small(fisher), DAMPING), upper=True).float()
 
 
 def word_count(dark_dimensions: int) -> int:
@@ -83,9 +81,15 @@ class WordReader:
 
     def read(self, vectors: Float[Tensor, "... d_model"], *, strict: bool = False) -> Words:
         """If `strict`, only words that are shown get a weight. Gradients pass through weights."""
-        targets = linear(vectors.reshape(-1, vectors.shape[-1]), self.into)
+        rows = vectors.reshape(-1, vectors.shape[-1])
+        copies = torch.arange(len(rows), device=rows.device)
+        if len(rows) > CHUNK and rows.is_cpu and not rows.requires_grad:
+            rows, copies = rows.unique(dim=0, return_inverse=True)  # prompts often start alike
+        targets = affine(rows, self.into)
         parts = zip(*(self._pursue(chunk, strict) for chunk in targets.split(CHUNK)), strict=True)
-        return Words(*(torch.cat(part).view(*vectors.shape[:-1], self.count) for part in parts))
+        return Words(
+            *(torch.cat(part)[copies].view(*vectors.shape[:-1], self.count) for part in parts)
+        )
 
     def vectors(self, ids: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
         """What one unit of each word writes. It moves no channel."""
@@ -97,14 +101,14 @@ class WordReader:
             raise BabelError(
                 f"A word's id must be below {len(self.directions)}, the vocabulary's size."
             )
-        return linear((weights[..., None, :] @ self.directions[ids])[..., 0, :], self.dark)
+        return affine((weights[..., None, :] @ self.directions[ids])[..., 0, :], self.dark)
 
     def _pursue(self, target: Float[Tensor, "n d_model"], strict: bool) -> tuple[Tensor, ...]:
         """Pick words one by one, each for what the others leave; then fit their weights jointly."""
         n, each = len(target), torch.arange(len(target), device=target.device)
         ids, shown = each.new_zeros(n, self.count), each.new_zeros(n, self.count).bool()
         basis = target.new_zeros(n, self.count, target.shape[1])
-        triangle = torch.eye(self.count).to(target).repeat(n, 1, 1)  # words = triangle^T basis
+        mix = target.new_zeros(n, self.count, self.count)  # of the words, in each basis vector
         with torch.no_grad():
             left, scores = target.clone(), linear(linear(target, self.back), self.directions)
             listed = scores.abs_().topk(min(SHORTLIST, len(self.directions))).indices
@@ -123,10 +127,11 @@ class WordReader:
                 if not (used := shown[:, k] if strict else used).any():
                     break
                 basis[:, k] = F.normalize(new) * used[:, None]
-                triangle[:, :k, k], triangle[:, k, k] = shared[:, 0, :k], new.norm(dim=1) + ~used
+                mix[:, k] = -(shared @ mix)[:, 0]
+                mix[:, k, k] = 1
+                mix[:, k] *= (used / new.norm(dim=1).clamp(min=1e-12))[:, None]
                 left -= taken[:, None] * basis[:, k]
-        weights = torch.linalg.solve_triangular(triangle, basis @ target[..., None], upper=True)
-        return ids, weights[..., 0], shown
+        return ids, (target[:, None] @ basis.mT @ mix)[:, 0], shown
 
 
 class FullCodec:

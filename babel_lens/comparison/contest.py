@@ -9,8 +9,17 @@ import torch
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec, Lens, bound_of
-from babel_lens.comparison.results import Comparison, Contender, DarkShare, Kind
+from babel_lens.bound.reading import substitute_full
+from babel_lens.comparison.results import (
+    BehaviourComparison,
+    Comparison,
+    Contender,
+    DarkShare,
+    Kind,
+)
 from babel_lens.errors import BabelError
+from babel_lens.explain.kept import Kept, codec_edits, kept_under, pca_edits, sae_edits
+from babel_lens.explain.questions import ask_pairs
 from babel_lens.extensions.interface import Findings, run
 from babel_lens.extensions.latents import nearest_latents
 from babel_lens.hooks import add, keep, noise
@@ -19,6 +28,7 @@ from babel_lens.hooks.sae import Sae, Splice
 from babel_lens.host import Hooks, Runner
 from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, token_hash
+from babel_lens.inputs.pairs import Pairs
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.jobs import storage
 from babel_lens.jobs.job import result_job
@@ -49,15 +59,23 @@ class Holdout:
 
 class Contest:
     def __init__(
-        self, bounds: dict[str, BoundCodec], sae: Sae, corpus: Corpus, recipe: Recipe, sample: int
+        self,
+        bounds: dict[str, BoundCodec],
+        sae: Sae,
+        corpus: Corpus,
+        recipe: Recipe,
+        sample: int,
+        pairs: Pairs | None,
     ) -> None:
-        self.bounds, self.corpus, self.recipe = bounds, corpus, recipe
+        self.bounds, self.corpus, self.recipe, self.pairs = bounds, corpus, recipe, pairs
         self.first = next(iter(bounds.values()))
         self.runner, self.model = Runner(self.first.model), self.first.model
         self.runner.require_stepwise()
         self.splice = Splice(self.runner.host, sae)
         self.boundary, self.splits = self.splice.boundary, self.first.splits(corpus)
         self.sample = 0 if self.splice.inside else sample  # channels are tested at boundaries
+        if pairs is not None:
+            ask_pairs(self.runner.host, pairs)  # bad pairs are refused before the long work
         for bound in bounds.values():
             bound.require_unseen(corpus, self.splits)
 
@@ -72,6 +90,8 @@ class Contest:
             self.recipe.record("naming", "speak"),
             sample,
         ]
+        if self.pairs:
+            parts += [list(self.pairs), self.first.tasks and self.first.tasks.hash]
         texts = [(name, split.hashes()) for name, split in self.splits.items()]
         return storage.digest([*parts, texts]), storage.digest(parts)
 
@@ -174,6 +194,25 @@ class Contest:
         hooks = add(self.model, self.boundary, theirs, positions=text.counted)
         return DarkShare(float(energy), text.price(hooks))
 
+    def full_reading(self) -> Contender:
+        """The first codec with its task channels and words, whose directions are the model's."""
+        first, b = self.first, self.boundary
+
+        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
+            return first.full_rank(b), substitute_full(first, b, text.counted)
+
+        parameters = first.widened(b).parameters + sum(
+            range(first.host.d_model + 1)
+        )  # with Fisher's
+        return self.enter(f"{next(iter(self.bounds))}, full", "codec", parameters, play)
+
+    def behaviours(self, pairs: Pairs, axes: dict[str, Tensor]) -> Kept:
+        full = codec_edits(self.first, [self.boundary], full=True)
+        methods = {f"{next(iter(self.bounds))}, full": full, "SAE": sae_edits(self.splice)}
+        methods |= {name: codec_edits(b, [self.boundary], False) for name, b in self.bounds.items()}
+        methods["PCA"] = pca_edits(self.first, axes, full)
+        return kept_under(self.first, pairs, methods, together=False)
+
     def nearest(self) -> Findings:
         entries = list(self.first.lexicon.filter(boundary=self.boundary, named=False))
         tests = {"NearestLatents": lambda bench: nearest_latents(self.trial, entries, bench.seed)}
@@ -182,13 +221,14 @@ class Contest:
     def hold(self, inputs: str, journal: Journal) -> Comparison:
         host, b = self.runner.host, self.boundary
         jobs = [partial(self.dictionary), *(partial(self.codec, name) for name in self.bounds)]
+        jobs += [partial(self.full_reading)] if self.pairs else []
         contenders = journal.steps("contender", Contender, jobs, "the SAE and the codecs")
         job = partial(principal_axes, self.runner, self.splits, b)
         (axes,) = journal.tensor_steps("axes", [job], "baselines")
         sizes = {round(next(iter(c.active.values()))) for c in contenders} | {self.first.rank(b)}
         jobs = [partial(self.pca, axes, rank) for rank in sorted(sizes) if 0 < rank < host.d_model]
         contenders += journal.steps("pca", Contender, jobs, "PCA")
-        return Comparison(
+        found = Comparison(
             model=host.name,
             site=self.splice.site,
             boundary=b,
@@ -200,6 +240,9 @@ class Contest:
             dark=None if self.splice.inside else self.dark_share(),
             nearest=self.nearest() if self.sample and self.first.named else None,
         )
+        if self.pairs is None:
+            return found
+        return BehaviourComparison(**vars(found), kept=self.behaviours(self.pairs, axes))
 
 
 def compare(
@@ -209,20 +252,23 @@ def compare(
     recipe: RecipeSource = "quick",
     *,
     sample: int = 200,
+    pairs: Pairs | None = None,
     out: storage.Folder | None = None,
 ) -> Comparison:
     """Set an SAE beside `lenses`, one BabelLens or several by name, and beside PCA.
 
     `sae` is an SAE-Lens SAE, its folder, or "release:id". All are priced on the holdouts of
     `corpus`. Up to `sample` directions of each also take the gloss test, the battery and the edit
-    test, on the budgets of `recipe`. With a folder `out`, it is saved and can resume.
+    test, on the budgets of `recipe`. With `pairs`, the first lens's full reading is entered too,
+    and what each keeps of those behaviours is measured. With a folder `out`, it is saved and can
+    resume.
     """
     given = lenses if isinstance(lenses, Mapping) else {"codec": lenses}
     bounds = {name: bound_of(lens) for name, lens in given.items()}
     models = {id(bound.model) for bound in bounds.values()}
     if len(models) != 1 or not isinstance(sample, int) or sample < 0:
         raise BabelError("Give a BabelLens, or several of one model by name, and a sample from 0.")
-    contest = Contest(bounds, sae, corpus, Recipe.load(recipe), sample)
+    contest = Contest(bounds, sae, corpus, Recipe.load(recipe), sample, pairs)
     hashes = contest.inputs(sample)
 
     def is_same(found: Comparison, path: Path) -> bool:

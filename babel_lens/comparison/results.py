@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from babel_lens.display import plots, tables
+from babel_lens.explain.kept import Kept
 from babel_lens.extensions.interface import Findings
 from babel_lens.jobs import storage
 from babel_lens.maths.stats import Estimate
@@ -141,3 +142,15 @@ class Comparison(tables.Shown, storage.Stored):
                 "that have no gloss. See `.nearest`."
             )
         return Group(*parts, Text("\n".join(map(tables.visible, notes))))
+
+
+@dataclass(frozen=True)
+class BehaviourComparison(Comparison):
+    """A comparison that was given pairs. `kept` is what each contender keeps of them."""
+
+    _kind = "comparison with behaviours"
+
+    kept: Kept
+
+    def __rich__(self) -> Group:
+        return Group(super().__rich__(), self.kept)

@@ -2,21 +2,24 @@
 
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from jaxtyping import Bool, Float, Int
 from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
+from babel_lens.codec.words import Words
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.inputs.textfiles import read_text
 from babel_lens.jobs.storage import Folder, write_bytes
 from babel_lens.lexicon import readingtext
 from babel_lens.lexicon.entries import Entry
+from babel_lens.lexicon.tasks import task_id, task_label
 
 ACTIVE = 2.0  # sigmas
 EXPLAINED = 5  # per token and boundary, the strongest channels get a line and a label each
@@ -29,6 +32,9 @@ z        how far it is above its usual value, in standard deviations
 what     a summary, or the tokens that set it off: 'on: a b -> c' is high on a and b, and promotes c
 verdict  'named' if its trigger words predicted it on unseen text; if not, the label is a guess
 unread   the share of the state that no channel holds"""
+FULL_LEGEND = """\
+b6.t2    a task channel: it was added for one behaviour, and the strongest either way is listed
+words    tokens that the rest of the state points towards (+) or away from (-), beyond chance"""
 
 
 @dataclass(frozen=True)
@@ -38,17 +44,23 @@ class Annotations:
     words: dict[int, str]
     entries: dict[int, list[Entry]]
     unread: dict[int, Float[Tensor, "batch pos"]]
+    families: dict[int, list[str]]  # that the task channels serve
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Gloss(tables.Shown):
-    """`z[boundary]` is in standard deviations from each channel's mean."""
+    """`z[boundary]` is in standard deviations from each channel's mean.
+
+    A full reading also has `tasks[boundary]`, the same for task channels, and `words[boundary]`.
+    """
 
     tokens: Int[Tensor, "batch pos"]
     mask: Bool[Tensor, "batch pos"]
     z: dict[int, Float[Tensor, "batch pos channel"]]
     lexicon_hash: str
     _notes: Annotations | None = None
+    tasks: dict[int, Float[Tensor, "batch pos task"]] = field(default_factory=dict)
+    words: dict[int, Words] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Gloss of {int(self.mask.sum())} tokens at boundaries {list(self.z)}>"
@@ -61,6 +73,10 @@ class Gloss(tables.Shown):
         """
         return self._notes.unread if self._notes else {}
 
+    def columns(self, boundary: int) -> Float[Tensor, "batch pos column"]:
+        """The channels' z-scores at `boundary`, and then those of any task channels."""
+        return torch.cat([z[boundary] for z in (self.z, self.tasks) if boundary in z], -1)
+
     def to_text(self, *, decimals: int = 1, strongest: int | None = None) -> str:
         """Text that a person can edit, with z-scores rounded to `decimals`.
 
@@ -70,17 +86,20 @@ class Gloss(tables.Shown):
             raise BabelError("decimals must be from 0 to 6, and strongest must not be negative.")
         readingtext.require_small(self.tokens.numel() * sum(z.shape[-1] for z in self.z.values()))
         lines = [f"babel-lens gloss {readingtext.FORMAT}", f"lexicon {self.lexicon_hash}"]
-        lines += [f"boundary {b} channels {z.shape[-1]}" for b, z in self.z.items()]
+        names, columns = {}, {b: self.columns(b) for b in self.z}
+        for b, z in self.z.items():
+            rank, tasks = z.shape[-1], columns[b].shape[-1] - z.shape[-1]
+            lines.append(f"boundary {b} channels {rank}" + f" tasks {tasks}" * (b in self.words))
+            names[b] = readingtext.column_names(b, rank, tasks)
         lines.append(
             "# Values are in standard deviations. A channel that is left out is at 0, its mean."
         )
         form = f"%s=%+.{decimals}f"
-        names = {b: [f"b{b}.{index}" for index in range(z.shape[-1])] for b, z in self.z.items()}
         for row, column, position in self._places():
             token = int(self.tokens[row, column])
             lines += ["", "row"] if position == 0 else []
             lines.append(f"token {token}  # {self._word(token)!r}")
-            for b, z in self.z.items():
+            for b, z in columns.items():
                 values = z[row, column].round(decimals=decimals)
                 order = values.abs().argsort(descending=True, stable=True)
                 kept = order[: int(values.count_nonzero())][:strongest].tolist()
@@ -96,6 +115,9 @@ class Gloss(tables.Shown):
                     )
                 if pairs[EXPLAINED:]:
                     lines.append("  " + " ".join(pairs[EXPLAINED:]))
+                for word, weight, shown in self._picks(b, row, column):
+                    comment = f"  # {self._word(word)!r}" if shown else ""
+                    lines.append("  " + form % (f"b{b}.w{word}", weight) + comment)
         text = "\n".join(lines) + "\n"
         readingtext.require_short(len(text.encode()))  # what is written must open again
         return text
@@ -103,7 +125,7 @@ class Gloss(tables.Shown):
     @classmethod
     def from_text(cls, text: str) -> "Gloss":
         """Parse `text` as `to_text` writes it. A wrong line is named by its number."""
-        return cls(*readingtext.parse(text))
+        return cls(**readingtext.parse(text))
 
     def save(self, path: Folder, *, decimals: int = 1, strongest: int | None = None) -> None:
         """Write its text to the file `path`. `decimals` and `strongest` are as in `to_text`."""
@@ -118,7 +140,43 @@ class Gloss(tables.Shown):
         return self._notes.words[token] if self._notes else f"<{token}>"
 
     def _entry(self, boundary: int, index: int) -> Entry | None:
-        return self._notes.entries[boundary][index] if self._notes else None
+        entries = self._notes.entries[boundary] if self._notes else []
+        return entries[index] if index < len(entries) else None
+
+    def _picks(self, boundary: int, row: int, column: int) -> list[tuple[int, float, bool]]:
+        """The id and the weight of each word that is used here, and whether it is shown."""
+        parts = vars(self.words[boundary]).values() if boundary in self.words else []
+        picks = zip(*(part[row, column].tolist() for part in parts), strict=True)
+        return [(word, weight, shown) for word, weight, shown in picks if weight]
+
+    def _more(self, boundary: int, row: int, column: int) -> dict[str, list[dict[str, Any]]]:
+        """What a full reading adds: the active task channels, strongest first, and the words."""
+        if boundary not in self.words:
+            return {}
+        tasks, rank = [], self.z[boundary].shape[-1]
+        for n, z in enumerate(self.tasks[boundary][row, column].tolist()):
+            if abs(z) >= ACTIVE:
+                entry = self._entry(boundary, rank + n)
+                known: dict[str, Any] = {"verdict": entry.verdict} if entry else {}
+                if self._notes:
+                    known["label"] = task_label(self._notes.families[boundary][n], entry)
+                tasks.append({"id": task_id(boundary, n), "z": z, **known})
+        words = [
+            {"id": word, "text": self._word(word), "weight": weight}
+            for word, weight, shown in self._picks(boundary, row, column)
+            if shown
+        ]
+        return {"tasks": sorted(tasks, key=lambda task: -abs(task["z"])), "words": words}
+
+    def _more_lines(self, boundary: int, row: int, column: int) -> list[list[str]]:
+        more, lines = self._more(boundary, row, column), []
+        for task in more.get("tasks", [])[:1]:
+            known = [task.get(key, "") for key in ("label", "verdict")]
+            lines.append([task["id"], f"{task['z']:+.1f}", *known])
+        if words := more.get("words"):
+            signed = [f"{'+' if word['weight'] > 0 else '-'}{word['text']!r}" for word in words]
+            lines.append(["words", "", " ".join(signed), ""])
+        return lines
 
     def _places(self) -> Iterator[tuple[int, int, int]]:
         """Row, column and position of each real token."""
@@ -149,6 +207,7 @@ class Gloss(tables.Shown):
                         "boundary": b,
                         "unread": float(self.unread[b][row, column]) if self.unread else None,
                         "active": self._active(b, row, column, 10),
+                        **self._more(b, row, column),
                     }
                     for b in self.z
                 ],
@@ -210,11 +269,11 @@ class Gloss(tables.Shown):
                 found = [
                     [c["id"], f"{c['z']:+.1f}", c.get("label", ""), c.get("verdict", "")]
                     for c in self._active(b, row, column, per_boundary)
-                ] or [["", "", "(nothing stands out)", ""]]
+                ] + self._more_lines(b, row, column) or [["", "", "(nothing stands out)", ""]]
                 lines += [[b, *found[0], unread], *(["", *more, ""] for more in found[1:])]
             rows += [[word, *lines[0]], *(["", *line] for line in lines[1:])]
         columns = ["token", "layer", "channel", "z", "what it responds to", "verdict", "unread"]
-        notes = [LEGEND]
+        notes = [LEGEND, FULL_LEGEND] if self.words else [LEGEND]
         if len(places) > SHOWN_TOKENS:
             notes.append(f"The first {SHOWN_TOKENS} of {len(places):,} tokens are shown.")
         return Group(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))

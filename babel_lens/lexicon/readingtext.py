@@ -2,20 +2,31 @@
 
 import math
 import re
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from babel_lens.codec.words import Words
 from babel_lens.errors import BabelError
+from babel_lens.lexicon.tasks import task_id
 
 FORMAT = 1
 MAX_NUMBERS = 20_000_000
 MAX_MB = 300
 MAX_RANK = 65_536
+WORD = re.compile("b(0|[1-9][0-9]{0,8})[.]w[0-9]{1,9}")
 
 
-def parse(text: str) -> tuple[Tensor, Tensor, dict[int, Tensor], str]:
+def column_names(boundary: int, channels: int, tasks: int) -> list[str]:
+    own = [f"b{boundary}.{index}" for index in range(channels)]
+    return own + [task_id(boundary, number) for number in range(tasks)]
+
+
+def parse(text: str) -> dict[str, Any]:
+    """The fields of a Gloss."""
     require_short(len(text))
     parser = _Parser()
     for number, line in enumerate(re.split("\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
@@ -42,8 +53,9 @@ class _Parser:
     def __init__(self) -> None:
         self.started, self.lexicon = False, ""
         self.ranks: dict[int, int] = {}
+        self.tasks: dict[int, int] = {}  # how many, at the boundaries of a full reading
         self.columns: dict[str, int] = {}
-        self.rows: list[list[tuple[int, list[float | None]]]] = []
+        self.rows: list[list[tuple[int, dict[str, float]]]] = []
         self.longest = 0
 
     def take(self, line: str) -> None:
@@ -64,12 +76,14 @@ class _Parser:
                 self.lexicon = name
             case ["boundary", boundary, "channels", rank] if not self.rows:
                 self.declare(_whole(boundary), _whole(rank))
+            case ["boundary", boundary, "channels", rank, "tasks", count] if not self.rows:
+                self.declare(_whole(boundary), _whole(rank), _whole(count))
             case ["row"]:
                 self.rows.append([])
             case ["token", token] if self.rows:
                 self.longest = max(self.longest, len(self.rows[-1]) + 1)
                 require_small(len(self.rows) * self.longest * len(self.columns))
-                self.rows[-1].append((_whole(token), [None] * len(self.columns)))
+                self.rows[-1].append((_whole(token), {}))
             case _:
                 raise BabelError(
                     f"{line.strip()[:40]!r} does not belong here. After the header come 'row', "
@@ -77,12 +91,14 @@ class _Parser:
                 )
         return None
 
-    def declare(self, boundary: int, rank: int) -> None:
-        if boundary in self.ranks or not 0 < rank <= MAX_RANK:
+    def declare(self, boundary: int, rank: int, tasks: int | None = None) -> None:
+        if boundary in self.ranks or not 0 < rank <= MAX_RANK - (tasks or 0):
             raise BabelError(f"each boundary is declared once, with 1 to {MAX_RANK} channels.")
         require_small(len(self.columns) + rank)
         self.ranks[boundary] = rank
-        self.columns |= {f"b{boundary}.{i}": len(self.columns) + i for i in range(rank)}
+        self.tasks |= {} if tasks is None else {boundary: tasks}
+        names = column_names(boundary, rank, tasks or 0)
+        self.columns |= {name: column for column, name in enumerate(names, len(self.columns))}
 
     def take_values(self, words: list[str]) -> None:
         if not self.rows or not self.rows[-1]:
@@ -91,10 +107,10 @@ class _Parser:
             raise BabelError("write each value as channel=number, such as b6.17=+3.2.")
         values = self.rows[-1][-1][1]
         for name, number in zip(words[::3], words[2::3], strict=True):
-            column = self.columns.get(name)
-            if column is None:
+            word = name not in self.columns and WORD.fullmatch(name)
+            if name not in self.columns and not (word and int(word[1]) in self.tasks):
                 raise BabelError(f"{name!r} is not a channel of the boundaries in the header.")
-            if values[column] is not None:
+            if name in values:
                 raise BabelError(f"{name} already has a value for this token. Keep one.")
             try:
                 value = float(number)
@@ -102,18 +118,41 @@ class _Parser:
                 value = math.nan
             if not abs(value) < 1e9:
                 raise BabelError(f"{number!r} is not a usable number. Write it like -1.5.")
-            values[column] = value
+            values[name] = value
 
-    def result(self) -> tuple[Tensor, Tensor, dict[int, Tensor], str]:
+    def result(self) -> dict[str, Any]:
         if not (self.lexicon and self.ranks and self.rows and all(self.rows)):
             raise BabelError(
                 "A gloss needs its lexicon and boundary lines, and a token in every row."
             )
         ids = [torch.tensor([token for token, _ in row]) for row in self.rows]
-        values = [torch.tensor([[v or 0.0 for v in z] for _, z in row]) for row in self.rows]
+        values = self.grid(lambda named: [named.get(name, 0.0) for name in self.columns])
         tokens = pad_sequence(ids, batch_first=True, padding_value=-1)
-        z = pad_sequence(values, batch_first=True).split(list(self.ranks.values()), -1)
-        return tokens.clamp(min=0), tokens >= 0, dict(zip(self.ranks, z, strict=True)), self.lexicon
+        widths = [n for b, rank in self.ranks.items() for n in (rank, self.tasks.get(b, 0))]
+        parts = values.split(widths, -1)
+        tasks = dict(zip(self.ranks, parts[1::2], strict=True))
+        return {
+            "tokens": tokens.clamp(min=0),
+            "mask": tokens >= 0,
+            "z": dict(zip(self.ranks, parts[::2], strict=True)),
+            "lexicon_hash": self.lexicon,
+            "tasks": {b: tasks[b] for b in self.tasks},
+            "words": {b: self.words(b) for b in self.tasks},
+        }
+
+    def grid(self, numbers: Callable[[dict[str, float]], list[Any]]) -> Tensor:
+        rows = [torch.tensor([numbers(named) for _, named in row]) for row in self.rows]
+        return pad_sequence(rows, batch_first=True)
+
+    def words(self, boundary: int) -> Words:
+        def own(named: dict[str, float]) -> list[str]:
+            return [name for name in named if name.startswith(f"b{boundary}.w")]
+
+        most = max(1, *(len(own(named)) for row in self.rows for _, named in row))
+        require_small(len(self.rows) * self.longest * most)
+        ids = self.grid(lambda v: ([int(k.split("w")[1]) for k in own(v)] + [0] * most)[:most])
+        weights = self.grid(lambda v: ([v[k] for k in own(v)] + [0.0] * most)[:most])
+        return Words(ids, weights, torch.zeros_like(ids, dtype=torch.bool))
 
 
 def _whole(word: str) -> int:

@@ -1,0 +1,210 @@
+"""The share of each behaviour that survives when a state is replaced by a reconstruction."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from rich.console import Group
+from rich.table import Table
+from torch import Tensor
+
+from babel_lens.bound.codec import BoundCodec, Lens, bound_of
+from babel_lens.bound.reading import Boundaries, chosen, substitute_full
+from babel_lens.display import plots, tables
+from babel_lens.errors import BabelError
+from babel_lens.explain.questions import ask_pairs, batches, is_right, score
+from babel_lens.hooks.directions import keep
+from babel_lens.hooks.reconstruction import reconstruct
+from babel_lens.hooks.sae import Sae, Splice
+from babel_lens.host import Hooks, Runner
+from babel_lens.inputs.corpora import Corpus
+from babel_lens.inputs.pairs import Pairs
+from babel_lens.jobs import storage
+from babel_lens.jobs.progress import track
+from babel_lens.maths.kernels import full_precision
+from babel_lens.maths.stats import Estimate, ratio_of_sums
+from babel_lens.measure.baselines import principal_axes
+
+PAGE = 7  # boundaries per table
+
+Beside = Mapping[str, Lens | Corpus | Sae]
+Edits = dict[int, tuple[int | None, Hooks]]  # by boundary: the numbers read per token, and hooks
+
+
+@dataclass(frozen=True)
+class KeptRow:
+    """What each family keeps under one method, at one boundary."""
+
+    method: str
+    boundary: int | None  # None: all the chosen boundaries at once
+    rank: int | None  # numbers read per token; an SAE's vary
+    shares: dict[str, Estimate]  # by family
+
+
+@dataclass(frozen=True)
+class Kept(tables.Shown, storage.Stored):
+    """What survives of each family of pairs. Intervals are 95%, from resampling pairs.
+
+    A pair's gap is how much more the model prefers its first answer after its first prompt than
+    after the other. A share is the family's gap under substitution over its clean gap: 1 is right.
+    """
+
+    _kind = "kept"
+
+    model: str
+    codec_hash: str
+    task_sources: list[str]
+    counted: dict[str, int]  # pairs, by family
+    left_out: dict[str, int]  # because the clean model gets them wrong
+    rows: list[KeptRow]  # the lens's own come first
+
+    def share(self, family: str, boundary: int | None, method: str | None = None) -> Estimate:
+        """What `family` keeps at `boundary`, under `method` or by default under the lens itself.
+
+        In a result of `together=True`, the boundary is None.
+        """
+        method = method or self.rows[0].method
+        for row in self.rows:
+            if (row.method, row.boundary) == (method, boundary) and family in row.shares:
+                return row.shares[family]
+        raise BabelError(f"Nothing was measured for {family!r} at {boundary} under {method!r}.")
+
+    def summary(self) -> dict[str, object]:
+        own = [s.mean for r in self._of(self.rows[0].method) for s in r.shares.values()]
+        return {"least": min(own), "most": max(own)}
+
+    def _of(self, method: str) -> list[KeptRow]:
+        return [row for row in self.rows if row.method == method]
+
+    def plot(self, family: str | None = None) -> plots.Figure:
+        """Every family under the lens itself, or one `family` under every method."""
+        if family is not None and family not in self.rows[0].shares:
+            raise BabelError(f"Choose a family from {list(self.rows[0].shares)}, not {family!r}.")
+        series: dict[str, dict[int | None, Estimate]] = {}
+        for row in self.rows if family else self._of(self.rows[0].method):
+            for name in [family] if family else row.shares:
+                series.setdefault(row.method if family else name, {})[row.boundary] = row.shares[
+                    name
+                ]
+        title = f"What survives of {family}" if family else f"What survives: {self.rows[0].method}"
+        y, levels = "share of the behaviour", {"all of it": 1.0}
+        if self.rows[0].boundary is None:
+            heights = {"at once": {name: shares[None] for name, shares in series.items()}}
+            return plots.bars(f"{title}, at all boundaries at once", "", y, heights, levels=levels)
+        lines = {name: [(b or 0, s) for b, s in found.items()] for name, found in series.items()}
+        return plots.lines(title, "boundary", y, lines, levels=levels)
+
+    def __rich__(self) -> Group:
+        def cell(share: Estimate) -> str:
+            if share.low is None or share.high is None:
+                return f"{share.mean:.2f}"
+            return f"{share.mean:.2f}\N{NO-BREAK SPACE}±{(share.high - share.low) / 2:.2f}"
+
+        def table(title: str, rows: list[KeptRow], columns: list[str]) -> Table:
+            cells = [[name, *(cell(r.shares[name]) for r in rows)] for name in rows[0].shares]
+            cells.append(["numbers per token", *(str(r.rank or "") for r in rows)])
+            return tables.table(f"Kept: {title}", ["family", *columns], cells)
+
+        where = {r.boundary: "all" if r.boundary is None else f"b{r.boundary}" for r in self.rows}
+        if len(where) == 1:
+            parts = [
+                table(where[self.rows[0].boundary], self.rows, [row.method for row in self.rows])
+            ]
+        else:
+            every = map(self._of, dict.fromkeys(row.method for row in self.rows))
+            pages = [own[n : n + PAGE] for own in every for n in range(0, len(own), PAGE)]
+            parts = [table(p[0].method, p, [where[row.boundary] for row in p]) for p in pages]
+        wrong = ", ".join(f"{n} of {name}" for name, n in self.left_out.items() if n) or "none"
+        notes = [
+            "1 is as strong as in the clean model; ± is half a 95% interval.",
+            f"Pairs counted: {sum(self.counted.values())}. Left out, as the model errs: {wrong}.",
+        ]
+        return tables.stack(*parts, *map(tables.visible, notes))
+
+
+def codec_edits(bound: BoundCodec, boundaries: list[int], full: bool) -> Edits:
+    if full:
+        return {b: (bound.full_rank(b), substitute_full(bound, b)) for b in boundaries}
+    regime = next(iter(bound.codec.header.provenance.splits))
+    ways = {b: bound.codec.any_text(b, regime) for b in boundaries}
+    return {b: (how.maps.rank, reconstruct(bound.host, b, how)) for b, how in ways.items()}
+
+
+def pca_edits(bound: BoundCodec, found: dict[str, Tensor], like: Edits) -> Edits:
+    """With as many numbers as the edits `like`. Position 0 is spared, as it is by an SAE."""
+    pca = partial(keep, bound.model, positions=slice(1, None))
+    return {
+        b: (rank, pca(b, found["axes"][b, :rank], mean=found["mean"][b]))
+        for b, (rank, _) in like.items()
+    }
+
+
+def sae_edits(splice: Splice) -> Edits:
+    return {splice.boundary: (None, splice.hooks(None, None, special_tokens=False))}
+
+
+def _other_edits(bound: BoundCodec, other: Lens | Corpus | Sae, own: Edits) -> Edits:
+    if isinstance(other, Corpus):
+        found = principal_axes(Runner(bound.model), bound.splits(other), max(own))
+        return pca_edits(bound, found, own)
+    if not isinstance(other, Lens):
+        return sae_edits(Splice(bound.host, other))
+    if (theirs := bound_of(other)).model is not bound.model:
+        raise BabelError("A lens in beside= must be loaded for the same model object.")
+    return codec_edits(theirs, list(own), full=False)
+
+
+@full_precision()
+def measure_kept(
+    bound: BoundCodec,
+    pairs: Pairs,
+    boundary: Boundaries,
+    full: bool,
+    together: bool,
+    beside: Beside | None,
+) -> Kept:
+    own = codec_edits(bound, chosen(bound, boundary), full)
+    methods = {"full reading" if full else "channels": own}
+    if not isinstance(beside := beside or {}, Mapping) or set(beside) & set(methods):
+        raise BabelError("beside= maps new names to lenses, corpora or SAEs: {'PCA': corpus}.")
+    methods |= {str(name): _other_edits(bound, other, own) for name, other in beside.items()}
+    return kept_under(bound, pairs, methods, together)
+
+
+@torch.no_grad()
+def kept_under(bound: BoundCodec, pairs: Pairs, methods: dict[str, Edits], together: bool) -> Kept:
+    runner, questions = Runner(bound.model), ask_pairs(bound.host, pairs)
+    runner.require_stepwise()
+    runs: list[tuple[str, int | None, int | None, Hooks]] = []
+    for name, edits in methods.items():
+        apart = [(name, b, rank, hooks) for b, (rank, hooks) in edits.items()]
+        runs += [(name, None, None, [h for run in apart for h in run[3]])] if together else apart
+
+    scores = torch.zeros(1 + len(runs), len(questions))
+    for numbers, tokens in track(list(batches(questions)), "pairs"):
+        trace, scored = runner.record(tokens), [questions[n] for n in numbers]
+        for row, hooks in zip(scores, [[], *(run[3] for run in runs)], strict=True):
+            row[numbers] = score(runner, runner.resume(trace, hooks)[:, -1], scored).cpu()
+    right, (clean, *edited) = is_right(scores[0]), scores[:, 0::2] - scores[:, 1::2]
+    if not right.any():
+        raise BabelError(
+            "The model gets none of these pairs right, so there is nothing to keep. "
+            "Check the order of the answers, and that they start with a space."
+        )
+    members = {f: torch.tensor([pair.family == f for pair in pairs]) for f in pairs.families}
+    counted = {family: right & member for family, member in members.items()}
+    rows = [
+        KeptRow(
+            *run[:3], {f: ratio_of_sums(gap[c], clean[c]) for f, c in counted.items() if c.any()}
+        )
+        for run, gap in zip(runs, edited, strict=True)
+    ]
+    return Kept(
+        model=bound.host.name,
+        codec_hash=bound.codec.hash,
+        task_sources=bound.tasks.sources if bound.tasks else [],
+        counted={family: int(used.sum()) for family, used in counted.items()},
+        left_out={family: int((member & ~right).sum()) for family, member in members.items()},
+        rows=rows,
+    )

@@ -1,0 +1,171 @@
+"""Fitting task channels: the dark directions whose loss costs some behaviours most."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.bound.codec import BoundCodec, fisher_of
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.words import whitener_of
+from babel_lens.errors import BabelError
+from babel_lens.explain.questions import ask_pairs, batches, is_right, partners, score
+from babel_lens.host import Runner
+from babel_lens.inputs.pairs import Pairs
+from babel_lens.jobs import storage
+from babel_lens.jobs.progress import track
+from babel_lens.lexicon.tasks import TaskAxes, Tasks
+from babel_lens.maths.kernels import full_precision, gram, linear
+
+FEWEST = 2  # a gloss is tested against random mixes of a boundary's task channels
+NEGLIGIBLE = 1e-3  # of one behaviour
+ROTATION_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """One row for each token of both prompts of each pair."""
+
+    families: list[str]
+    family: Int[Tensor, "row"]
+    # 1 over its family's summed gap, and negative in the other prompt. It is 0 at position 0, and
+    # in a pair that the model gets wrong.
+    weight: Float[Tensor, "row"]
+    partner: Int[Tensor, "row"]  # the row that plays its part in the pair's other prompt
+    embeddings: Float[Tensor, "row d_model"]
+    states: Float[Tensor, "row boundary d_model"]
+    slopes: Float[Tensor, "row boundary d_model"]  # of the score
+
+    def without(self, family: str) -> "Contrasts":
+        return replace(self, weight=self.weight * (self.family != self.families.index(family)))
+
+
+def contrasts_of(bound: BoundCodec, pairs: Pairs) -> Contrasts:
+    runner, host = Runner(bound.model), bound.host
+    runner.require_stepwise()
+    questions = ask_pairs(host, pairs)
+    lengths = torch.tensor([len(question.tokens) for question in questions])
+    starts, owner = lengths.cumsum(0) - lengths, torch.repeat_interleave(lengths)
+    scores, shape = torch.zeros(len(questions)), (len(owner), len(host.boundaries), host.d_model)
+    tables = torch.zeros(len(owner), host.d_model), torch.zeros(shape), torch.zeros(shape)
+    for numbers, tokens in track(list(batches(questions)), "pairs"):
+        trace = runner.start(tokens)
+        with torch.enable_grad():
+            states = [trace.states[0].clone().requires_grad_()]
+            for index in range(host.n_layers):
+                states.append(runner.block(index, states[-1], trace))
+            found = score(runner, states[-1][:, -1], [questions[n] for n in numbers])
+            slopes = torch.autograd.grad(found.sum(), states)
+        scores[numbers] = found.detach().cpu()
+        parts = trace.embedding, torch.stack(states, 2).detach(), torch.stack(slopes, 2)
+        for table, part in zip(tables, parts, strict=True):
+            table[starts[numbers, None] + torch.arange(tokens.shape[1])] = host.centre(part).cpu()
+
+    gaps = (scores[0::2] - scores[1::2]) * is_right(scores)
+    family = torch.tensor([pairs.families.index(pair.family) for pair in pairs])
+    weight = torch.where(gaps > 0, 1 / family.bincount(gaps)[family], 0)[owner // 2]
+    weight = (weight * (1 - 2 * (owner % 2))).index_fill(0, starts, 0)
+    if not weight.any():
+        raise BabelError("The model gets none of these pairs right, or they are single tokens.")
+    partner = [
+        starts[n ^ 1] + partners(question.tokens, questions[n ^ 1].tokens)
+        for n, question in enumerate(questions)
+    ]
+    return Contrasts(pairs.families, family[owner // 2], weight, torch.cat(partner), *tables)
+
+
+def fit_axes(
+    maps: BoundaryCodec, fisher: Tensor, rows: Contrasts, boundary: int, count: int, paired: bool
+) -> TaskAxes:
+    """With g a score's slope and e the dark part, a score loses g . e, to first order.
+
+    So reading the eigenvectors of the weighted sum of g e^T + e g^T wins back most. If `paired`,
+    a pair's prompts share their mean slope, and only the difference of their dark parts counts.
+    The directions are orthogonal under the Fisher metric, so reading them should not raise a KL.
+    """
+    states, slope = rows.states[:, boundary], rows.slopes[:, boundary]
+    dark = states - maps.reconstruct(states, rows.embeddings)
+    slope = slope * rows.weight[:, None]
+    if paired:
+        dark = (dark - dark[rows.partner]) / 2
+    into, back = dark_coordinates(maps, fisher)
+    lost = back.T @ gram(slope, dark).float() @ into.T
+    worth, axes = torch.linalg.eigh((lost + lost.T).double() / 2)
+    count = min(count, max(FEWEST, int((worth.abs() > NEGLIGIBLE).sum())), len(into) // 2)
+    axes = axes[:, worth.abs().argsort(descending=True)[:count]].float()
+
+    slope, dark = linear(slope, axes.T @ back.T), linear(dark, axes.T @ into)
+    members = [rows.family == n for n in range(len(rows.families))]
+    by_family = torch.stack([slope[own].T @ dark[own] for own in members])
+    rotation, shares = one_behaviour_each((by_family + by_family.mT) / 2)
+    strength, family = shares.abs().max(0)
+    order = sorted(range(count), key=lambda n: (family[n], -strength[n]))
+    axes, served = axes @ rotation[:, order], [rows.families[family[n]] for n in order]
+    found = TaskAxes(axes.T @ into, axes.T @ back.T, torch.zeros(count), served)
+    values = linear(states - maps.mean, found.read)[rows.weight != 0]
+    spread = values.std(0).clamp(min=1e-4 * found.read.norm(dim=1))
+    return found.rescaled(1 / spread, values.mean(0))
+
+
+def dark_coordinates(
+    maps: BoundaryCodec, fisher: Tensor
+) -> tuple[Float[Tensor, "dark d_model"], Float[Tensor, "d_model dark"]]:
+    """Maps into and back from whitened coordinates of all that `maps` do not read."""
+    read, whitener = maps.read.double(), whitener_of(fisher).double()
+    inverse = torch.linalg.inv(whitener)
+    axes = torch.linalg.qr((read @ inverse).T, mode="complete").Q[:, len(read) :]
+    into = axes.T @ whitener
+    return (into - into @ maps.write.double() @ read).float(), (inverse @ axes).float()
+
+
+def one_behaviour_each(
+    matrices: Float[Tensor, "family task task"],
+) -> tuple[Float[Tensor, "task task"], Float[Tensor, "family task"]]:
+    """The rotation that makes the matrices most nearly diagonal together, and their diagonals.
+
+    A diagonal holds the share of a behaviour that each channel carries. This raises their squares.
+    """
+    rotation = torch.eye(matrices.shape[1])
+    for _ in range(ROTATION_STEPS):
+        shares = (matrices @ rotation * rotation).sum(1, keepdim=True)
+        # The second term steadies the climb where shares have both signs.
+        uphill = (matrices @ rotation * shares).sum(0) + rotation * shares.square().sum(0)
+        left, _, right = torch.linalg.svd(uphill + 1e-12 * rotation)
+        rotation = left @ right
+    return rotation, (matrices @ rotation * rotation).sum(1)
+
+
+@full_precision()
+def widen(bound: BoundCodec, pairs: Pairs, count: int, afresh: bool) -> BoundCodec:
+    if not isinstance(count, int) or count < FEWEST:
+        raise BabelError(f"channels must be a whole number, at least {FEWEST}.")
+    contrasts = contrasts_of(bound, pairs)
+    source = storage.digest([list(pairs), count])
+    return with_channels(bound, contrasts, count, afresh, source, bound.host.boundaries)
+
+
+def with_channels(
+    bound: BoundCodec,
+    contrasts: Contrasts,
+    count: int,
+    afresh: bool,
+    source: str,
+    boundaries: Sequence[int],
+) -> BoundCodec:
+    old = bound.tasks if bound.tasks and not afresh else Tasks(bound.codec.hash, [], {})
+    axes = {}
+    for b in boundaries:
+        maps = (bound.widened(b) if old.axes else bound.maps(b)).to("cpu")
+        fisher = fisher_of(bound, b)
+        new = fit_axes(maps, fisher, contrasts, b, count - count // 4, paired=True)
+        # Most channels carry what differs within a pair. Losing what its prompts share can still
+        # make the model overreact to that difference, so the last quarter make up for it.
+        if count // 4:
+            new += fit_axes(new.beside(maps), fisher, contrasts, b, count // 4, paired=False)
+        axes[b] = old.axes[b] + new if old.axes else new
+    wider = copy.copy(bound)
+    wider.take_tasks(replace(old, sources=[*old.sources, source], axes=axes))
+    return wider

@@ -20,9 +20,10 @@ from babel_lens.jobs.job import Job
 from babel_lens.jobs.journal import Journal
 from babel_lens.jobs.storage import Folder
 from babel_lens.maths.kernels import full_precision
-from babel_lens.measure.meter import Meter, require_clear_of_rounding
+from babel_lens.measure.meter import Meter
 from babel_lens.measure.pushes import Bank
 from babel_lens.measure.readout import Readout
+from babel_lens.measure.rounding import require_clear_of_rounding
 
 
 @full_precision()

@@ -12,7 +12,7 @@ from babel_lens.host.norm import Norm, device_of
 from babel_lens.maths.kernels import Affine, affine, linear, widened
 
 TILE = 1024  # tokens and vocabulary entries; a tile of logits then stays in the CPU's cache
-CHUNK_LOGITS = 2**23
+CHUNK_LOGITS = 2**22
 
 Normed = Float[Tensor, "... d_model"]
 
@@ -64,10 +64,13 @@ class Head:
 
     def by_logits(self, function: Callable[..., Tensor], *normed: Normed) -> Tensor:
         """`function` of each one's full logits, a few tokens at a time."""
-        chunks = zip(
-            *(z.flatten(0, -2).split(chunk_rows(len(self.rows))) for z in normed), strict=True
-        )
-        found = torch.cat([function(*map(self.logits, chunk)) for chunk in chunks])
+        rows, size, found = [z.flatten(0, -2) for z in normed], chunk_rows(len(self.rows)), None
+        for start in range(0, max(1, len(rows[0])), size):
+            part = function(*(self.logits(z[start : start + size]) for z in rows))
+            # A list of small results would lie between the chunks, and pin their memory.
+            found = part.new_empty(len(rows[0]), *part.shape[1:]) if found is None else found
+            found[start : start + size] = part
+        assert found is not None
         return found.unflatten(0, normed[0].shape[:-1])
 
     def sample(self, normed: Float[Tensor, "n d_model"], rng: torch.Generator) -> Int[Tensor, "n"]:

@@ -11,19 +11,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from babel_lens.display import plots
-from babel_lens.errors import BabelError
 from babel_lens.hooks import add
-from babel_lens.host import Hooks, Host, Model, Prompts, Runner, Trace, require_finite
+from babel_lens.host import Hooks, Model, Prompts, Runner, Trace, require_finite
 from babel_lens.host.call import announce
 from babel_lens.host.head import Forecast, Head, chunk_rows, logit_kl
 from babel_lens.host.watching import Watch, resolve
 from babel_lens.jobs.storage import Plain
-from babel_lens.maths.kernels import full_precision, widened
-from babel_lens.maths.stats import Estimate, generator, ratio_of_sums
+from babel_lens.maths.kernels import full_precision
+from babel_lens.maths.stats import Estimate, ratio_of_sums
+from babel_lens.measure.rounding import ANCHOR, require_clear_of_rounding, rounding_cost
 
 GATE_KL = 1e-9
 GATE_LOGIT = 1e-4
-ANCHOR = 0.1871  # nats; the usual floor, as in recipes/compact.toml
 AFTER_THE_BLOCKS = re.compile(r"ln_final|unembed|^hook_out")
 
 
@@ -108,10 +107,8 @@ class Meter:
         if head and fast and not runner.attached and runner.can_step(self._tokens.shape[1]):
             trace = runner.record(self._tokens, self._mask)
             self._clean = trace, head.forecast(head.norm(trace.states[-1]))
-        self._rounding: float | None = None
-        if runner.host.dtype.itemsize < 4:
-            self._rounding = self.kl([(runner.host.site(0), _round_again)]).mean
-            require_clear_of_rounding(runner.host, self._rounding, ANCHOR)
+        self._rounding = rounding_cost(runner, self._tokens, self._mask)
+        require_clear_of_rounding(runner.host, self._rounding, ANCHOR)
 
     @property
     def rounding(self) -> float | None:
@@ -209,17 +206,3 @@ class Meter:
 
 def _largest_change(clean: Tensor, edited: Tensor) -> Tensor:
     return (edited - clean).abs().amax(-1)
-
-
-def _round_again(state: Tensor, hook: Any) -> Tensor:
-    """Moves last bits only. Every later step then rounds anew, as it does under any edit."""
-    shift = torch.rand(state.shape, generator=generator("rounding")).to(state.device) - 0.5
-    return (widened(state) * (1 + torch.finfo(state.dtype).eps * shift)).to(state.dtype)
-
-
-def require_clear_of_rounding(host: Host, rounding: float | None, anchor: float) -> None:
-    if rounding is not None and rounding > anchor / 2:
-        raise BabelError(
-            f"In {host.dtype}, the rounding of {host.name} alone costs {rounding:.2g} nats, which "
-            f"swamps a floor of {anchor}. Load it in float32 to measure."
-        )

@@ -5,16 +5,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from jaxtyping import Float
 from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.display import plots, tables
-from babel_lens.host import Model
+from babel_lens.errors import BabelError
+from babel_lens.host import Host, Model
+from babel_lens.inputs.texts import Texts
 from babel_lens.jobs import storage
 from babel_lens.lexicon.card import card, dose_curve
 from babel_lens.lexicon.evidence import HASHED, Evidence, LexiconHeader
+from babel_lens.lexicon.examples import Passages, shipped, strongest
 from babel_lens.trials.battery import TESTS, paper_verdict
 from babel_lens.trials.glossing import LISTS, mechanical_label
 
@@ -88,6 +92,44 @@ class Entry(tables.Shown):
         """Whether its tokens predicted it on unseen text, better than chance."""
         return self.verdict == "named"
 
+    @property
+    def mechanical_label(self) -> str:
+        """The label that its tokens give. It stays a key of the lexicon under any other label."""
+        return mechanical_label(self.tokens, self.shares)
+
+    def vector(self, lens: LensView) -> Float[Tensor, "d_model"]:
+        """What one sigma of this channel of the `lens` adds to the stream at its boundary."""
+        index = self._index_in(lens)
+        return lens.codec(self.boundary).write[:, index].clone()
+
+    def examples(
+        self, lens: LensView | None = None, texts: Texts | None = None, *, count: int = 5
+    ) -> Passages:
+        """The `count` passages of `texts` in which this channel of the `lens` is highest.
+
+        Without `texts`, they are the few that ship with a frozen channel.
+        """
+        if not isinstance(count, int) or count < 1:
+            raise BabelError(f"count must be a whole number from 1, not {count!r}.")
+        if texts is None:
+            if self.evidence_hash not in shipped():
+                raise BabelError(f"No examples ship with {self.id}. Give the lens and some texts.")
+            return Passages(self.id, self.label, shipped()[self.evidence_hash][:count])
+        index = self._index_in(lens)
+        assert lens is not None
+        host, maps = Host(lens.model), lens.codec(self.boundary)
+
+        def values(row: Tensor) -> Tensor:
+            state = host.observe(host.tokens(row))[1][self.boundary]
+            return maps.encode(state[0].to(maps.mean))[:, index]
+
+        return Passages(self.id, self.label, strongest(host, values, texts, count))
+
+    def _index_in(self, lens: LensView | None) -> int:
+        if lens is None or not hasattr(lens, "lexicon"):
+            raise BabelError(f"Give the lens that {self.id} is from, not {type(lens).__name__}.")
+        return lens.lexicon[self].index
+
     def summary(self) -> dict[str, object]:
         return {"named": self.named}
 
@@ -97,7 +139,7 @@ class Entry(tables.Shown):
         """Its evidence and its null; with the `lens`, also its dose curve, measured on `text`."""
         doses = None
         if lens is not None:
-            push = lens.codec(self.boundary).write[:, lens.lexicon[self].index]
+            push = self.vector(lens)
             doses = dose_curve(lens.model, self.boundary, push, self.token_ids, text)
         title = f"{self.id}, {self.label} ({self.label_source}): {self.verdict}, q = {self.q:.4f}"
         return card(title, self.tokens, self.shares, self.score, self.null, doses)

@@ -1,6 +1,7 @@
 """The lexicon: entries to search, filter and label."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from babel_lens.inputs.textfiles import read_text
 from babel_lens.jobs import storage
 from babel_lens.lexicon.entries import MECHANICAL, Entry, Verdict, entries_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
-from babel_lens.lexicon.search import akin, mentioning
+from babel_lens.lexicon.search import GOOD, ranked
 
 SHOWN = 40
 LONGEST_LABEL = 200
@@ -48,7 +49,11 @@ class Entries(tables.Shown):
             return [e for e in self._matching(key.id) if e.evidence_hash == key.evidence_hash]
         if (name := key.strip()) in self._by_id:
             return [self._by_id[name]]
-        return [entry for entry in self if entry.label.casefold() == name.casefold()]
+        written = [entry for entry in self if entry.label.casefold() == name.casefold()]
+        return written or [e for e in self if e.mechanical_label.casefold() == name.casefold()]
+
+    def _part(self, entries: list[Entry]) -> "Entries":
+        return Entries(self._host, entries)
 
     def __repr__(self) -> str:
         return f"<{len(self)} channels, {sum(entry.named for entry in self)} named>"
@@ -59,7 +64,7 @@ class Entries(tables.Shown):
     def __getitem__(self, key: slice) -> "Entries": ...
     def __getitem__(self, key: int | str | Entry | slice) -> "Entry | Entries":
         if isinstance(key, slice):
-            return Entries(self._host, list(self)[key])
+            return self._part(list(self)[key])
         if not isinstance(key, str | Entry):
             return list(self)[key]
         if len(found := self._matching(key)) == 1:
@@ -70,7 +75,8 @@ class Entries(tables.Shown):
         if found:
             ids = ", ".join(entry.id for entry in found)
             raise BabelError(f"Several channels have the label {name!r}: {ids}. Give one's id.")
-        near = "; ".join(f"{entry.id} ({entry.label})" for entry in self.search(name)[:3])
+        nearest = ranked(self._host, list(self), name)[:3]
+        near = "; ".join(f"{entry.id} ({entry.label})" for entry, _ in nearest)
         advice = (
             f"Did you mean {near}?"
             if near
@@ -88,8 +94,7 @@ class Entries(tables.Shown):
         """The entries at `boundary` that are `named`, or not, and pass the function `test`."""
         if boundary is not None:
             self._host.site(boundary)
-        return Entries(
-            self._host,
+        return self._part(
             [
                 entry
                 for entry in self
@@ -99,13 +104,17 @@ class Entries(tables.Shown):
             ],
         )
 
-    def search(self, word: str) -> "Entries":
-        """Entries with `word` in their label or tokens: named ones first, then the best match.
+    def search(self, word: str) -> "Matches":
+        """The entries that best match `word`, which may be a phrase, with a score for each.
 
-        If there are none, and the word is one token, the named entries with the most like it.
+        It warns if none matches well: most concepts have no channel of their own.
         """
-        entries = list(self)
-        return Entries(self._host, mentioning(entries, word) or akin(self._host, entries, word))
+        if not isinstance(word, str):
+            raise BabelError(f"Search for a word or a phrase, not a {type(word).__name__}.")
+        found = Matches(self._host, word, ranked(self._host, list(self), word))
+        if word.strip() and not found.good:
+            warnings.warn(found.advice, stacklevel=2)
+        return found
 
     def summary(self) -> dict[str, object]:
         verdicts = Counter(entry.verdict for entry in self)
@@ -135,6 +144,38 @@ class Entries(tables.Shown):
         more = f"The first {SHOWN} are shown. " if len(self) > SHOWN else ""
         counts = ", ".join(f"{name}: {count}" for name, count in Entries.summary(self).items())
         return Group(tables.table("", columns, rows), Text(more + counts))
+
+
+class Matches(Entries):
+    """What a search found, best first. `scores` holds each id's match, from 0 to 1."""
+
+    def __init__(self, host: Host, query: str, found: list[tuple[Entry, float]]) -> None:
+        super().__init__(host, [entry for entry, _ in found])
+        self.query, self.scores = query, {entry.id: score for entry, score in found}
+
+    @property
+    def good(self) -> bool:
+        """Whether any entry matches well enough to be taken as being about the query."""
+        return any(score >= GOOD for score in self.scores.values())
+
+    @property
+    def advice(self) -> str:
+        """What to do instead, if no entry matches well; otherwise empty."""
+        instead = f"To steer by it or detect it, use bl.concept(lens, {self.query!r})."
+        return "" if self.good else f"No channel matches {self.query!r} well. {instead}"
+
+    def _part(self, entries: list[Entry]) -> Entries:
+        return Matches(self._host, self.query, [(e, self.scores[e.id]) for e in entries])
+
+    def summary(self) -> dict[str, object]:
+        """The counts, the query, whether it was matched well, and the scores."""
+        return super().summary() | {"query": self.query, "good": self.good, "scores": self.scores}
+
+    def __rich__(self) -> Group:
+        rows = [[e.id, self.scores[e.id], e.label, e.verdict, e.score, e.q] for e in self[:SHOWN]]
+        table = tables.table("", ["id", "match", "label", "verdict", "r", "q"], rows)
+        count = f"{len(rows)} of {len(self)} shown. A match of {GOOD} or more is good."
+        return Group(table, Text(count), Text(tables.visible(self.advice)))
 
 
 class Lexicon(Entries):

@@ -1,4 +1,4 @@
-"""Finding channels by a word."""
+"""How well an entry matches a word or a phrase, from 0 to 1."""
 
 import re
 
@@ -8,41 +8,72 @@ import torch.nn.functional as F
 from babel_lens.host import Host
 from babel_lens.lexicon.entries import MECHANICAL, Entry
 
-LIST_WEIGHTS = {"on": 1, "promotes": 1, "near": 0.3, "after": 0.3}
-AKIN = 10  # entries
-NEAREST_TOKENS = 3  # of an entry, by which its likeness is judged
+GOOD = 0.5  # a lower score is no reason to think that a channel is about the query
+NEAREST = 10  # entries that are given when none mentions the query
+LIST_WEIGHTS = {"on": 1, "promotes": 1, "near": 0.8, "after": 0.8}
+UNNAMED = 0.1  # an unnamed channel's tokens failed their test, so they score below any named one's
+FILLERS = {"a", "an", "the", "of", "in", "on", "to", "and", "or", "for", "about", "with", "as"}
 
 
-def mentioning(entries: list[Entry], word: str) -> list[Entry]:
-    word = word.strip().casefold() or word
-    in_label = re.compile(rf"(?<!\w){re.escape(word)}s?(?!\w)")
+def ranked(host: Host, entries: list[Entry], query: str) -> list[tuple[Entry, float]]:
+    """The entries that mention the query or match it well, best first; or else the nearest."""
+    words = _content(query.split()) or [query]
+    if not query or not entries:
+        return []
+    likeness, terms = _likeness(host, entries, words), set(map(_stem, words))
+    rows, nearest = [], []
+    for entry, alike in zip(entries, likeness or [0.0] * len(entries), strict=True):
+        by_label = 0.0 if entry.label_source == MECHANICAL else _label_match(entry.label, words)
+        by_tokens = UNNAMED + (1 - UNNAMED) * alike if entry.named else UNNAMED * alike
+        score = 1 - (1 - by_label) * (1 - by_tokens)  # either is enough, and both are better
+        listed = {_stem(token) for name in LIST_WEIGHTS for token in entry.tokens[name]}
+        if by_label or terms & listed or score >= GOOD:
+            rows.append((entry, score))
+        elif likeness and entry.named:
+            nearest.append((entry, score))
+    best = sorted(rows or nearest, key=lambda row: (row[1], row[0].score), reverse=True)
+    return best if rows else best[:NEAREST]
 
-    def relevance(entry: Entry) -> float:
-        written = entry.label_source != MECHANICAL
-        total = float(written and bool(in_label.search(entry.label.casefold())))
-        for name, weight in LIST_WEIGHTS.items():
-            for place, token in enumerate(entry.tokens[name]):
-                if (token.strip().casefold() or token) == word:
-                    total += weight * (1 if token.startswith(" ") else 0.5) / (2 + place)
-        return total
 
-    found = [(entry.named, relevance(entry), entry.score, entry) for entry in entries if word]
-    found.sort(key=lambda row: row[:3], reverse=True)
-    return [row[3] for row in found if row[1]]
+def _content(words: list[str]) -> list[str]:
+    return [word for word in words if word.casefold() not in FILLERS] or words
+
+
+def _stem(word: str) -> str:
+    """Case and a plural's ending are ignored."""
+    return re.sub(r"(?<=\w{3})(?:(?<!s)s|(?<=ss)es)$", "", word.strip().casefold()) or word
+
+
+def _pattern(text: str) -> str:
+    return rf"(?<!\w){re.escape(text)}(?:e?s)?(?!\w)"
+
+
+def _label_match(label: str, words: list[str]) -> float:
+    """The share of the query that the label holds, less a little for what else the label says."""
+    found = sum(bool(re.search(_pattern(_stem(word)), label.casefold())) for word in words)
+    length = max(len(_content(label.split())), found)
+    return (found / len(words)) ** 2 * (0.5 + 0.4 * found / length)
 
 
 @torch.no_grad()
-def akin(host: Host, entries: list[Entry], word: str) -> list[Entry]:
-    """Glosses hold common tokens only, so most words are in none, but have neighbours that are."""
-    named, word = [entry for entry in entries if entry.named], word.strip()
-    if not named or not word or host.model.tokenizer is None:
-        return []
-    ids = host.encode(f" {word}").tolist()
-    if [token.strip() for token in host.spell(ids)] != [word]:
-        return []
-    table = host.model.W_E
-    listed = torch.tensor([e.token_ids["on"] + e.token_ids["promotes"] for e in named])
+def _likeness(host: Host, entries: list[Entry], words: list[str]) -> list[float] | None:
+    """The cosine of the query's embedding with each entry's nearest list, early tokens foremost.
+
+    The lists hold common tokens only, so most words are in none, but have neighbours that are.
+    """
+    if host.model.tokenizer is None:
+        return None
+    pieces = host.encode("".join(f" {word}" for word in words))
+    spelt = "".join(host.tokenizer.decode(pieces, clean_up_tokenization_spaces=False).split())
+    if not spelt or spelt.casefold() != "".join(words).casefold():
+        return None  # the tokenizer does not know the words
+    lists = [name for name in entries[0].token_ids if name in LIST_WEIGHTS]
+    listed = torch.tensor([[entry.token_ids[name] for name in lists] for entry in entries])
     tokens, places = listed.unique(return_inverse=True)
-    ours, theirs = (host.centre(table[rows] - table.mean(0)) for rows in (ids, tokens))
-    likeness = F.cosine_similarity(ours, theirs).cpu()[places].topk(NEAREST_TOKENS).values.mean(1)
-    return [named[i] for i in likeness.argsort(descending=True, stable=True)[:AKIN].tolist()]
+    ours, theirs = (host.centre(host.model.W_E[ids]).cpu() for ids in (pieces, tokens))
+    # Measured from the listed tokens' mean, since any two common tokens have much in common.
+    ours, theirs = (F.normalize(rows - theirs.mean(0)) for rows in (ours, theirs))
+    by_place = 1 / (2 + torch.arange(listed.shape[-1]))
+    by_list = (theirs @ ours.mean(0))[places] @ (by_place / by_place.sum())
+    weights = torch.tensor([LIST_WEIGHTS[name] for name in lists])
+    return (by_list * weights).amax(1).clamp(0, 1).tolist()

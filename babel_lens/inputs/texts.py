@@ -1,0 +1,43 @@
+"""A few texts that a user passes in, as token ids."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from babel_lens.errors import BabelError
+from babel_lens.host import Host
+
+Texts = str | Sequence[str]
+
+WINDOW = 256  # tokens
+
+
+def checked(texts: Texts, name: str) -> list[str]:
+    """One text or several, as a list. `name` is the argument's."""
+    found = [texts] if isinstance(texts, str) else texts
+    if not (isinstance(found, Sequence) and found and all(isinstance(t, str) for t in found)):
+        raise BabelError(f"{name} must be a string, or a list of at least one.")
+    if not any(text.strip() for text in found):
+        raise BabelError(f"There is no text in {name}. Give at least one word.")
+    return [text for text in found if text.strip()]
+
+
+def windows(host: Host, texts: Texts, width: int = WINDOW) -> Iterator[Int[Tensor, "pos"]]:
+    """Texts of any length, in rows of up to `width` ids.
+
+    Position 0 is unlike any other, so each row begins with BOS, and no token of a text is there.
+    """
+    tokenizer = host.tokenizer
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    for text in checked(texts, "texts"):
+        for part in host.encode(text).split(min(width, host.n_ctx) - 1):
+            yield torch.cat([torch.tensor([start]), part])
+
+
+def padded(rows: Sequence[Tensor]) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
+    """Rows of ids as a batch that is padded on the right, and its mask."""
+    real = [torch.ones_like(row, dtype=torch.bool) for row in rows]
+    return pad_sequence(list(rows), batch_first=True), pad_sequence(real, batch_first=True)

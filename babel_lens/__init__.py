@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from babel_lens.codec.boundary import BoundaryCodec
     from babel_lens.comparison.contest import compare
     from babel_lens.comparison.results import Comparison
+    from babel_lens.concepts.concept import Concept
+    from babel_lens.concepts.making import concept
     from babel_lens.errors import BabelError
     from babel_lens.explain.explanation import Explanation
     from babel_lens.explain.kept import Kept
@@ -35,6 +37,7 @@ _HOMES = {
     "BabelLens": "lens",
     "BoundaryCodec": "codec.boundary",
     "Comparison": "comparison.results",
+    "Concept": "concepts.concept",
     "Corpus": "inputs.corpora",
     "Entry": "lexicon.entries",
     "Estimate": "maths.stats",
@@ -48,6 +51,7 @@ _HOMES = {
     "Price": "measure.meter",
     "SpeakTest": "speak.results",
     "compare": "comparison.contest",
+    "concept": "concepts.making",
     "extensions": "extensions",
     "generate": "host.generation",
     "hooks": "hooks",

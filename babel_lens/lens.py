@@ -191,6 +191,8 @@ class BabelLens(Lens):
         *,
         to: Amounts = None,
         scale: Amounts = None,
+        nats: float | None = None,
+        text: Prompts | None = None,
         positions: Positions = None,
         mask: Tensor | None = None,
     ) -> Hooks:
@@ -199,8 +201,11 @@ class BabelLens(Lens):
         `channels` are ids, labels or entries. Give one amount for all, or one for each; a sigma is
         a channel's standard deviation. Nothing else moves. Position 0, whose state is unlike any
         other, is left alone unless `positions` includes it. `mask` is the batch's attention mask.
+
+        `nats`, in place of `sigmas`, is the KL per token that the push should cost on `text`, by
+        default neutral text.
         """
-        return steering.steer(self._bound, channels, sigmas, to, scale, positions, mask)
+        return steering.steer(self._bound, channels, sigmas, to, scale, positions, mask, nats, text)
 
     def transplant(
         self,

@@ -1,14 +1,15 @@
 """One prompt, continued plain and steered."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rich.table import Table
 
 from babel_lens.bound.codec import Lens, bound_of
-from babel_lens.bound.steering import steer
+from babel_lens.bound.steering import dosed, steer
 from babel_lens.display import tables
-from babel_lens.host import generate
+from babel_lens.host import Hooks, Host, Model, generate
+from babel_lens.measure.dose import NATS
 from babel_lens.measure.meter import Meter
 
 TOP_K = 40
@@ -16,37 +17,54 @@ TOP_K = 40
 
 @dataclass(frozen=True)
 class Steered(tables.Shown):
+    """A prompt's two continuations. The push was by `sigmas` on `channels`, or by a `concept`."""
+
     prompt: str
-    channels: dict[str, str]  # id -> label
-    sigmas: float
     plain: str
     steered: str
     kl: float  # of the push, per token of the plain text
+    channels: dict[str, str] = field(default_factory=dict)  # id -> label
+    sigmas: float | None = None
+    concept: str | None = None
 
     def __rich__(self) -> Table:
-        pushed = ", ".join(f"{key} ({label})" for key, label in self.channels.items())
-        title = f"{self.sigmas:+g} sigmas on {pushed}, at a cost of {self.kl:.2f} nats per token"
+        pushed = f"Towards {self.concept}"
+        if self.sigmas is not None:
+            channels = ", ".join(f"{key} ({label})" for key, label in self.channels.items())
+            pushed = f"{self.sigmas:+.3g} sigmas on {channels}"
+        title = f"{pushed}, at a cost of {self.kl:.2f} nats per token"
         row = [self.prompt + self.plain, self.prompt + self.steered]
         return tables.table(title, ["plain", "steered"], [row])
+
+
+def continue_both(
+    model: Model, prompt: str, hooks: Hooks, count: int, temperature: float, seed: int
+) -> Steered:
+    sample = partial(
+        generate, max_new_tokens=count, temperature=temperature, top_k=TOP_K, seed=seed
+    )
+    texts = [sample(model, prompt, used) for used in ([], hooks)]
+    plain, steered = (Host(model).tokenizer.decode(text[0, -count:]) for text in texts)
+    return Steered(prompt, plain, steered, Meter(model, texts[0]).kl(hooks).mean)
 
 
 def side_by_side(
     lens: Lens,
     prompt: str,
     channels: list[str],
-    sigmas: float,
+    sigmas: float | None,
     count: int,
     temperature: float,
     seed: int,
+    nats: float = NATS,
 ) -> Steered:
+    """Without `sigmas`, the push is by `nats`."""
     bound = bound_of(lens)
-    hooks = steer(bound, channels, sigmas, None, None, None, None)
-    sample = partial(
-        generate, max_new_tokens=count, temperature=temperature, top_k=TOP_K, seed=seed
-    )
-    texts = [sample(bound.model, prompt, used) for used in ([], hooks)]
-    plain, steered = (bound.host.tokenizer.decode(text[0, -count:]) for text in texts)
+    if sigmas is None:
+        pushes, dose = dosed(bound, channels, nats)
+        hooks, sigmas = dose.hooks(bound.host, pushes), dose.early
+    else:
+        hooks = steer(bound, channels, sigmas, None, None, None, None)
+    both = continue_both(bound.model, prompt, hooks, count, temperature, seed)
     labels = {entry.id: entry.label for entry in bound.entries(channels)}
-    return Steered(
-        prompt, labels, sigmas, plain, steered, Meter(bound.model, texts[0]).kl(hooks).mean
-    )
+    return replace(both, channels=labels, sigmas=sigmas)

@@ -1,0 +1,1 @@
+"""Concepts: pushes that are made from English, and dosed in nats."""

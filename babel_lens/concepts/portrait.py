@@ -1,0 +1,111 @@
+"""What a concept is: the tokens that it raises, what it is made of, and its dose curve."""
+
+from dataclasses import dataclass
+
+import torch
+from rich.console import Group
+from rich.table import Table
+from torch import Tensor
+
+from babel_lens.codec.words import WordReader, token_directions
+from babel_lens.concepts.ascent import last_states, neutral_trace
+from babel_lens.concepts.subject import Subject
+from babel_lens.concepts.target import Expectation
+from babel_lens.display import plots, tables
+from babel_lens.hooks import add
+from babel_lens.hooks.positions import AFTER_FIRST
+from babel_lens.host import Host, Runner
+from babel_lens.measure.dose import short_meter
+
+TOKENS, CHANNELS = 20, 5
+SIZES = (0.25, 0.5, 0.75, 1, 1.25, 1.5)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A channel of the lens, and how many `sigmas` the concept's vector adds to it."""
+
+    channel: str
+    label: str
+    sigmas: float
+
+
+@dataclass(frozen=True)
+class Portrait(tables.Shown):
+    """What a concept's vector does on neutral text, and what it is made of.
+
+    `tokens` are those that it raises most. `channels` are those that it moves most, if there is a
+    lexicon. `words` are tokens whose own directions fit the rest of it better than chance.
+    """
+
+    name: str
+    boundary: int
+    tokens: list[str]
+    token_ids: list[int]
+    channels: list[Part]
+    words: list[str]
+
+    def __rich__(self) -> Group:
+        tokens, words = (" ".join(map(repr, some)) or "none" for some in (self.tokens, self.words))
+        rows = [[part.channel, part.sigmas, part.label] for part in self.channels]
+        return tables.stack(
+            tables.visible(f"{self.name}, at boundary {self.boundary}"),
+            f"It raises: {tokens}",
+            *([tables.table("", ["channel", "sigmas", "label"], rows)] if rows else []),
+            f"Words in it: {words}",
+        )
+
+
+@dataclass(frozen=True)
+class DoseCurve(tables.Shown):
+    """By `sizes`, which are multiples of a concept's vector: the cost in `nats` on neutral text,
+    and the total `probability` of the tokens that it raises."""
+
+    name: str
+    sizes: list[float]
+    nats: list[float]
+    probability: list[float]
+
+    def plot(self) -> plots.Figure:
+        """The probability against the cost."""
+        series = {self.name: zip(self.nats, self.probability, strict=True)}
+        return plots.lines(self.name, "dose in nats", "probability of its tokens", series)
+
+    def __rich__(self) -> Table:
+        rows = zip(self.sizes, self.nats, self.probability, strict=True)
+        return tables.table(self.name, ["size", "nats", "probability of its tokens"], rows)
+
+
+@torch.no_grad()
+def portray(subject: Subject, name: str, boundary: int, vector: Tensor) -> Portrait:
+    host, bound, runner = subject.host, subject.bound, Runner(subject.model)
+    clean, pushed = _expectations(runner, boundary, [None, vector])
+    raised = pushed.beyond(clean, host).ids[:TOKENS].tolist()
+    maps, parts = bound.maps(boundary) if bound and bound.named else None, []
+    if bound and maps:
+        entries, sigmas = bound.lexicon.filter(boundary=boundary), (maps.read @ vector).tolist()
+        parts = [Part(entry.id, entry.label, sigmas[entry.index]) for entry in entries]
+    words = WordReader(token_directions(runner), subject.fisher(boundary), maps).read(vector)
+    return Portrait(
+        name,
+        boundary,
+        host.spell(raised),
+        raised,
+        sorted(parts, key=lambda part: -abs(part.sigmas))[:CHANNELS],
+        host.spell(words.ids[words.shown & (words.weights > 0)].tolist()),
+    )
+
+
+@torch.no_grad()
+def dose_curve(host: Host, portrait: Portrait, vector: Tensor) -> DoseCurve:
+    meter, b = short_meter(host), portrait.boundary
+    pushes = [size * vector for size in SIZES]
+    nats = [meter.kl(add(host.model, b, push, positions=AFTER_FIRST)).mean for push in pushes]
+    expected = _expectations(Runner(host.model), b, [None, *pushes])
+    totals = [float(one.prob[portrait.token_ids].sum()) for one in expected]
+    return DoseCurve(portrait.name, [0.0, *map(float, SIZES)], [0.0, *nats], totals)
+
+
+def _expectations(runner: Runner, boundary: int, pushes: list[Tensor | None]) -> list[Expectation]:
+    trace = neutral_trace(runner)
+    return [Expectation.at(runner, last_states(runner, trace, boundary, push)) for push in pushes]

@@ -1,0 +1,102 @@
+"""The tokens that stand for a concept: those that the model expects more once it has met it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens.errors import BabelError
+from babel_lens.host import Host, Runner
+from babel_lens.inputs.neutral import SENTENCES
+from babel_lens.inputs.texts import padded, windows
+
+# Each leads the model to say something that goes with the phrase.
+FRAMES = (
+    "When I think of {}, I think of",
+    "Words that go with {}:",
+    "Tags: {},",
+    "Everything about {}, such as the",
+    "A book about {} and",
+    "The world of {} is full of",
+)
+NO_PHRASE = "something"
+TOKENS = 40
+CANDIDATES = 1000
+TEMPERATURE = 1.1  # of the tokens' weights; lower gives more of the concept, and more repetition
+LEAST_RISE = 0.05  # in log-probability
+ROWS = 8  # of text at a time
+
+
+@dataclass(frozen=True)
+class Target:
+    ids: Int[Tensor, "token"]
+    weights: Float[Tensor, "token"]  # they add up to 1
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Each token's mean log-probability and mean probability, over some places in text."""
+
+    log_prob: Float[Tensor, "vocab"]
+    prob: Float[Tensor, "vocab"]
+
+    @classmethod
+    @torch.no_grad()
+    def at(cls, runner: Runner, last: Float[Tensor, "place d_model"]) -> "Expectation":
+        head = runner.head
+        parts = (head.logits(head.norm(part)).log_softmax(-1) for part in last.split(128))
+        sums = torch.stack([torch.stack([part.sum(0), part.exp().sum(0)]) for part in parts])
+        return cls(*(sums.sum(0).cpu() / len(last)))
+
+    def beyond(
+        self, other: "Expectation", host: Host, commonness: float = 0.3, most: float = torch.inf
+    ) -> Target:
+        """The tokens that rise most from `other` to here, where a rise counts up to `most`.
+
+        `commonness` counts against rare tokens.
+        """
+        rise, tokenizer = (self.log_prob - other.log_prob).clamp(max=most), host.tokenizer
+        rise[tokenizer.all_special_ids] = rise[len(tokenizer) :] = 0
+        scores = (rise + commonness * self.prob.log()).where(rise > LEAST_RISE, -torch.inf)
+        best = scores.topk(min(CANDIDATES, int(scores.isfinite().sum()))).indices
+        ids = best[[_stands_alone(host, token) for token in best.tolist()]][:TOKENS]
+        return Target(ids, (scores[ids] / TEMPERATURE).softmax(0))
+
+
+def _stands_alone(host: Host, token: int) -> bool:
+    """A word's ending or a part of a character fits only after its own beginning. Pushing it would
+    garble other words."""
+    once, twice = (host.tokenizer.decode([token] * count) for count in (1, 2))
+    first = twice[len(once) :][:1]
+    within_word = first.islower() or (first.isupper() and not first.isascii())
+    return not within_word and "\ufffd" not in once
+
+
+def after_phrases(runner: Runner, phrases: list[str]) -> Expectation:
+    texts = [frame.format(phrase.strip()) for phrase in phrases for frame in FRAMES]
+    rows = list(windows(runner.host, texts))
+    if len(rows) > len(texts):
+        raise BabelError("That is too long for a phrase. Give it as examples=[...].")
+    trace = runner.record(*padded(rows))
+    return Expectation.at(runner, trace.states[-1][range(len(rows)), trace.mask.sum(1) - 1])
+
+
+def within_texts(runner: Runner, texts: list[str]) -> Expectation:
+    """The tokens that the texts do hold count as likely, whatever the model expected."""
+    rows = sorted(windows(runner.host, [f" {text.strip()}" for text in texts]), key=len)
+    traces = (runner.record(*padded(rows[i : i + ROWS])) for i in range(0, len(rows), ROWS))
+    found = Expectation.at(runner, torch.cat([t.states[-1][:, 1:][t.mask[:, 1:]] for t in traces]))
+    held = torch.cat([row[1:] for row in rows]).bincount(minlength=len(found.prob))
+    return replace(found, prob=(found.prob + held / held.sum()) / 2)
+
+
+def phrase_target(runner: Runner, phrase: str, against: list[str] | None) -> Target:
+    ours, other = (after_phrases(runner, some) for some in ([phrase], against or [NO_PHRASE]))
+    return ours.beyond(other, runner.host)
+
+
+def example_target(runner: Runner, examples: list[str], against: list[str] | None) -> Target:
+    ours, other = (within_texts(runner, some) for some in (examples, against or [*SENTENCES]))
+    # In another language all its tokens rise hugely, and the common ones are those that start it.
+    return ours.beyond(other, runner.host, commonness=0.6, most=4.5)

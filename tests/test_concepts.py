@@ -1,0 +1,218 @@
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from conftest import (
+    BRIDGE,
+    D,
+    left_padded,
+    random_tokens,
+    reference_kl,
+    state_under,
+    tiny_model,
+    toy_text,
+)
+
+import babel_lens as bl
+from babel_lens import cli
+from babel_lens.concepts.target import example_target, phrase_target
+from babel_lens.host import Runner
+from babel_lens.inputs.neutral import OPENINGS
+from babel_lens.measure.dose import EARLY, Dose
+
+TEXT = random_tokens(8, 16)
+FIXTURE = Path(__file__).parent / "fixtures/format-1/concept.json"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def toy_openings():
+    """English is all one unknown token to the tiny models."""
+    with mock.patch("babel_lens.concepts.ascent.OPENINGS", toy_text(9, words=320).split("\n")):
+        yield
+
+
+@pytest.fixture(scope="module")
+def idea(lens):
+    return bl.concept(lens, "w10 w11")
+
+
+@torch.no_grad()
+def mass(model, ids, hooks):
+    return model.run_with_hooks(TEXT, fwd_hooks=hooks)[:, 1:].softmax(-1)[..., ids].sum(-1).mean()
+
+
+def test_a_bare_model_gets_more_of_the_tokens_than_random_pushes_of_the_same_cost(any_model):
+    idea = bl.concept(any_model, "w10 w11")
+    ids = phrase_target(Runner(any_model), "w10 w11", None).ids[:10]
+    noise = torch.randn(4, D, generator=torch.Generator().manual_seed(0))
+    randoms = [bl.Concept(any_model, "noise", idea.boundary, vector) for vector in noise]
+    ours, opposite, *others = (
+        mass(any_model, ids, one.hooks(0.1, text=TEXT)) for one in [idea, -idea, *randoms]
+    )
+    assert ours > max(others) and opposite < mass(any_model, ids, []) < ours
+    assert all(weight.grad is None for weight in any_model.parameters())
+
+
+@pytest.mark.parametrize("nats", [0, 0.02, 0.3])
+def test_a_dose_is_what_the_model_itself_pays(lens, idea, nats):
+    channels = ["b1.0", "b2.1"]
+    for hooks in (idea.hooks(nats, text=TEXT), lens.steer(channels, nats=nats, text=TEXT)):
+        assert reference_kl(lens.model, TEXT, hooks).mean() == pytest.approx(nats, rel=0.05)
+
+
+def test_a_dose_on_strings_counts_no_padding(model, idea):
+    texts = ["w1 w2 w3 w4 w5 w6 w7 w8", "w9 w20"]
+    hooks = idea.hooks(0.1, text=texts)
+    rows = map(Runner(model).host.tokens, texts)
+    paid = torch.cat([reference_kl(model, row, hooks)[0] for row in rows])
+    assert paid.mean() == pytest.approx(0.1, rel=0.05)
+
+
+def test_hooks_add_the_push_at_the_chosen_real_tokens(model, idea):
+    tokens, mask = left_padded([TEXT[0, :3], TEXT[1, :5]])
+    for positions, expected in [
+        (None, [[0, 0, 0, 1, 1], [0, 1, 1, 1, 1]]),
+        (0, [[0, 0, 1, 0, 0], [1, 0, 0, 0, 0]]),
+    ]:
+        clean, pushed = (
+            state_under(model, tokens, idea.boundary, hooks, attention_mask=mask)
+            for hooks in ([], idea.hooks(0.1, positions=positions, mask=mask))
+        )
+        size = (pushed - clean).norm(dim=-1).max() / idea.vector.norm()
+        wanted = size * torch.tensor(expected)[..., None] * idea.vector
+        assert size > 0.1 and torch.allclose(pushed - clean, wanted, atol=1e-5)
+
+
+def test_later_positions_have_their_own_size_with_or_without_a_cache(model, idea):
+    pushes, prompt = {idea.boundary: idea.vector}, random_tokens(2, EARLY - 2)
+    hooks = Dose(0, 9).hooks(Runner(model).host, pushes)
+    plain, steered = (bl.generate(model, prompt, h, max_new_tokens=8) for h in ([], hooks))
+    assert torch.equal(plain[:, : EARLY + 1], steered[:, : EARLY + 1])
+    assert not torch.equal(plain, steered)
+    whole = model.run_with_hooks(steered, fwd_hooks=hooks).argmax(-1)
+    assert torch.equal(whole[:, -9:-1], steered[:, -8:])
+
+
+def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(model):
+    ours, theirs = ["w10 w11 w12 w13 w14 w10"], ["w20 w21 w22 w23 w24 w20"]
+    with torch.inference_mode():
+        idea = bl.concept(model, examples=ours, against=theirs, boundary=2)
+    reverse = bl.concept(model, "reverse", examples=theirs, against=ours, boundary=2)
+    assert (idea.boundary, reverse.name) == (2, "reverse")
+    ids = example_target(Runner(model), ours, theirs).ids[:10]
+    raised, other = (mass(model, ids, one.hooks(0.1, text=TEXT)) for one in (idea, reverse))
+    assert raised > max(other, mass(model, ids, []))
+    assert not set(idea.portrait.tokens[:5]) & set(reverse.portrait.tokens[:5])
+
+
+def test_concepts_add_negate_and_take_weights(lens, idea):
+    other = bl.concept(lens, "w20")
+    assert torch.allclose((2 * idea - other).vector, 2 * idea.vector - other.vector)
+    assert torch.equal((idea + -other).vector, (idea - other).vector)
+    with pytest.raises(bl.BabelError, match="moves nothing"):
+        idea - idea
+    with pytest.raises(bl.BabelError, match="same boundary"):
+        idea + bl.Concept(lens, "later", 3, idea.vector)
+    with pytest.raises(bl.BabelError, match="different checkpoints"):
+        idea + bl.Concept(tiny_model(seed=1), "foreign", idea.boundary, idea.vector)
+
+
+def test_it_opens_on_the_same_weights_only(idea, tmp_path):
+    idea.save(tmp_path / "my idea.json")
+    again = bl.Concept.load(tmp_path / "my idea.json", tiny_model(processed=True))
+    assert (again.name, again.boundary) == (idea.name, idea.boundary)
+    assert torch.equal(again.vector, idea.vector)
+    with pytest.raises(bl.BabelError, match="another checkpoint"):
+        bl.Concept.load(tmp_path / "my idea.json", tiny_model(seed=1))
+
+
+def test_a_portrait_finds_a_planted_channel_and_keeps_text_as_text(lens):
+    entry = lens.lexicon["b2.3"]
+    planted = bl.Concept(lens, "<script>[red]", 2, 4 * entry.vector(lens))
+    first, second, *_ = planted.portrait.channels
+    assert (first.channel, first.sigmas) == (entry.id, pytest.approx(4, abs=0.01))
+    assert abs(second.sigmas) < 0.01
+    curve = planted.curve()
+    assert curve.nats == sorted(curve.nats) and curve.probability[-1] > curve.probability[0]
+    for shown in (planted, curve, planted.detect("w1 <script>")):
+        assert "<script>[red]" in str(shown) and "<script>" not in shown._repr_html_()
+        assert "<script>" not in shown.plot().layout.title.text
+        json.dumps(shown.to_dict())
+
+
+def test_detection_finds_the_token_at_which_it_was_planted(model, idea):
+    tokens = TEXT[:1]
+    clean = idea.detect(tokens).scores
+    with model.hooks(fwd_hooks=bl.hooks.add(model, idea.boundary, 20 * idea.vector, positions=5)):
+        planted = idea.detect(tokens).scores
+    assert planted.argmax() == 5 and clean.argmax() != 5
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda lens: bl.concept(lens), "Give a phrase"),
+        (lambda lens: bl.concept(lens, " "), "no text"),
+        (lambda lens: bl.concept(lens, ["w1"]), "Give a phrase"),
+        (lambda lens: bl.concept(lens, "something"), "moves nothing"),
+        (lambda lens: bl.concept(lens, examples=["w1 w2"], against=["w1 w2"]), "moves nothing"),
+        (lambda lens: bl.concept(lens, examples=[]), "at least one"),
+        (lambda lens: bl.concept(lens, "w1 " * 100), "too long"),
+        (lambda lens: bl.concept(lens, "w1", boundary=9), "no boundary 9"),
+        (lambda lens: bl.concept("gpt2", "w1"), "TransformerLens model"),
+        (lambda lens: lens.steer("b1.0", nats=-1), "from 0 up"),
+        (lambda lens: lens.steer("b1.0", nats=float("nan")), "from 0 up"),
+        (lambda lens: lens.steer("b1.0", nats=1000, text=TEXT), "No size"),
+        (lambda lens: lens.steer("b1.0", 3, nats=0.1), "in place of"),
+        (lambda lens: lens.steer("b1.0", 3, text="w1"), "only with nats"),
+    ],
+)
+def test_bad_input_is_explained(lens, call, message):
+    with pytest.raises(bl.BabelError, match=message):
+        call(lens)
+
+
+def test_the_command_steers_by_a_phrase_or_doses_a_channel(model, folder, monkeypatch, capsys):
+    monkeypatch.setattr(bl, "load_model", lambda name: model, raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["babel-lens", "steer", "w1", "--json", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or json.loads(capsys.readouterr().out)
+
+    bare = run("--model", "tiny", "--concept", "w10", "--concept", "w20")
+    assert bare["concept"] == "w10 + w20" and bare["plain"] != bare["steered"]
+    unmoved = run("--lens", str(folder), "--concept", "w10", "--nats", "0")
+    assert unmoved["plain"] == unmoved["steered"]
+    channel = run("--lens", str(folder), "--channel", "b1.0")
+    assert channel["sigmas"] > 0 and channel["plain"] != channel["steered"]
+    assert "either --concept" in run()
+
+
+@pytest.mark.gpt2
+@pytest.mark.skipif(not BRIDGE, reason="the host makes no difference here")
+def test_gpt2_talks_about_volcanoes_at_the_dose_that_was_asked_for(gpt2, monkeypatch):
+    monkeypatch.setattr("babel_lens.concepts.ascent.OPENINGS", OPENINGS)
+    idea, stored = bl.concept(gpt2, "volcanoes"), bl.Concept.load(FIXTURE, gpt2)
+    assert (stored.name, stored.boundary) == ("volcanoes", 4)
+    assert torch.cosine_similarity(idea.vector, stored.vector, dim=0) > 0.5
+    hooks, prompts = idea.hooks(), gpt2.to_tokens("We talked about").expand(6, -1)
+
+    def mentions(hooks):
+        rows = bl.generate(gpt2, prompts, hooks, max_new_tokens=12, temperature=0.7, top_k=40)
+        texts = gpt2.to_string(rows)
+        return sum(any(word in text for word in ("volcan", "lava", "erupt")) for text in texts)
+
+    assert mentions(hooks) >= 3 and mentions([]) == 0
+    unseen = (
+        "The library will be closed on Friday while the carpets are replaced. Books that are due "
+        "that day can be brought back on Saturday, and no one will be charged for the delay. We "
+        "are sorry for any trouble, and we hope to see you all again next week."
+    )
+    assert bl.Meter(gpt2, unseen).kl(hooks).mean == pytest.approx(0.5, rel=0.25)
+    found = idea.detect("She sat at her desk and read about the eruption")
+    assert found.scores[-1] > 3 > found.scores[:-1].max()

@@ -5,8 +5,10 @@ left-out             each family, with task channels that were fitted without it
 together [DATA]      all boundaries replaced at once
 cells BLOCKS [DATA]  the full reading's KL on the first blocks of each holdout, beside the floors
 restore [SAE ...]    what a patch of the top items closes, and what other patches do
+saes FOLDER [DATA]   train_sae.py's SAEs beside the codecs and PCA, on prose and on behaviours
 circuit              where the cause of the indirect object is, boundary by boundary
 german               the KL on a paragraph of German
+model NAME           an explanation on another model, from a small fit of its own
 """
 
 import sys
@@ -93,6 +95,23 @@ def cells(blocks, *data):
         show([regime, *(cell.boundary for cell in own)], cells)
 
 
+def beside_saes(folder, *data):
+    saes, corpus = {b: Path(folder) / f"b{b}" for b in (6, 10)}, bl.Corpus.paper(*data)
+    rows = lens.splits(corpus)["prose"].holdout[:, :127]
+    meter = bl.Meter(
+        model, torch.nn.functional.pad(rows, (1, 0), value=model.tokenizer.bos_token_id)
+    )
+    for b, sae in saes.items():
+        print(b, "SAE", meter.kl(bl.sae_hooks(model, sae)))
+        for full in (False, True):
+            hooks = lens.substitute(b, full=full, positions=slice(1, None))
+            print(b, "full" if full else "channels", meter.kl(hooks), flush=True)
+    others = {"channels": lens, "paper": bl.BabelLens.from_pretrained(model, "paper")}
+    others |= {"PCA": bl.Corpus("prose", {"prose": corpus.regimes["prose"]})}
+    others |= {f"SAE {b}": sae for b, sae in saes.items()}
+    show_kept(lens.kept(some(12), list(saes), full=True, beside=others))
+
+
 def german():
     meter = bl.Meter(model, GERMAN)
     for full in (False, True):
@@ -169,7 +188,24 @@ def circuit():
     show(["", *range(5, 13)], [[name, *row] for name, row in zip(names, means, strict=True)])
 
 
+def other_model(name):
+    """From a fit on the smallest budget, so its ranks are high and its channels have no names."""
+    recipe = {
+        "splits": {"block": 32, "validation": 2, "holdout": 2},
+        "floors": {"tolerance": 0.5},
+        "mix": {"sampled": 0, "builtin": 0},
+        "basis": {"tokens": 2048, "ridge": 0.3},
+        "refine": {"steps": 0},
+        "ranks": {"step": 96},
+    }
+    corpus = bl.Corpus("prose", {"prose": bl.Corpus.builtin().regimes["prose"]})
+    own = bl.BabelLens.fit(bl.load_model(name), corpus, recipe)
+    prompt, baseline = "The capital of France is", "The capital of Italy is"
+    print(own, own.explain(prompt, " Paris", against=" Rome", baseline=baseline), sep="\n")
+
+
 TABLES = {"kept": every_family, "left-out": left_out, "together": together, "cells": cells}
-TABLES |= {"restore": restore, "circuit": circuit, "german": german}
+TABLES |= {"restore": restore, "circuit": circuit, "german": german, "model": other_model}
+TABLES |= {"saes": beside_saes}
 if __name__ == "__main__":
     TABLES[sys.argv[1]](*sys.argv[2:])

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
-from conftest import BRIDGE, D, random_tokens
+from conftest import BRIDGE, D, left_padded, random_tokens
 
 import babel_lens as bl
 from babel_lens import instruments
@@ -61,21 +62,44 @@ def test_every_result_has_a_table_json_and_a_figure_with_titles(results):
 
 
 def test_figures_hold_the_results_numbers(results, labelled):
-    account, paper, speak, gloss, *_ = results
+    account, paper, speak, *_ = results
     assert account.plot().data[0].z[0][2] == account.cells[2].kl.mean / account.cells[2].floor_of(
         "relative"
     )
     assert sorted(account.plot("ranks").data[2].y) == sorted(c.pca.mean for c in account.cells[:4])
     assert paper.plot("grains").data[0].text[0][1] == f"{paper.grains[1].ladder['mean']:.2f}"
     assert list(speak.plot("edits").data[0].z[0]) == speak.edits[0].row
-    peaks = torch.stack([gloss.z[b][0, 1:].amax(-1) for b in (3, 2, 1, 0)])
-    assert torch.equal(torch.tensor(gloss.plot().data[0].z), peaks * (peaks >= 2))
     dose = labelled.lexicon["b1.0"].plot(labelled, random_tokens()).data[-1]
     assert dose.y[dose.x.index(-3)] < dose.y[dose.x.index(0)] == 0 < dose.y[dose.x.index(3)]
     price = bl.Meter(labelled.model, random_tokens()).kl(labelled.steer("b1.0", 3, positions=5))
     assert max(price.plot().data[0].y[:5]) < 1e-5 < price.plot().data[0].y[5]
     with pytest.raises(bl.BabelError, match="no plot 'grains'"):
         account.plot("grains")
+
+
+def test_a_reading_leads_with_what_is_particular_to_each_token(labelled):
+    z = torch.zeros(1, 6, labelled.rank(2))
+    z[..., 0], z[0, 2, 2], z[0, 4, 1], z[0, 5, 3] = 9, 3, -4, 1.9
+    gloss = replace(labelled.read(random_tokens(1, 6), 2), z={2: z})
+    cells, table = gloss.plot().data[0], str(gloss)
+    assert list(cells.z[0]) == [9, 3, 9, -4, 9]  # what all share leads only where it is alone
+    assert "less: Café" in cells.text[0][3] and "b2.0  +9.0 sigmas" in cells.hovertext[0][3]
+    ids = [word for word in table.split() if word.startswith("b2.")]
+    assert ids == ["b2.0", "b2.2", "b2.0", "b2.0", "b2.1", "b2.0", "b2.0"]
+    assert "less: Café boats" in table
+    # Programs read the data, which lists the highest channels as it always has.
+    active = [token["boundaries"][0]["active"] for token in gloss.to_dict()["tokens"]]
+    assert [[c["z"] for c in active[position]] for position in (2, 4)] == [[9, 3], [9]]
+    assert list(bl.Gloss.from_text(gloss.to_text()).plot().data[0].text[0][1:3]) == ["b2.2", "b2.0"]
+
+
+def test_a_reading_is_drawn_alike_with_padding_and_with_one_token(lens):
+    short, long = random_tokens(1, 5)[0], random_tokens(1, 9, 1)[0]
+    tokens, mask = left_padded([short, long])
+    padded, alone = lens.read(tokens, [1, 3], mask=mask), lens.read(short, [1, 3])
+    drawn = [torch.tensor(gloss.plot().data[0].z) for gloss in (padded, alone)]
+    assert torch.allclose(*drawn, atol=1e-3) and drawn[0].any()
+    assert len(lens.read(short[:2], 1).plot().data[0].z[0]) == 1
 
 
 def test_a_report_refuses_anothers_results_and_says_what_is_missing(results, paper_lens, tmp_path):

@@ -87,7 +87,13 @@ class Account(tables.Shown, storage.Stored):
         regime = next(iter(self.holdout_shape)) if regime is None else regime
         if regime not in self.holdout_shape:
             raise BabelError(f"There is no regime {regime!r}, only {list(self.holdout_shape)}.")
-        return plots.choose(kind, self._plots(regime))
+        shown = self.holdout_shape if kind == "cells" else {regime: self.holdout_shape[regime]}
+        tokens = sum(blocks * length for blocks, length in shown.values())
+        return plots.sourced(
+            plots.choose(kind, self._plots(regime)),
+            f"Codec {self.codec_hash[:8]} of {self.provenance.model}, on {tokens:,} held-out "
+            f"tokens of the {self.provenance.corpus} corpus",
+        )
 
     def _plots(self, regime: str) -> dict[str, Callable[[], plots.Figure]]:
         return {"cells": self._plot_cells, "ranks": lambda: self._plot_ranks(regime)}
@@ -106,8 +112,7 @@ class Account(tables.Shown, storage.Stored):
 
         digits = len(grid[0]) <= 16  # more would not fit their cells
         return plots.heatmap(
-            f"{self.provenance.model}: KL in nats. "
-            f"{self.passed()} of {len(self.cells)} cells are under their floor (blue)",
+            f"KL in nats: {self.passed()} of {len(self.cells)} cells are under their floor (green)",
             ("boundary", [str(cell.boundary) for cell in grid[0]]),
             ("regime", list(self.holdout_shape)),
             "KL / floor",
@@ -115,6 +120,7 @@ class Account(tables.Shown, storage.Stored):
             text=[[f"{cell.kl.mean:.3f}" for cell in row] for row in grid] if digits else None,
             hover=[list(map(describe, row)) for row in grid],
             limits=(0, 2),
+            judged=True,
         )
 
     def _plot_ranks(self, regime: str) -> plots.Figure:
@@ -231,13 +237,14 @@ class PaperAccount(Account):
         steps = list(dict.fromkeys(grain for _, found in pairs for grain in found.ladder))
         rows = [[(found.ladder.get(step), cell) for cell, found in pairs] for step in steps]
         return plots.heatmap(
-            f"The ladder of grains on {regime}: KL in nats, blue under the floor",
+            f"KL in nats at each grain, on {self.ladder_blocks} of the blocks of {regime}",
             ("boundary", [str(cell.boundary) for cell, _ in pairs]),
             ("grain", steps),
             "KL / floor",
             [[kl and kl / cell.floor.relative.mean for kl, cell in row] for row in rows],
             text=[["" if kl is None else f"{kl:.2f}" for kl, _ in row] for row in rows],
             limits=(0, 2),
+            judged=True,
             row_height=30,
         )
 

@@ -17,12 +17,12 @@ from babel_lens.maths.stats import Estimate
 
 __all__ = ["Figure"]
 
-# Okabe and Ito's palette, which every common kind of colour blindness can tell apart.
-COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#666666"]
+# Each colour has one meaning. All are from Okabe and Ito's or Tol's colour-blind-safe palettes.
+LESS, MORE = "#56B4E9", "#E69F00"
+PASSED, FAILED, UNDECIDED = "#5AAE61", "#9970AB", "#DDDDDD"
+SERIES = ["#332288", "#777777", "#999933", "#000000", "#CC3311", "#44AA99", "#EE3377"]
 SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "star", "cross"]
-DIVERGING = [(0, "#56B4E9"), (0.5, "#F7F7F7"), (1, "#E69F00")]
-RISING = [(0, "#F7F7F7"), (1, "#E69F00")]
-TITLE_WIDTH = 72  # characters
+TITLE_WIDTH, SOURCE_WIDTH = 64, 84  # characters, which fit a window of 600 pixels
 
 Value = float | Estimate
 Lines = str | Sequence[str]
@@ -44,12 +44,23 @@ def styled(figure: Figure, title: str, height: int = 430) -> Figure:
     lines = textwrap.wrap(visible(title), TITLE_WIDTH)
     return figure.update_layout(
         template="simple_white",
-        colorway=COLOURS,
+        colorway=SERIES,
         title={"text": label(lines), "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 28}},
         title_font_size=15,
         height=height,
         margin={"t": 50 + 20 * len(lines), "l": 70, "r": 30, "b": 55},
         hoverlabel={"align": "left", "namelength": -1},
+        modebar_remove=["sendChartToCloud"],
+    )
+
+
+def sourced(figure: Figure, source: str) -> Figure:
+    """The figure, with what it was measured on under its title."""
+    lines = textwrap.wrap(visible(source), SOURCE_WIDTH)
+    return figure.update_layout(
+        title_subtitle={"text": label(lines), "font": {"size": 12, "color": "#555555"}},
+        margin_t=figure.layout.margin.t + 16 * len(lines),
+        height=figure.layout.height + 16 * len(lines),
     )
 
 
@@ -62,12 +73,20 @@ def points(values: Iterable[Value]) -> dict[str, Any]:
     return {"y": [e.mean for e in found], "error_y": bars}
 
 
+def _hover(*fields: tuple[str, str]) -> str:
+    """Each value after its name. In a name, a per cent sign must not start a placeholder."""
+    lines = [f"{name.replace('%', '&#37;')}: {value}" if name else value for name, value in fields]
+    return "<br>".join(lines)
+
+
 def _axis(title: str, log: bool = False) -> dict[str, Any]:
     ticks = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if log else {}
     return {"title": label(title), "exponentformat": "none", **ticks}
 
 
 def _finish(figure: Figure, title: str, levels: Mapping[str, float] | None) -> Figure:
+    x, y = figure.layout.xaxis.title.text, figure.layout.yaxis.title.text
+    figure.update_traces(hovertemplate=_hover((x, "%{x}"), (y, "%{y:.3~f}")))
     for (name, level), dash in zip((levels or {}).items(), ["dash", "dot"], strict=False):
         line = {"dash": dash, "color": "black", "width": 1}
         figure.add_hline(level, line=line, opacity=1, name=label(name), showlegend=True)
@@ -106,13 +125,15 @@ def bars(
     *,
     log_y: bool = False,
     stacked: bool = False,
+    colours: Sequence[str] = SERIES,
     levels: Mapping[str, float] | None = None,
 ) -> Figure:
     figure = Figure(layout={"xaxis": _axis(x) | {"type": "category"}, "yaxis": _axis(y, log_y)})
     for name, values in series.items():
         names = [label(textwrap.wrap(visible(key), 22) or key) for key in values]
         figure.add_bar(x=names, **points(values.values()), name=label(name))
-    return _finish(figure, title, levels).update_layout(barmode="stack" if stacked else "group")
+    layout = {"barmode": "stack" if stacked else "group", "colorway": colours}
+    return _finish(figure, title, levels).update_layout(layout)
 
 
 def heatmap(
@@ -125,14 +146,18 @@ def heatmap(
     text: Sequence[Sequence[Lines]] | None = None,
     hover: Sequence[Sequence[Lines]] | None = None,
     limits: tuple[float, float] | None = None,
-    diverging: bool = True,
+    judged: bool = False,
     row_height: int = 44,
 ) -> Figure:
-    """`x` and `y` are each an axis's title and its ticks. The first row is at the top."""
+    """`x` and `y` are each an axis's title and its ticks. The first row is at the top.
+
+    The colours run from less to more or, if the values are `judged`, from passed to failed.
+    """
+    low, high = (PASSED, FAILED) if judged else (LESS, MORE)
     cells = go.Heatmap(
         z=z,
         y=list(map(label, y[1])),
-        colorscale=DIVERGING if diverging else RISING,
+        colorscale=[(0, low), (0.5, "#F7F7F7"), (1, high)],
         colorbar={"title": {"text": label(scale), "side": "right"}, "thickness": 14},
         colorbar_ticksuffix="\N{NO-BREAK SPACE}",  # keeps the title off the numbers
         hoverongaps=False,
@@ -146,6 +171,10 @@ def heatmap(
         cells.update(textfont={"size": 11, "color": "black"})
     if hover:
         cells.update(hovertext=[list(map(label, row)) for row in hover], hoverinfo="text")
+    else:
+        names = (label(x[0]), "%{customdata}"), (label(y[0]), "%{y}"), (label(scale), "%{z:.3~f}")
+        cells.update(customdata=[list(map(label, x[1]))] * len(z))
+        cells.update(hovertemplate=_hover(*names) + "<extra></extra>")
     bare = {"showline": False, "ticks": "", "ticklabelstandoff": 4}
     # Columns are numbered, since as categories two equal tokens would share one.
     columns = {"tickvals": list(range(len(x[1]))), "ticktext": list(map(label, x[1]))}

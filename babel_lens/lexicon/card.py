@@ -46,7 +46,7 @@ def card(
     figure = make_subplots(
         2, 2, specs=[[{"colspan": 2}, None], below], vertical_spacing=0.16, horizontal_spacing=0.14
     )
-    blue, orange, *_, grey = plots.COLOURS
+    own, grey, *_ = plots.SERIES
     lists = {name: list(map(repr, words)) for name, words in tokens.items()}
     ticks = [[f"{name}: {' '.join(ts[:3])}", " ".join(ts[3:7])] for name, ts in lists.items()]
     figure.add_bar(
@@ -55,7 +55,7 @@ def card(
         hovertext=[plots.label(" ".join(words)) for words in lists.values()],
         hoverinfo="text",
         orientation="h",
-        marker_color=blue,
+        marker_color=own,
         showlegend=False,
     )
     figure.update_yaxes(autorange="reversed", type="category", tickfont_size=11, row=1)
@@ -68,17 +68,21 @@ def card(
         width=[high - low for low, high in spans],
         marker_color=grey,
         name="random directions",
+        hovertemplate="a twentieth of them score about %{x:.2f}",
         row=2,
         col=1,
     )
     tallest = max((0.05 / (high - low) for low, high in spans), default=1)
-    mark = {"mode": "lines", "line": {"color": orange, "width": 3}, "name": "this channel"}
-    figure.add_scatter(x=[score] * 2, y=[0, tallest], **mark, row=2, col=1)
+    mark = {"mode": "lines", "line": {"color": own, "width": 3}, "name": "this channel"}
+    figure.add_scatter(
+        x=[score] * 2, y=[0, tallest], **mark, hovertemplate="score: %{x:.2f}", row=2, col=1
+    )
     figure.update_xaxes(title="gloss's score on unseen text", row=2, col=1)
     figure.update_yaxes(title="density", row=2, col=1)
     if doses:
-        curve = {"x": list(doses), "y": list(doses.values()), "line_color": blue}
-        figure.add_scatter(**curve, showlegend=False, row=2, col=2)
+        curve = {"x": list(doses), "y": list(doses.values()), "line_color": own}
+        hover = "sigmas: %{x}<br>logits: %{y:.2f}<extra></extra>"
+        figure.add_scatter(**curve, showlegend=False, hovertemplate=hover, row=2, col=2)
         figure.update_xaxes(title="sigmas pushed", row=2, col=2)
         figure.update_yaxes(title="its tokens' logits", row=2, col=2)
     return plots.styled(figure, title, 640).update_layout(legend={"orientation": "h", "y": -0.14})

@@ -249,7 +249,8 @@ def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:
     series: dict[str, dict[str, float]] = {
         verdict: {str(row["boundary"]): row[verdict] for row in counts} for verdict in VERDICTS
     }
-    return plots.bars("Channels by verdict", "boundary", "channels", series, stacked=True)
+    title, colours = "Channels by verdict", [plots.PASSED, plots.FAILED, plots.UNDECIDED]
+    return plots.bars(title, "boundary", "channels", series, stacked=True, colours=colours)
 
 
 def _checked(key: str, text: object) -> str:

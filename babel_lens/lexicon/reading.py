@@ -22,19 +22,20 @@ from babel_lens.lexicon.entries import Entry
 from babel_lens.lexicon.tasks import task_id, task_label
 
 ACTIVE = 2.0  # sigmas
+NEIGHBOURS = 2  # tokens on either side, from which a token is told apart
 EXPLAINED = 5  # per token and boundary, the strongest channels get a line and a label each
 SHOWN_TOKENS = 200
 PLOTTED_TOKENS = 24
 LEGEND = """\
-layer    how many of the model's blocks the token has passed through
-channel  one direction of the model's state; the most active are listed
-z        how far it is above its usual value, in standard deviations
-what     a summary, or the tokens that set it off: 'on: a b -> c' is high on a and b, and promotes c
-verdict  'named' if its trigger words predicted it on unseen text; if not, the label is a guess
-unread   the share of the state that no channel holds"""
+boundary  how many of the model's blocks the token has passed through
+channel   one direction of the state; those that set the token apart from its neighbours come first
+z         how far it is above (+) or below (-) its usual value, in standard deviations
+what      a label, or the tokens that set it off: 'on: a b -> c' is high on a and b, and promotes c
+verdict   'named' if its trigger words predicted it on unseen text; if not, the label is a guess
+unread    the share of the state that no channel holds"""
 FULL_LEGEND = """\
-b6.t2    a task channel: it was added for one behaviour, and the strongest either way is listed
-words    tokens that the rest of the state points towards (+) or away from (-), beyond chance"""
+b6.t2     a task channel: it was added for one behaviour, and the strongest either way is listed
+words     tokens that the rest of the state points towards (+) or away from (-), beyond chance"""
 
 
 @dataclass(frozen=True)
@@ -184,16 +185,31 @@ class Gloss(tables.Shown):
             for position, column in enumerate(real.nonzero()[:, 0].tolist()):
                 yield row, column, position
 
-    def _active(self, boundary: int, row: int, column: int, count: int) -> list[dict[str, Any]]:
-        """Glosses describe a channel's high side, so only channels that are high are listed."""
+    def _channel(self, boundary: int, index: int, z: float) -> dict[str, Any]:
+        entry = self._entry(boundary, index)
+        known = {"label": entry.label, "verdict": entry.verdict} if entry else {}
+        return {"id": f"b{boundary}.{index}", "z": z, **known}
+
+    def _highest(self, boundary: int, row: int, column: int, count: int) -> list[dict[str, Any]]:
         values = self.z[boundary][row, column]
-        top, active = values.topk(min(count, len(values))), []
-        for z, index in zip(top.values.tolist(), top.indices.tolist(), strict=True):
-            if z >= ACTIVE:
-                entry = self._entry(boundary, index)
-                known = {"label": entry.label, "verdict": entry.verdict} if entry else {}
-                active.append({"id": f"b{boundary}.{index}", "z": z, **known})
-        return active
+        top = values.topk(min(count, len(values)))
+        found = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+        return [self._channel(boundary, index, z) for index, z in found if z >= ACTIVE]
+
+    def _particular(
+        self, boundary: int, row: int, position: int, count: int
+    ) -> list[dict[str, Any]]:
+        """The channels that are far from their means, either way, less what the neighbours share.
+
+        By size alone, a channel for a text's start or its topic would lead at every token.
+        """
+        z = self.z[boundary][row, self.mask[row].bool()].float()
+        own, near = z[position], range(position - NEIGHBOURS, position + NEIGHBOURS + 1)
+        others = [p for p in near if p != position and 0 < p < len(z)]
+        shared = (z[others].quantile(0.5, 0) * own.sign()).clamp(min=0) if others else 0
+        order = (own.abs() - shared).argsort(descending=True, stable=True)
+        active = order[own[order].abs() >= ACTIVE][:count].tolist()
+        return [self._channel(boundary, index, float(own[index])) for index in active]
 
     def to_dict(self) -> dict[str, Any]:
         tokens = [
@@ -206,7 +222,7 @@ class Gloss(tables.Shown):
                     {
                         "boundary": b,
                         "unread": float(self.unread[b][row, column]) if self.unread else None,
-                        "active": self._active(b, row, column, 10),
+                        "active": self._highest(b, row, column, 10),
                         **self._more(b, row, column),
                     }
                     for b in self.z
@@ -217,40 +233,37 @@ class Gloss(tables.Shown):
         return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
 
     def plot(self, *, row: int = 0, start: int = 1) -> plots.Figure:
-        """The most active channel at each layer, for up to 24 tokens of `row` from `start` on."""
-        columns = [c for r, c, position in self._places() if r == row and position >= start]
-        if not columns:
+        """The channel that most sets each token apart, for 24 tokens of `row` from `start` on."""
+        places = [(c, p) for r, c, p in self._places() if r == row and p >= start][:PLOTTED_TOKENS]
+        if not places:
             raise BabelError(f"Row {row} of this gloss has no token from position {start} on.")
-        columns, layers = columns[:PLOTTED_TOKENS], sorted(self.z, reverse=True)
-        words = [self._word(int(self.tokens[row, column])) for column in columns]
-        grid = [[self._active(b, row, column, 5) for column in columns] for b in layers]
+        boundaries = sorted(self.z, reverse=True)
+        words = [self._word(int(self.tokens[row, column])) for column, _ in places]
+        grid = [[self._particular(b, row, p, 5) for _, p in places] for b in boundaries]
 
         def brief(channel: dict[str, Any]) -> list[str]:
-            name = tables.visible(channel.get("label", channel["id"]))
-            return textwrap.wrap(name, 13, max_lines=3, placeholder="…")
+            name = "? " * bool(_doubt(channel)) + (_meaning(channel) or channel["id"])
+            return textwrap.wrap(tables.visible(name), 13, max_lines=3, placeholder="…")
 
-        def listing(word: str, b: int, active: list[dict[str, Any]]) -> list[str]:
-            lines = [f"{word!r} at layer {b}"]
-            for c in active:
-                doubt = "" if c.get("verdict", "named") == "named" else f" ({c['verdict']})"
-                lines.append(f"{c['id']}  {c['z']:+.1f}  {c.get('label', '')}{doubt}")
-            return lines
+        def listing(word: str, b: int, channels: list[dict[str, Any]]) -> list[str]:
+            lines = [f"{c['id']}  {c['z']:+.1f} sigmas  {_meaning(c)}{_doubt(c)}" for c in channels]
+            return [f"{word!r} at boundary {b}", *lines]
 
         return plots.heatmap(
-            "The most active channel at each token and layer. Hover for more",
+            "The channel that most sets each token apart from its neighbours. "
+            "A label with ? has not passed its test, and is a guess",
             ("token", [textwrap.wrap(repr(word), 12) for word in words]),
-            ("layer", list(map(str, layers))),
-            "sigmas above its mean",
+            ("boundary (blocks passed)", list(map(str, boundaries))),
+            "sigmas from its mean",
             [[cell[0]["z"] if cell else 0 for cell in cells] for cells in grid],
             text=[[brief(cell[0]) if cell else "" for cell in cells] for cells in grid],
             hover=[
                 [listing(word, b, cell) for word, cell in zip(words, cells, strict=True)]
-                for b, cells in zip(layers, grid, strict=True)
+                for b, cells in zip(boundaries, grid, strict=True)
             ],
-            limits=(ACTIVE, 12),
-            diverging=False,
+            limits=(-10, 10),
             row_height=50,
-        ).update_layout(width=max(700, 170 + 98 * len(columns)), xaxis_tickangle=0)
+        ).update_layout(width=max(700, 170 + 98 * len(places)), xaxis_tickangle=0)
 
     def __rich__(self) -> Group:
         rows: list[list[object]] = []
@@ -267,13 +280,24 @@ class Gloss(tables.Shown):
             for b in self.z:
                 unread = f"{self.unread[b][row, column]:.0%}" if self.unread else ""
                 found = [
-                    [c["id"], f"{c['z']:+.1f}", c.get("label", ""), c.get("verdict", "")]
-                    for c in self._active(b, row, column, per_boundary)
+                    [c["id"], f"{c['z']:+.1f}", _meaning(c), c.get("verdict", "")]
+                    for c in self._particular(b, row, position, per_boundary)
                 ] + self._more_lines(b, row, column) or [["", "", "(nothing stands out)", ""]]
                 lines += [[b, *found[0], unread], *(["", *more, ""] for more in found[1:])]
             rows += [[word, *lines[0]], *(["", *line] for line in lines[1:])]
-        columns = ["token", "layer", "channel", "z", "what it responds to", "verdict", "unread"]
+        columns = ["token", "boundary", "channel", "z", "what it responds to", "verdict", "unread"]
         notes = [LEGEND, FULL_LEGEND] if self.words else [LEGEND]
         if len(places) > SHOWN_TOKENS:
             notes.append(f"The first {SHOWN_TOKENS} of {len(places):,} tokens are shown.")
         return Group(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))
+
+
+def _meaning(channel: dict[str, Any]) -> str:
+    """A label describes a channel's high side."""
+    label = channel.get("label", "")
+    return f"less: {label}" if label and channel["z"] < 0 else label
+
+
+def _doubt(channel: dict[str, Any]) -> str:
+    verdict = channel.get("verdict", "named")
+    return "" if verdict == "named" else f" ({verdict})"

@@ -10,6 +10,7 @@ from conftest import (
     LAYERS,
     RECIPE,
     VOCAB,
+    D,
     left_padded,
     reference_kl,
     state_under,
@@ -158,6 +159,22 @@ def test_a_full_transplant_moves_all_that_a_full_reading_holds(model, wide):
     )
     assert torch.allclose(full, Host(model).centre(theirs - ours), atol=1e-3)
     assert not torch.allclose(full, plain, atol=1e-2)
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd])
+def test_torch_func_sees_through_a_full_reading(model, wide, transform):
+    tokens = Host(model).tokens(PROMPT)
+    hooks = wide.substitute(1, full=True) + wide.transplant(BASELINE, 2, full=True)
+
+    def logits(push):
+        first = [("blocks.0.hook_resid_pre", lambda state, hook: state + push)]
+        return model.run_with_hooks(tokens, fwd_hooks=first + hooks)[0, -1, :3]
+
+    pushes = torch.stack([torch.zeros(D), torch.linspace(-1, 1, D)])
+    expected = torch.autograd.functional.jacobian(logits, pushes[0])
+    assert expected.norm() > 0.1
+    assert torch.allclose(transform(logits)(pushes[0]), expected, atol=1e-4)
+    assert torch.allclose(torch.func.vmap(logits)(pushes)[1], logits(pushes[1]), atol=1e-4)
 
 
 def test_kept_is_what_the_model_does_under_the_hooks(model, lens, pairs):
@@ -429,7 +446,10 @@ def test_every_call_keeps_to_its_device(wide, pairs, tmp_path):
         assert lens.kept(pairs[:4], 2, full=True).share("first", 2).mean == pytest.approx(
             1, abs=0.2
         )
-        assert lens.write(lens.read(PROMPT, 2, full=True))
+        tokens = Host(model).tokens(PROMPT).repeat(30, 1)  # more than one chunk
+        hooks = lens.write(lens.read(PROMPT, 3, full=True)) + lens.substitute(1, full=True)
+        hooks += lens.transplant(BASELINE, 2, full=True)
+        assert model.run_with_hooks(tokens, fwd_hooks=hooks).device.type == "mps"
         for options in [{}, {"baseline": "w9 [red]"}, {"baseline": BASELINE, "sae": sae}]:
             why = lens.explain(PROMPT, boundary=1, **options)
             assert why.items and why.plot() and why.restore(1)

@@ -12,13 +12,8 @@ from babel_lens.lexicon.evidence import load_evidence
 from babel_lens.lexicon.named import Named
 from babel_lens.lexicon.tasks import Tasks
 
-OWN = (
-    "codec.",
-    "lexicon.",
-    "labels.",
-    "fisher.",
-    "tasks.",
-)  # the files that are written from memory
+# These files are written from memory. The rest of a folder is results, which are copied.
+IN_MEMORY = ("codec.", "lexicon.", "labels.", "fisher.", "tasks.")
 
 
 def open_home(bound: BoundCodec, folder: Path) -> None:
@@ -68,7 +63,7 @@ def _results(bound: BoundCodec) -> Files:
     """The other files of its home. If it has been named anew, only accounts are still about it."""
     if (home := bound.home) is None:
         return {}
-    names = [name for name in listed(home) if not name.startswith(OWN)]
+    names = [name for name in listed(home) if not name.startswith(IN_MEMORY)]
     if (home / "lexicon.json").exists() and (
         bound.named is None or load_evidence(home)[0] != bound.named.header
     ):

@@ -81,7 +81,10 @@ def write(bound: BoundCodec, reading: Gloss, positions: Positions, mask: Tensor 
             )
         states = maps.decode(z.to(host.device), embedding)
         if b in reading.words:
-            states = states + bound.full(b).words.write(reading.words[b])
+            reader = bound.full(b).words
+            if (reading.words[b].ids >= (size := len(reader.directions))).any():
+                raise BabelError(f"A word's id must be below {size}, the vocabulary's size.")
+            states = states + reader.write(reading.words[b])
         hooks += edit(host, b, partial(_overwrite, states, reading.mask), positions, mask)
     return hooks
 

@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.errors import BabelError
 from babel_lens.host import Runner
 from babel_lens.maths.algebra import damped, small
 from babel_lens.maths.kernels import affine, linear
@@ -83,7 +82,7 @@ class WordReader:
         """If `strict`, only words that are shown get a weight. Gradients pass through weights."""
         rows = vectors.reshape(-1, vectors.shape[-1])
         copies = torch.arange(len(rows), device=rows.device)
-        if len(rows) > CHUNK and rows.is_cpu and not rows.requires_grad:
+        if len(rows) > CHUNK and rows.is_cpu and not torch.is_grad_enabled():
             rows, copies = rows.unique(dim=0, return_inverse=True)  # prompts often start alike
         targets = affine(rows, self.into)
         parts = zip(*(self._pursue(chunk, strict) for chunk in targets.split(CHUNK)), strict=True)
@@ -97,20 +96,17 @@ class WordReader:
 
     def write(self, words: Words) -> Float[Tensor, "... d_model"]:
         ids, weights = words.ids.to(self.dark.device), words.weights.to(self.dark)
-        if (ids >= len(self.directions)).any():
-            raise BabelError(
-                f"A word's id must be below {len(self.directions)}, the vocabulary's size."
-            )
         return affine((weights[..., None, :] @ self.directions[ids])[..., 0, :], self.dark)
 
     def _pursue(self, target: Float[Tensor, "n d_model"], strict: bool) -> tuple[Tensor, ...]:
         """Pick words one by one, each for what the others leave; then fit their weights jointly."""
         n, each = len(target), torch.arange(len(target), device=target.device)
-        ids, shown = each.new_zeros(n, self.count), each.new_zeros(n, self.count).bool()
+        ids, shown = (target.new_zeros(n, self.count, dtype=t) for t in (torch.long, torch.bool))
         basis = target.new_zeros(n, self.count, target.shape[1])
         mix = target.new_zeros(n, self.count, self.count)  # of the words, in each basis vector
         with torch.no_grad():
-            left, scores = target.clone(), linear(linear(target, self.back), self.directions)
+            left = target.detach().clone()
+            scores = linear(linear(left, self.back), self.directions)
             listed = scores.abs_().topk(min(SHORTLIST, len(self.directions))).indices
             candidates, free = self.directions[listed], torch.ones_like(listed, dtype=torch.bool)
             for k, bar in enumerate(self.bars):
@@ -124,7 +120,7 @@ class WordReader:
                 # A word that earlier ones already span would get a huge weight, so it gets none.
                 used = new.norm(dim=1) > 0.01 * word.norm(dim=1)
                 shown[:, k] = used & (taken.square() > bar * left.square().sum(1))
-                if not (used := shown[:, k] if strict else used).any():
+                if strict and not (used := shown[:, k]).any():
                     break
                 basis[:, k] = F.normalize(new) * used[:, None]
                 mix[:, k] = -(shared @ mix)[:, 0]

@@ -10,13 +10,7 @@ from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec, Lens, bound_of
 from babel_lens.bound.reading import substitute_full
-from babel_lens.comparison.results import (
-    BehaviourComparison,
-    Comparison,
-    Contender,
-    DarkShare,
-    Kind,
-)
+from babel_lens.comparison.results import Comparison, Contender, DarkShare, Kind
 from babel_lens.errors import BabelError
 from babel_lens.explain.kept import Kept, codec_edits, kept_under, pca_edits, sae_edits
 from babel_lens.explain.questions import ask_pairs
@@ -68,7 +62,7 @@ class Contest:
         pairs: Pairs | None,
     ) -> None:
         self.bounds, self.corpus, self.recipe, self.pairs = bounds, corpus, recipe, pairs
-        self.first = next(iter(bounds.values()))
+        self.first, self.full_name = next(iter(bounds.values())), f"{next(iter(bounds))}, full"
         self.runner, self.model = Runner(self.first.model), self.first.model
         self.runner.require_stepwise()
         self.splice = Splice(self.runner.host, sae)
@@ -201,14 +195,12 @@ class Contest:
         def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
             return first.full_rank(b), substitute_full(first, b, text.counted)
 
-        parameters = first.widened(b).parameters + sum(
-            range(first.host.d_model + 1)
-        )  # with Fisher's
-        return self.enter(f"{next(iter(self.bounds))}, full", "codec", parameters, play)
+        fisher = first.host.d_model * (first.host.d_model + 1) // 2
+        return self.enter(self.full_name, "codec", first.widened(b).parameters + fisher, play)
 
     def behaviours(self, pairs: Pairs, axes: dict[str, Tensor]) -> Kept:
         full = codec_edits(self.first, [self.boundary], full=True)
-        methods = {f"{next(iter(self.bounds))}, full": full, "SAE": sae_edits(self.splice)}
+        methods = {self.full_name: full, "SAE": sae_edits(self.splice)}
         methods |= {name: codec_edits(b, [self.boundary], False) for name, b in self.bounds.items()}
         methods["PCA"] = pca_edits(self.first, axes, full)
         return kept_under(self.first, pairs, methods, together=False)
@@ -228,7 +220,7 @@ class Contest:
         sizes = {round(next(iter(c.active.values()))) for c in contenders} | {self.first.rank(b)}
         jobs = [partial(self.pca, axes, rank) for rank in sorted(sizes) if 0 < rank < host.d_model]
         contenders += journal.steps("pca", Contender, jobs, "PCA")
-        found = Comparison(
+        return Comparison(
             model=host.name,
             site=self.splice.site,
             boundary=b,
@@ -239,10 +231,8 @@ class Contest:
             contenders=contenders,
             dark=None if self.splice.inside else self.dark_share(),
             nearest=self.nearest() if self.sample and self.first.named else None,
+            kept=self.behaviours(self.pairs, axes) if self.pairs else None,
         )
-        if self.pairs is None:
-            return found
-        return BehaviourComparison(**vars(found), kept=self.behaviours(self.pairs, axes))
 
 
 def compare(

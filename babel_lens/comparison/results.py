@@ -52,6 +52,7 @@ class Comparison(tables.Shown, storage.Stored):
     contenders: list[Contender]  # the SAE, then the codecs, then PCA
     dark: DarkShare | None
     nearest: Findings | None  # latents for the first codec's channels that have no gloss
+    kept: Kept | None = None  # what each keeps of the pairs, if any were given
 
     def sae_wins(self) -> list[str]:
         """Each measure on which the SAE beats a codec, or PCA, on the first regime."""
@@ -122,12 +123,11 @@ class Comparison(tables.Shown, storage.Stored):
             columns = ["", "tested", "median r", "named", "by paper's rule"]
             columns += ["pushed", "steer", "beyond echo"]
             parts.append(tables.table("A random sample of each one's directions", columns, tested))
-        notes = [f"The SAE has {win}." for win in self.sae_wins()] or [
-            "The SAE wins on no measure."
+        wins = [f"The SAE has {win}." for win in self.sae_wins()] or ["The SAE wins on no measure."]
+        notes = [
+            *wins,
+            "A codec also uses the token's identity. An SAE also says which latents are on.",
         ]
-        notes.append(
-            "A codec also uses the token's identity. An SAE also says which latents are on."
-        )
         if self.dark:
             notes.append(
                 f"The dictionary carries {self.dark.energy:.0%} of the dark remainder of "
@@ -141,16 +141,5 @@ class Comparison(tables.Shown, storage.Stored):
                 f"A latent names {counts['significant']} of its {counts['findings']} channels "
                 "that have no gloss. See `.nearest`."
             )
-        return Group(*parts, Text("\n".join(map(tables.visible, notes))))
-
-
-@dataclass(frozen=True)
-class BehaviourComparison(Comparison):
-    """A comparison that was given pairs. `kept` is what each contender keeps of them."""
-
-    _kind = "comparison with behaviours"
-
-    kept: Kept
-
-    def __rich__(self) -> Group:
-        return Group(super().__rich__(), self.kept)
+        parts += [Text("\n".join(map(tables.visible, notes))), *filter(None, [self.kept])]
+        return Group(*parts)

@@ -15,7 +15,7 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 
 FORMAT = 1
-LATER_KEYS = ("identity", "rounding")  # left out when unused, so that older files save unchanged
+LATER_KEYS = ("identity", "kept", "rounding")  # left out when None, so older files save unchanged
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]

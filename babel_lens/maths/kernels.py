@@ -90,8 +90,10 @@ def linear(
     x = x.to(weight.dtype)
     plain = x.is_cpu and x.dtype == torch.float32 and not weight.requires_grad
     if ONEDNN and plain and x.numel() and weight.numel():
-        product = partial(_onednn, weight=weight, bias=bias)
-        return _Frozen.apply(x.contiguous(), product, partial(linear, weight=weight.T))
+        x, product = x.contiguous(), partial(_onednn, weight=weight, bias=bias)
+        if not torch.is_grad_enabled():
+            return product(x)
+        return _Frozen.apply(x, product, partial(linear, weight=weight.T))
     return affine(x, weight, bias)
 
 

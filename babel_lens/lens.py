@@ -1,6 +1,7 @@
 """The front door. It documents each call, and hands it to the layer that does the work."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +12,6 @@ from babel_lens.account.pricing import draw_up
 from babel_lens.account.results import Account
 from babel_lens.bound import files, reading, steering, transplanting
 from babel_lens.bound.codec import BoundCodec, Channels, Lens, bound_of, fisher_of
-from babel_lens.bound.reading import Boundaries
 from babel_lens.bound.steering import Amounts
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec, load_codec
@@ -25,7 +25,7 @@ from babel_lens.fitting.fit import fit_codec
 from babel_lens.hooks.positions import Positions
 from babel_lens.hooks.reconstruction import reconstruct
 from babel_lens.hooks.sae import Sae
-from babel_lens.host import Hooks, Model, Prompts
+from babel_lens.host import Boundaries, Hooks, Model, Prompts
 from babel_lens.inputs.corpora import Corpus, Splits
 from babel_lens.inputs.pairs import Pairs
 from babel_lens.inputs.recipe import RecipeSource
@@ -69,13 +69,15 @@ class BabelLens(Lens):
         recipe: RecipeSource = "compact",
         *,
         out: Folder | None = None,
+        boundaries: Boundaries = None,
     ) -> "BabelLens":
-        """Fit a codec of `model` on `corpus`.
+        """Fit a codec of `model` on `corpus`, at one of its `boundaries`, several, or all.
 
         `recipe` is a shipped name, a TOML file or a dictionary of its keys. With a folder `out`,
-        it saves as it goes, and the same call resumes after a kill.
+        it saves as it goes, and the same call resumes after a kill. A later call adds boundaries to
+        the folder, and the lens has them all.
         """
-        codec = fit_codec(model, corpus, recipe, out)
+        codec = fit_codec(model, corpus, recipe, out, boundaries)
         return cls(model, codec) if out is None else cls.from_pretrained(model, Path(out))
 
     def save(self, folder: Folder) -> None:
@@ -89,9 +91,13 @@ class BabelLens(Lens):
         return self._bound.model
 
     @property
-    def boundaries(self) -> range:
-        """0 is the stream that enters the first block, and b is the output of block b - 1."""
-        return self._bound.host.boundaries
+    def boundaries(self) -> Sequence[int]:
+        """Those that were fitted: a range if all, and otherwise a list.
+
+        0 is the stream that enters the first block, and b is the output of block b - 1.
+        """
+        own, every = self._bound.boundaries, self._bound.host.boundaries
+        return every if len(own) == len(every) else own
 
     @property
     def lexicon(self) -> Lexicon:
@@ -146,7 +152,7 @@ class BabelLens(Lens):
         mask: Tensor | None = None,
         full: bool = False,
     ) -> Gloss:
-        """Each channel's z-score at each token.
+        """Each channel's z-score at each token. Until `name` has run, they are plain coordinates.
 
         `tokens` is a string, a chat's messages, a list of either, or ids with any attention `mask`.
         `boundary` is one, a list of several, or None for all. With `full`, task channels and words
@@ -300,22 +306,31 @@ class BabelLens(Lens):
         """
         return name_tasks(self._bound, corpus, recipe)
 
-    def account(self, corpus: Corpus, *, out: Folder | None = None) -> Account:
-        """Price every boundary on each holdout of `corpus`, against noise and baselines.
+    def account(
+        self, corpus: Corpus, *, out: Folder | None = None, boundaries: Boundaries = None
+    ) -> Account:
+        """Price some `boundaries`, or all, on each holdout of `corpus`, against noise and PCA.
 
-        With a folder `out` it is saved and can resume. A folder keeps one account for each text.
+        With a folder `out` it is saved and can resume. A folder keeps one account for each text,
+        to which a later call adds boundaries.
         """
-        return draw_up(self._bound, corpus, out)
+        return draw_up(self._bound, corpus, out, boundaries)
 
     def name(
-        self, corpus: Corpus, recipe: RecipeSource | None = None, *, out: Folder | None = None
+        self,
+        corpus: Corpus,
+        recipe: RecipeSource | None = None,
+        *,
+        out: Folder | None = None,
+        boundaries: Boundaries = None,
     ) -> Lexicon:
         """Find readable channels, describe each by tokens of `corpus`, and test the descriptions.
 
         Only the [naming] section of `recipe` is used; by default it is the codec's own. With a
-        folder `out` it is saved and can resume.
+        folder `out` it is saved and can resume. `boundaries` are by default all. Any that were
+        named before, with the same text and recipe, stay as they are.
         """
-        return name_channels(self._bound, corpus, recipe, out)
+        return name_channels(self._bound, corpus, recipe, out, boundaries)
 
     def speak(
         self, corpus: Corpus, recipe: RecipeSource | None = None, *, out: Folder | None = None
@@ -335,4 +350,6 @@ class BabelLens(Lens):
         return write_report(self._bound, Path(path), results)
 
     def __repr__(self) -> str:
-        return f"BabelLens({self._bound.host.name}, ranks={list(map(self.rank, self.boundaries))})"
+        some = "" if isinstance(self.boundaries, range) else f"boundaries={self.boundaries}, "
+        ranks = list(map(self.rank, self.boundaries))
+        return f"BabelLens({self._bound.host.name}, {some}ranks={ranks})"

@@ -33,7 +33,7 @@ def test_the_basis_takes_what_matters_over_what_is_large_or_known_from_the_token
     state[:, 0] *= 3  # large, but the model ignores it
     state[:, 1] = 20 * embedding[:, 4]  # matters, but the token gives it away
     gradient *= torch.tensor([0.01, 10, 10, 1, 1, 1, 1, 1])
-    streamed, at_once = StreamMoments(1, 8), StreamMoments(1, 8)
+    streamed, at_once = StreamMoments([0], 8), StreamMoments([0], 8)
     for e, h, g in zip(embedding.split(1000), state.split(1000), gradient.split(1000), strict=True):
         streamed.update(e, [h], [g])
     at_once.update(embedding, [state], [gradient])
@@ -48,7 +48,8 @@ def fitter(model, corpus, request, monkeypatch):
     if request.param != "exact":
         monkeypatch.setattr("babel_lens.fitting.draft.draft_dtype", draft_dtype)
     recipe = Recipe.load(RECIPE | {"refine": {"steps": 40, "tokens": 512, "rate": 0.004}})
-    return CompactFit(Runner(model), corpus.split(Host(model), recipe.splits), recipe, Journal())
+    splits, every = corpus.split(Host(model), recipe.splits), list(Host(model).boundaries)
+    return CompactFit(Runner(model), splits, recipe, Journal(), every)
 
 
 def test_what_is_trained_is_what_is_shipped(fitter):

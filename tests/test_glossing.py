@@ -25,7 +25,7 @@ def text_and_values(seed, rows=300):
 
 def gloss_test(unseen_rows=300):
     made = [text_and_values(0), text_and_values(1, unseen_rows)]
-    samples = [Sample(Cues([tokens], VOCABULARY), values) for tokens, values in made]
+    samples = [Sample.of(Cues([tokens], VOCABULARY), values) for tokens, values in made]
     effects = torch.randn(RANK, WORDS, generator=torch.Generator().manual_seed(2))
     return GlossTest(*samples, effects, lambda d: (made[0][1] @ d.T).pow(3).sum(0))
 

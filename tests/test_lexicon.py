@@ -34,7 +34,7 @@ def test_every_channel_is_adjudicated(lens):
 
 def test_naming_leaves_the_reconstruction_alone(lens):
     embedding, states = Host(lens.model).observe(random_tokens())
-    for b, plain in enumerate(bound_of(lens).codec.boundaries):
+    for b, plain in bound_of(lens).codec.boundaries.items():
         assert not torch.allclose(plain.read, lens.codec(b).read)
         assert torch.allclose(
             *(c.reconstruct(states[b], embedding) for c in (plain, lens.codec(b))), atol=1e-4

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from babel_lens.account.results import Account, Cell, GrainCell, PaperAccount, judge
+from babel_lens.account.results import Account, Cell, GrainCell, PaperAccount, joined, judge
 from babel_lens.bound.codec import BoundCodec
 from babel_lens.codec.boundary import Reconstruction
 from babel_lens.codec.codec import Codec, PaperCodec
@@ -16,56 +16,56 @@ from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.errors import BabelError
 from babel_lens.hooks import keep
 from babel_lens.hooks.reconstruction import reconstruct, substitute
-from babel_lens.host import Runner
+from babel_lens.host import Boundaries, Runner
 from babel_lens.host.identity import job_key
-from babel_lens.inputs.corpora import Corpus, spread
+from babel_lens.inputs.corpora import Corpus, Splits, spread
 from babel_lens.jobs.job import result_job
 from babel_lens.jobs.journal import Journal
 from babel_lens.jobs.storage import Folder
 from babel_lens.maths.algebra import random_axes
+from babel_lens.maths.stats import Estimate
 from babel_lens.measure.baselines import principal_axes
-from babel_lens.measure.floors import Floor, measure_floors
+from babel_lens.measure.floors import Floor, NoiseMeter, NoiseSize
 from babel_lens.measure.meter import Meter, Price
+from babel_lens.measure.rounding import rounding_cost
 
 LADDER_BLOCKS = 2
+BASELINE_SHARE = 4  # baselines are far from the codec, so one block in this many prices them
+GATE_TOKENS = 32
 PLAINLY_OVER = 1.5  # times the floor
+
+
+def baseline_blocks(holdout: int) -> int:
+    return min(holdout, max(2, holdout // BASELINE_SHARE))
 
 
 class Pricer:
     """Prices one regime's cells."""
 
-    def __init__(
-        self, runner: Runner, codec: Codec, regime: str, blocks: Tensor, seed: int
-    ) -> None:
-        self.runner, self.host, self.codec = runner, runner.host, codec
-        self.regime, self.blocks, self.seed = regime, blocks, seed
+    def __init__(self, noisy: NoiseMeter, codec: Codec, regime: str) -> None:
+        self.noisy, self.codec, self.regime = noisy, codec, regime
+        self.runner, self.host, self.blocks = noisy.runner, noisy.host, noisy.blocks
 
     @cached_property
-    def whole(self) -> Meter:
-        return Meter(self.runner, self.blocks)
+    def gated(self) -> Meter:
+        return Meter(self.runner, self.blocks[:1, :GATE_TOKENS])
 
     @cached_property
-    def first(self) -> Meter:
-        return Meter(self.runner, self.blocks[:1])
-
-    @property
-    def few(self) -> Meter:
-        """What the random baseline is priced on."""
-        return self.whole
+    def baselines(self) -> Meter:
+        blocks = spread(self.blocks, baseline_blocks(len(self.blocks)))
+        return Meter(self.runner, blocks, boundaries=self.noisy.boundaries)
 
     def price(self, meter: Meter, b: int, how: Reconstruction) -> Price:
         return meter.kl(reconstruct(self.host, b, how))
 
     def cell(self, b: int, floor: Floor, pca: dict[str, Tensor]) -> Cell:
         host, how = self.host, self.codec.reconstruction(b, self.regime, None)
-        kl, gate, rank = self.price(self.whole, b, how), self.first.identity_gate(b), how.maps.rank
-        baselines = [
-            (self.whole, pca["axes"][b, :rank]),
-            (self.few, random_axes(rank, host.d_model, self.seed, "baseline", b)),
-        ]
+        kl, gate = self.price(self.noisy.meter, b, how), self.gated.identity_gate(b)
+        rank = how.maps.rank
+        drawn = random_axes(rank, host.d_model, self.noisy.seed, "baseline", b)
         principal, random = (
-            meter.kl(keep(host.model, b, axes, mean=pca["mean"][b])).estimate
-            for meter, axes in baselines
+            self.baselines.kl(keep(host.model, b, axes, mean=pca[f"b{b}.mean"])).estimate
+            for axes in (pca[f"b{b}.axes"][:rank], drawn)
         )
         verdict, first = judge(kl.mean, floor, gate), float(kl.per_token[0].mean())
         return Cell(
@@ -74,7 +74,7 @@ class Pricer:
 
 
 class PaperPricer(Pricer):
-    """Also prices the ladder of grains. That and the random baseline take only a few blocks."""
+    """Also prices the ladder of grains. That takes only a few blocks."""
 
     @cached_property
     def few(self) -> Meter:
@@ -91,7 +91,7 @@ class PaperPricer(Pricer):
         ladder = {g: price(self.few, g) for g in paper.grains_at(b) if has_rungs or "rung" not in g}
         open_kl = ladder["doors+token"]
         if open_kl <= PLAINLY_OVER * max(floor.legacy.mean, floor.relative.mean):
-            open_kl = price(self.whole, "doors+token")
+            open_kl = price(self.noisy.meter, "doors+token")
         checked = b in (self.host.n_layers // 2, self.host.n_layers)
         controls = checked and GRAINS[chosen].guess == "token"
         rotated, random = self.other_bases(paper, b, chosen) if controls else (None, None)
@@ -100,8 +100,8 @@ class PaperPricer(Pricer):
 
     def other_bases(self, paper: Construction, b: int, grain: str) -> list[float]:
         maps, doors, rest = paper.maps(b, grain), paper.rank("doors"), paper.after("doors")
-        turned = random_axes(maps.rank, maps.rank, self.seed, "rotation", b) @ maps.read
-        drawn = random_axes(maps.rank - doors, len(rest), self.seed, "fold", b) @ rest
+        turned = random_axes(maps.rank, maps.rank, self.noisy.seed, "rotation", b) @ maps.read
+        drawn = random_axes(maps.rank - doors, len(rest), self.noisy.seed, "fold", b) @ rest
         others = [
             replace(maps, read=axes, write=axes.T)
             for axes in (turned, torch.cat([maps.read[:doors], drawn]))
@@ -109,43 +109,63 @@ class PaperPricer(Pricer):
         return [self.few.kl(substitute(self.host, b, other)).mean for other in others]
 
 
-def draw_up(bound: BoundCodec, corpus: Corpus, out: Folder | None) -> Account:
-    """Price every cell, under the splits and floors of the codec's own recipe."""
+def price_cells(
+    bound: BoundCodec,
+    splits: dict[str, Splits],
+    provenance: Provenance,
+    boundaries: list[int],
+    journal: Journal,
+) -> Account:
+    """One regime at a time, so that only its clean pass is held. The first sets the noise."""
     runner, codec, recipe = Runner(bound.model), bound.codec, bound.recipe()
-    splits, is_paper = bound.splits(corpus), isinstance(codec, PaperCodec)
-    provenance = Provenance.of(bound.host, recipe, corpus.name, splits)
-    holdouts = codec.unseen_holdouts(splits)
-    for regime in holdouts:
-        bound.reconstruction(0, regime)  # refuses a regime that it lacks, before any work
+    holdouts, anchor = [split.holdout for split in splits.values()], Estimate(recipe.floors.anchor)
+    axes = partial(principal_axes, runner, splits, boundaries)
+    (pca,) = journal.tensor_steps("pca", [axes], "baselines")
+    cells, grains = [], []
+    for number, (regime, blocks) in enumerate(zip(splits, holdouts, strict=True)):
+        noisy = NoiseMeter(runner, blocks, recipe.seed, boundaries)
+        pricer = (PaperPricer if isinstance(codec, PaperCodec) else Pricer)(noisy, codec, regime)
+        if number == 0:
+            search = partial(noisy.size, settings=recipe.floors)
+            sizes = journal.each("size", NoiseSize, search, boundaries, "noise")
+            floors = [Floor(anchor, anchor, size.rms) for size in sizes.values()]
+        else:
+            draws = [partial(noisy.floor, *pair, recipe.floors.draws) for pair in sizes.items()]
+            floors = journal.steps(f"floor-{number}", Floor, draws, "noise")
+        jobs = [partial(pricer.cell, *pair, pca) for pair in zip(boundaries, floors, strict=True)]
+        cells += journal.steps(f"cell-{number}", Cell, jobs, "prices")
+        if isinstance(pricer, PaperPricer):
+            ladders = [partial(pricer.grains, *one) for one in zip(boundaries, floors, strict=True)]
+            grains += journal.steps(f"grains-{number}", GrainCell, ladders, "grains")
+    account = Account(
+        provenance=provenance,
+        codec_hash=codec.hash,
+        d_model=bound.host.d_model,
+        parameters=codec.parameters,
+        holdout_shape={name: (len(s.holdout), s.holdout.shape[1]) for name, s in splits.items()},
+        noise=list(sizes.values()),
+        cells=cells,
+        rounding=rounding_cost(runner, *runner.host.batch(holdouts[0][:1])),
+        baseline_blocks=baseline_blocks(recipe.splits.holdout),
+    )
+    few = min(LADDER_BLOCKS, recipe.splits.holdout)
+    return PaperAccount(**vars(account), grains=grains, ladder_blocks=few) if grains else account
+
+
+def draw_up(
+    bound: BoundCodec, corpus: Corpus, out: Folder | None, boundaries: Boundaries = None
+) -> Account:
+    """Price cells under the codec's own recipe. A stored account gains those that it lacks."""
+    codec, splits, wanted = bound.codec, bound.splits(corpus), sorted(bound.choose(boundaries))
+    provenance = Provenance.of(bound.host, bound.recipe(), corpus.name, splits)
+    for regime in codec.unseen_holdouts(splits):
+        bound.reconstruction(wanted[0], regime)  # refuses a regime that it lacks, before any work
 
     def compute(journal: Journal) -> Account:
-        sizes, floors = measure_floors(runner, holdouts, recipe.floors, recipe.seed, journal)
-        (pca,) = journal.tensor_steps("pca", [partial(principal_axes, runner, splits)], "baselines")
-        cells, grains = [], []
-        for number, (regime, blocks) in enumerate(holdouts.items()):
-            pricer = (PaperPricer if is_paper else Pricer)(
-                runner, codec, regime, blocks, recipe.seed
-            )
-            own = list(enumerate(floors[regime]))
-            jobs = [partial(pricer.cell, b, floor, pca) for b, floor in own]
-            cells += journal.steps(f"cell-{number}", Cell, jobs, f"account, {regime}")
-            if isinstance(pricer, PaperPricer):
-                ladders = [partial(pricer.grains, b, floor) for b, floor in own]
-                grains += journal.steps(f"grains-{number}", GrainCell, ladders, f"grains, {regime}")
-        account = Account(
-            provenance=provenance,
-            codec_hash=codec.hash,
-            d_model=bound.host.d_model,
-            parameters=codec.parameters,
-            holdout_shape={name: (len(b), b.shape[1]) for name, b in holdouts.items()},
-            noise=sizes,
-            cells=cells,
-            rounding=Meter(runner, next(iter(holdouts.values()))[:1]).rounding,
-        )
-        few = min(LADDER_BLOCKS, recipe.splits.holdout)
-        return (
-            PaperAccount(**vars(account), grains=grains, ladder_blocks=few) if grains else account
-        )
+        earlier = None if out is None else job.finished(Path(out))
+        lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
+        priced = price_cells(bound, splits, provenance, lacking, journal)
+        return joined([earlier, priced]) if earlier else priced
 
     def is_same(found: Account, path: Path) -> bool:
         if found.codec_hash != codec.hash:
@@ -153,5 +173,10 @@ def draw_up(bound: BoundCodec, corpus: Corpus, out: Folder | None) -> Account:
         same_precision = (found.rounding is None) == (bound.host.dtype.itemsize >= 4)
         return same_precision and same_inputs(provenance, found.provenance)
 
-    inputs = codec.hash, job_key(bound.host), provenance
-    return result_job("account", corpus.name, inputs, compute, Account, is_same).run(out)
+    def finished(folder: Path) -> Account | None:
+        found = job.finished(folder)
+        return found if found and set(wanted) <= set(found.boundaries) else None
+
+    inputs = codec.hash, job_key(bound.host), provenance, wanted
+    job = result_job("account", corpus.name, inputs, compute, Account, is_same)
+    return joined([replace(job, finished=finished).run(out)], wanted)

@@ -1,8 +1,8 @@
 """The account: each cell's price beside its floors and baselines."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from babel_lens.codec.provenance import Provenance
 from babel_lens.display import plots, tables
@@ -58,6 +58,12 @@ class Account(tables.Shown, storage.Stored):
     noise: list[NoiseSize]
     cells: list[Cell]
     rounding: float | None = field(default=None, kw_only=True)  # nats; in half precision only
+    baseline_blocks: int | None = field(default=None, kw_only=True)  # None: the whole holdout
+
+    @property
+    def boundaries(self) -> list[int]:
+        """Those that it prices."""
+        return sorted({cell.boundary for cell in self.cells})
 
     @property
     def mean_rank(self) -> float:
@@ -159,7 +165,12 @@ class Account(tables.Shown, storage.Stored):
             f"The codec uses {self.mean_rank:.0f} of {self.d_model} coordinates per token on "
             f"average, the token's identity, and {self.parameters:,} parameters.",
             "KL is in nats, with the state at boundary b replaced by its reconstruction.",
-            "A floor is what standard noise costs there. PCA and random have the same rank.",
+            "A floor is what standard noise costs there. PCA and random have the same rank"
+            + (
+                f", and are priced on {self.baseline_blocks} blocks."
+                if self.baseline_blocks
+                else "."
+            ),
         ]
         if self.rounding is not None:
             notes.append(
@@ -291,3 +302,18 @@ class PaperAccount(Account):
             ),
             ("\n".join(notes)),
         )
+
+
+def joined(accounts: list[Account], only: Container[int] | None = None) -> Account:
+    """One account of the same codec and text, with the boundaries of them all or `only` some."""
+    noise = {b: size for a in accounts for b, size in zip(a.boundaries, a.noise, strict=True)}
+    kept = [b for b in sorted(noise) if only is None or b in only]
+    keys = [(regime, b) for regime in accounts[0].holdout_shape for b in kept]
+
+    def merged(name: str) -> list[Any]:
+        pairs = [zip(a.cells, getattr(a, name), strict=True) for a in accounts]
+        found = {(cell.regime, cell.boundary): value for some in pairs for cell, value in some}
+        return [found[key] for key in keys]
+
+    whole = replace(accounts[-1], noise=[noise[b] for b in kept], cells=merged("cells"))
+    return replace(whole, grains=merged("grains")) if isinstance(whole, PaperAccount) else whole

@@ -1,6 +1,8 @@
 """A codec on the model that it was fitted on."""
 
+import re
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -12,7 +14,7 @@ from babel_lens.codec.codec import Codec
 from babel_lens.codec.words import FullCodec, WordReader, token_directions, word_count
 from babel_lens.errors import BabelError
 from babel_lens.fitting.fisher import find_fisher
-from babel_lens.host import Host, Model, Runner
+from babel_lens.host import Boundaries, Host, Model, Runner
 from babel_lens.inputs.corpora import Corpus, Splits, splits_of, stands_in
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.lexicon.entries import Entry
@@ -23,8 +25,18 @@ from babel_lens.lexicon.tasks import Tasks
 Channels = str | Entry | Collection[str | Entry] | Entries
 
 
+@dataclass(frozen=True)
+class Coordinate:
+    """What stands for an entry at a boundary that has not been named."""
+
+    id: str
+    boundary: int
+    index: int
+    label: str = "unnamed"
+
+
 class BoundCodec:
-    """Once it is named, its `maps` give the lexicon's channels."""
+    """Where it is named, its `maps` give the lexicon's channels; elsewhere, plain coordinates."""
 
     def __init__(self, model: Model, codec: Codec) -> None:
         self.model, self.host, self.codec = model, Host(model), codec
@@ -32,7 +44,7 @@ class BoundCodec:
         self.named: Named | None = None
         self.fisher = codec.fisher  # until it is needed, an older folder has none
         self.home: Path | None = None  # the folder that it came from, where its results are
-        self._maps = [maps.to(self.host.device) for maps in codec.boundaries]
+        self._maps = {b: maps.to(self.host.device) for b, maps in codec.boundaries.items()}
         self.take_tasks(None)
 
     def adopt(self, named: Named) -> None:
@@ -40,12 +52,37 @@ class BoundCodec:
             raise BabelError(
                 "The lexicon is another codec's. Move it away and name this one again."
             )
+        if lacking := sorted(set(named.evidence) - set(self.boundaries)):
+            raise BabelError(f"The lexicon has boundaries {lacking} too. Load its folder again.")
         self.named = named
-        self._maps = [
-            maps.rotate(axes.mixing, axes.centre).to(self.host.device)
-            for maps, axes in zip(self.codec.boundaries, named.evidence, strict=True)
-        ]
+        self._maps = {
+            b: (maps.rotate(e.mixing, e.centre) if (e := named.evidence.get(b)) else maps).to(
+                self.host.device
+            )
+            for b, maps in self.codec.boundaries.items()
+        }
         self.take_tasks(self.tasks)
+
+    @property
+    def boundaries(self) -> list[int]:
+        return list(self.codec.boundaries)
+
+    def boundary(self, boundary: int) -> int:
+        if (b := self.host.boundary(boundary)) not in self._maps:
+            raise BabelError(
+                f"This lens has no boundary {b}, only {self.boundaries}. To add it, fit again into "
+                f"the same folder with boundaries={b}, or --boundary {b}."
+            )
+        return b
+
+    def choose(self, wanted: Boundaries) -> list[int]:
+        """Checked boundaries, each once. None means all that it has."""
+        return (
+            self.boundaries if wanted is None else [*map(self.boundary, self.host.choose(wanted))]
+        )
+
+    def is_named(self, boundary: int) -> bool:
+        return self.named is not None and boundary in self.named.evidence
 
     def take_tasks(self, tasks: Tasks | None) -> None:
         self.tasks, self._full = tasks, dict[int, FullCodec]()
@@ -68,12 +105,12 @@ class BoundCodec:
         return self.tasks.lexicon
 
     def maps(self, boundary: int) -> BoundaryCodec:
-        return self._maps[self.host.boundary(boundary)]
+        return self._maps[self.boundary(boundary)]
 
     def widened(self, boundary: int) -> BoundaryCodec:
         """The channels' maps, with any task channels after them."""
-        maps = self.maps(boundary)
-        return self.tasks.axes[int(boundary)].beside(maps) if self.tasks else maps
+        maps, axes = self.maps(boundary), self.tasks and self.tasks.axes.get(int(boundary))
+        return axes.beside(maps) if axes else maps
 
     def full(self, boundary: int) -> FullCodec:
         if (b := self.host.boundary(boundary)) not in self._full:
@@ -89,7 +126,7 @@ class BoundCodec:
     def reconstruction(
         self, boundary: int, regime: str | None = None, grain: str | None = None
     ) -> Reconstruction:
-        b = self.host.boundary(boundary)
+        b = self.boundary(boundary)
         found = self.codec.reconstruction(b, regime, grain)
         return Reconstruction(self._maps[b]) if found.maps is self.codec.boundaries[b] else found
 
@@ -120,21 +157,32 @@ class BoundCodec:
             if any(stands_in(text, split.holdout) for text in seen):
                 raise BabelError(f"The holdout of {name!r} is text that a codec was fitted on.")
 
-    def entries(self, channels: Channels) -> list[Entry]:
+    def entries(self, channels: Channels) -> list[Entry | Coordinate]:
         keys = [channels] if isinstance(channels, str | Entry) else channels
         if not isinstance(keys, Iterable) or not all(isinstance(k, str | Entry) for k in keys):
             raise BabelError("Give a channel's id, such as 'b6.17', its label, or a list of them.")
-        entries = [self.lexicon[key] for key in keys]
+        entries = list(map(self._entry, keys))
         if not entries or len({entry.id for entry in entries}) < len(entries):
             raise BabelError("Give at least one channel, and each only once.")
         return entries
+
+    def _entry(self, key: str | Entry) -> Entry | Coordinate:
+        found = (
+            re.fullmatch(r"b(\d{1,4})\.(\d{1,6})", key.strip()) if isinstance(key, str) else None
+        )
+        if not found or int(found[1]) not in self.host.boundaries or self.is_named(int(found[1])):
+            return self.lexicon[key]
+        b, index = map(int, found.groups())
+        if index >= self.rank(b):
+            raise BabelError(f"There is no channel {key!r}: boundary {b} has {self.rank(b)}.")
+        return Coordinate(f"b{b}.{index}", b, index)
 
 
 def fisher_of(bound: BoundCodec, boundary: int) -> Float[Tensor, "d_model d_model"]:
     """Undamped, on the CPU. A codec that has none stored has them measured, once."""
     boundary = bound.host.boundary(boundary)
     if bound.fisher is None or boundary not in bound.fisher:
-        bound.fisher = find_fisher(bound.model, bound.host.boundaries)
+        bound.fisher = find_fisher(bound.model, sorted({boundary, *bound.boundaries}))
     return bound.fisher[boundary]
 
 

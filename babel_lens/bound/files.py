@@ -24,19 +24,21 @@ def open_home(bound: BoundCodec, folder: Path) -> None:
     bound.take_tasks(Tasks.load(bound.host, bound.codec, folder))
 
 
-def holds_codec(folder: Path, codec: Codec) -> bool:
-    """Whether the folder has this codec. If it has another, that is an error."""
+def codec_files(folder: Path, codec: Codec) -> Files:
+    """What the folder lacks of this codec. If it has another, that is an error."""
     if not (folder / "codec.json").exists():
-        return False
-    if load_codec(folder).hash != codec.hash:
+        return codec.files()
+    if (there := load_codec(folder)).includes(codec):
+        return {}
+    if not codec.includes(there):
         raise BabelError(f"{folder} already holds another codec. Choose a new folder.")
-    return True
+    return codec.files()
 
 
 def save(bound: BoundCodec, folder: Path) -> None:
     with locked(folder):
-        files = {} if holds_codec(folder, bound.codec) else bound.codec.files()
-        if bound.fisher and not (folder / "fisher.json").exists():
+        files = codec_files(folder, bound.codec)
+        if bound.fisher and (files or not (folder / "fisher.json").exists()):
             files |= bound.fisher.files()
         if tasks := bound.tasks:
             there = Tasks.load(bound.host, bound.codec, folder)
@@ -46,11 +48,13 @@ def save(bound: BoundCodec, folder: Path) -> None:
         if named := bound.named:
             files |= named.files(folder)
             if (folder / "lexicon.json").exists():
-                if Named.of(bound.host, *load_evidence(folder)).hash != named.hash:
+                stored = Named.of(bound.host, *load_evidence(folder))
+                if stored.includes(named):
+                    del files["lexicon.json"], files["lexicon.safetensors"]
+                elif not named.includes(stored):
                     raise BabelError(
                         f"{folder} already holds another lexicon. Choose a new folder."
                     )
-                del files["lexicon.json"], files["lexicon.safetensors"]
         for name, data in _results(bound).items():
             if not (folder / name).exists():
                 files[name] = data
@@ -65,7 +69,7 @@ def _results(bound: BoundCodec) -> Files:
         return {}
     names = [name for name in listed(home) if not name.startswith(IN_MEMORY)]
     if (home / "lexicon.json").exists() and (
-        bound.named is None or load_evidence(home)[0] != bound.named.header
+        bound.named is None or load_evidence(home)[0].provenance != bound.named.header.provenance
     ):
         names = [name for name in names if name.startswith("account-")]
     return {name: (home / name).read_bytes() for name in names}

@@ -1,5 +1,6 @@
 """Reading a text into channels, and writing a reading back."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from torch import Tensor
@@ -9,27 +10,24 @@ from babel_lens.codec.words import Words
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import at_positions, edit, edit_with_tokens, without_padding
 from babel_lens.hooks.positions import Place, Positions
-from babel_lens.host import Hooks, Prompts
+from babel_lens.host import Boundaries, Hooks, Prompts
 from babel_lens.jobs.storage import digest
 from babel_lens.lexicon.reading import Annotations, Gloss
 from babel_lens.maths.kernels import full_precision
 
-Boundaries = int | list[int] | tuple[int, ...] | range | None
 
+def _identities(bound: BoundCodec, boundaries: Iterable[int], full: bool) -> list[str]:
+    """What a reading's numbers mean depends on the lexicon, and on any task channels.
 
-def chosen(bound: BoundCodec, boundary: Boundaries) -> list[int]:
-    """Checked boundaries, each once."""
-    wanted = bound.host.boundaries if boundary is None else boundary
-    wanted = wanted if isinstance(wanted, list | tuple | range) else [wanted]
-    if not list(map(bound.maps, wanted)):
-        raise BabelError("The list of boundaries is empty. Give at least one, or None for all.")
-    return list(dict.fromkeys(map(int, wanted)))
-
-
-def _identity(bound: BoundCodec, full: bool) -> str:
-    """What a reading's numbers mean depends on the lexicon, and on any task channels."""
-    own = bound.require_named().hash
-    return digest([own, bound.tasks and bound.tasks.hash]) if full else own
+    A reading has the last of these. One that was made before more was named has an earlier one.
+    """
+    named = bound.named
+    if named and set(boundaries) <= set(named.evidence):
+        first = max(map(list(named.evidence).index, boundaries), default=0)
+        own = list(named.hashes.values())[first:]
+    else:
+        own = [digest([bound.codec.hash, named and named.hash])]
+    return [digest([one, bound.tasks and bound.tasks.hash]) for one in own] if full else own
 
 
 @full_precision()
@@ -40,9 +38,10 @@ def read(
     mask: Tensor | None,
     full: bool = False,
 ) -> Gloss:
-    host, identity, boundaries = bound.host, _identity(bound, full), chosen(bound, boundary)
+    host, boundaries = bound.host, bound.choose(boundary)
+    identity = _identities(bound, boundaries, full)[-1]
     tokens, mask = host.batch(tokens, mask)
-    embedding, states = host.observe(tokens, mask)
+    embedding, states = host.observe(tokens, mask, max(boundaries))
     z, tasks, words, unread, ids = {}, {}, {}, {}, set(tokens.flatten().tolist())
     for b in boundaries:
         maps, rank = bound.widened(b) if full else bound.maps(b), bound.rank(b)
@@ -60,7 +59,9 @@ def read(
         dict(zip(ids, host.spell(list(ids)), strict=True)),
         {b: bound.entries_at(b, full) for b in boundaries},
         unread,
-        {b: bound.tasks.axes[b].families for b in tasks if bound.tasks},
+        {b: axes.families for b, axes in bound.tasks.axes.items() if b in tasks}
+        if bound.tasks
+        else {},
     )
     return Gloss(tokens.cpu(), mask.cpu(), z, identity, notes, tasks=tasks, words=words)
 
@@ -69,7 +70,7 @@ def read(
 def write(bound: BoundCodec, reading: Gloss, positions: Positions, mask: Tensor | None) -> Hooks:
     if not isinstance(reading, Gloss):
         raise BabelError("Give a Gloss: from `read`, `Gloss.from_text` or `Gloss.load`.")
-    if reading.lexicon_hash != _identity(bound, bool(reading.words)):
+    if reading.lexicon_hash not in _identities(bound, reading.z, bool(reading.words)):
         raise BabelError("This gloss was read with another lexicon. Load that one, or read again.")
     host, hooks = bound.host, []
     embedding = host.embed(host.tokens(reading.tokens))

@@ -10,7 +10,7 @@ import typer
 
 from babel_lens.cli.demo import demo
 from babel_lens.cli.explaining import explain
-from babel_lens.cli.making import account, compare, fit, name, speak, verify
+from babel_lens.cli.making import account, build, compare, fit, name, speak, verify
 from babel_lens.cli.reading import read, report
 from babel_lens.cli.steering import steer
 from babel_lens.errors import BabelError
@@ -22,7 +22,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, fit, account, name, read, explain, steer, speak, compare, report, verify):
+for command in (
+    demo,
+    read,
+    explain,
+    steer,
+    build,
+    fit,
+    account,
+    name,
+    speak,
+    compare,
+    report,
+    verify,
+):
     app.command()(command)
 
 

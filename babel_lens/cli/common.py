@@ -59,8 +59,10 @@ def destination(source: str, out: Path | None) -> Path:
 
 
 def save_heatmap(result: "bl.Account", out: Path) -> None:
-    stored = next(file for file in out.glob("account-*.json") if bl.Account.load(file) == result)
-    save_plot(result.plot(), stored.with_suffix(".html"))
+    """Beside the stored account that `result` is all or part of."""
+    for file in out.glob("account-*.json"):
+        if result.cells[0] in (stored := bl.Account.load(file)).cells:
+            save_plot(stored.plot(), file.with_suffix(".html"))
 
 
 def save_plot(figure: Any, page: Path) -> None:

@@ -10,28 +10,60 @@ import babel_lens as bl
 from babel_lens.cli import common, options
 from babel_lens.cli.options import Corpora, Data, Device, Json, LaterRecipe, Out, OwnModel, Source
 
+ModelName = Annotated[str, typer.Argument(help="Hub name or folder.")]
+NewFolder = Annotated[Path, options.path_option("Where to save. Run again to resume.")]
+RecipeName = Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.")]
+Boundaries = Annotated[
+    list[int] | None, typer.Option("--boundary", help="Repeat it for several. Default: all.")
+]
+
+
+def build(
+    model: ModelName,
+    corpus: Corpora,
+    out: NewFolder,
+    boundary: Boundaries = None,
+    recipe: RecipeName = "quick",
+    data: Data = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Fit, price and name a codec, and write its report."""
+    text, wanted = common.corpus_of(corpus, data), boundary or None
+    loaded = common.load_on(model, device)
+    lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
+    priced = lens.account(text, out=out, boundaries=wanted)
+    lens.name(text, recipe, out=out, boundaries=wanted)
+    common.show(priced, as_json)
+    if common.is_first():
+        common.tell(f"The report is in {lens.report(out / 'report.html')}")
+
 
 def fit(
-    model: Annotated[str, typer.Argument(help="Hub name or folder.")],
+    model: ModelName,
     corpus: Corpora,
-    out: Annotated[Path, options.path_option("Where to save. Run again to resume.")],
-    recipe: Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.")] = "compact",
+    out: NewFolder,
+    boundary: Boundaries = None,
+    recipe: RecipeName = "compact",
     data: Data = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Fit a codec."""
     text = common.corpus_of(corpus, data)
-    lens = bl.BabelLens.fit(common.load_on(model, device), text, recipe, out=out)
-    ranks = [lens.rank(boundary) for boundary in lens.boundaries]
+    lens = bl.BabelLens.fit(
+        common.load_on(model, device), text, recipe, out=out, boundaries=boundary or None
+    )
+    ranks = list(map(lens.rank, lens.boundaries))
     if common.is_first():
-        saved = {"out": str(out), "ranks": ranks}
+        saved = {"out": str(out), "ranks": ranks, "boundaries": list(lens.boundaries)}
         print(json.dumps(saved) if as_json else f"Saved {lens} in {out}.")
 
 
 def account(
     corpus: Corpora,
     source: Source = "compact",
+    boundary: Boundaries = None,
     out: Out = None,
     model: OwnModel = None,
     data: Data = None,
@@ -40,7 +72,9 @@ def account(
 ) -> None:
     """Price every cell of a codec against its floors and baselines."""
     text, out = common.corpus_of(corpus, data), common.destination(source, out)
-    result = common.open_lens(source, model, device).account(text, out=out)
+    result = common.open_lens(source, model, device).account(
+        text, out=out, boundaries=boundary or None
+    )
     common.save_heatmap(result, out)
     common.show(result, as_json)
 
@@ -48,6 +82,7 @@ def account(
 def name(
     source: Annotated[str, typer.Argument(metavar="LENS", help="A folder that `fit` wrote.")],
     corpus: Corpora,
+    boundary: Boundaries = None,
     recipe: LaterRecipe = None,
     labels: Annotated[
         Path | None, options.path_option("Your own labels: `id label` on each line.")
@@ -64,7 +99,7 @@ def name(
         common.destination(source, out),
         common.open_lens(source, model, device),
     )
-    lexicon = lens.name(text, recipe, out=out)
+    lexicon = lens.name(text, recipe, out=out, boundaries=boundary or None)
     if labels and common.is_first():
         lexicon.relabel(labels)
         lens.save(out)

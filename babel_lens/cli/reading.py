@@ -25,9 +25,9 @@ def read(
 ) -> None:
     """Show which channels are active at each token of a text, and what they mean."""
     lens = open_lens(source, model, device)
-    gloss = lens.read(
-        text, boundary or [round(lens.boundaries[-1] * part / 4) for part in (1, 2, 3)], full=full
-    )
+    own = lens.boundaries
+    spaced = own if len(own) <= 3 else [own[round((len(own) - 1) * n / 4)] for n in (1, 2, 3)]
+    gloss = lens.read(text, boundary or spaced, full=full)
     if save:
         gloss.save(save)
     show(gloss, as_json)

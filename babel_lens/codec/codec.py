@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -35,10 +35,10 @@ class _PaperFile(_File):
 
 @dataclass(frozen=True)
 class Codec(ABC):
-    """The maps of every boundary, as they were fitted."""
+    """The maps of some or all of a model's boundaries, in order, as they were fitted."""
 
     header: Header
-    boundaries: list[BoundaryCodec]
+    boundaries: dict[int, BoundaryCodec]
     fisher: Fisher | None = field(default=None, kw_only=True)  # from the fit that has just made it
     keeps_axes: ClassVar[bool]  # whether naming must leave its coordinates unmixed
 
@@ -69,14 +69,21 @@ class Codec(ABC):
         """Every tensor, and any plain data, in the order that stored hashes depend on."""
 
     @property
-    def parameters(self) -> int:
-        return sum(tensor.numel() for tensor in self._hashed()[0])
+    @abstractmethod
+    def parameters(self) -> int: ...
 
     @cached_property
     def hash(self) -> str:
-        """Ties accounts and lexicons to the very tensors that they describe."""
+        """Ties accounts and lexicons to their tensors. It stays when boundaries are added."""
         tensors, data = self._hashed()
         return storage.digest([storage.sha256(t.cpu().numpy().tobytes()) for t in tensors] + data)
+
+    def includes(self, other: "Codec") -> bool:
+        """Whether this is `other`, with or without more boundaries."""
+        return self.hash == other.hash and all(
+            b in self.boundaries and self.boundaries[b].read.equal(other.boundaries[b].read)
+            for b in other.header.added or []
+        )
 
     def require_fitted_on(self, host: Host) -> None:
         host.require_plain_stream()
@@ -102,7 +109,7 @@ class Codec(ABC):
         return {name: split.holdout for name, split in splits.items()}
 
     def _files(self, kind: str, tensors: dict[str, Tensor], **more: object) -> Files:
-        data, ranks = storage.tensor_bytes(tensors), [maps.rank for maps in self.boundaries]
+        data, ranks = storage.tensor_bytes(tensors), [m.rank for m in self.boundaries.values()]
         content = {"header": self.header, "ranks": ranks, "sha256": storage.sha256(data), **more}
         files = {"codec.safetensors": data, "codec.json": storage.document(kind, content)}
         return files | (self.fisher.files() if self.fisher else {})
@@ -124,10 +131,34 @@ class CompactCodec(Codec):
         raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
 
     def files(self) -> Files:
-        return self._files("codec", storage.by_boundary([maps.pack() for maps in self.boundaries]))
+        packed = {b: maps.pack() for b, maps in self.boundaries.items()}
+        return self._files("codec", storage.by_boundary(packed))
+
+    @property
+    def parameters(self) -> int:
+        return sum(maps.parameters for maps in self.boundaries.values())
 
     def _hashed(self) -> tuple[list[Tensor], list[object]]:
-        return [getattr(maps, name) for maps in self.boundaries for name in STORED_MAPS], []
+        first = [maps for b, maps in self.boundaries.items() if b not in (self.header.added or [])]
+        return [getattr(maps, name) for maps in first for name in STORED_MAPS], []
+
+    def grown(self, more: Codec) -> "CompactCodec":
+        """With the boundaries of `more`, which was fitted in the same way."""
+        maps, ours, theirs = self.boundaries | more.boundaries, self.header, more.header
+
+        def merged(*rows: dict[str, float]) -> list[dict[str, float]]:
+            return [row for _, row in sorted(zip(maps, rows, strict=True))]
+
+        header = replace(
+            ours,
+            added=[*(ours.added or []), *more.boundaries],
+            validation_kl=merged(*ours.validation_kl, *theirs.validation_kl),
+            validation_bar=merged(*ours.validation_bar, *theirs.validation_bar),
+        )
+        fisher = more.fisher
+        if fisher and self.fisher:
+            fisher = replace(fisher, tensors=self.fisher.tensors | fisher.tensors)
+        return CompactCodec(header, dict(sorted(maps.items())), fisher=fisher)
 
 
 @dataclass(frozen=True)
@@ -140,7 +171,7 @@ class PaperCodec(Codec):
     @classmethod
     def of(cls, header: Header, construction: Construction) -> "PaperCodec":
         boundaries = range(len(header.validation_kl))
-        return cls(header, [construction.maps(b, "fold") for b in boundaries], construction)
+        return cls(header, {b: construction.maps(b, "fold") for b in boundaries}, construction)
 
     def reconstruction(
         self, boundary: int, regime: str | None, grain: str | None
@@ -156,6 +187,10 @@ class PaperCodec(Codec):
             "paper codec", self.construction.tensors, layout=self.construction.layout
         )
 
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self.construction.tensors.values())
+
     def _hashed(self) -> tuple[list[Tensor], list[object]]:
         stored = sorted(self.construction.tensors.items())  # what is derived varies in the last bit
         return [tensor for _, tensor in stored], [self.construction.layout.grains]
@@ -166,12 +201,12 @@ def load_codec(folder: Path) -> Codec:
     kinds: dict[str, type[_File]] = {"codec": _File, "paper codec": _PaperFile}
     file = storage.read_any(path, kinds)
     header, tensors = file.header, storage.read_tensors(folder / "codec.safetensors", file.sha256)
-    count = sum(name.endswith(".mean") for name in tensors)
+    count = len(boundaries := storage.boundaries_in(tensors))
     lists: list[Sized] = [file.ranks, header.validation_kl, header.validation_bar]
     lists += [file.layout.grains] if isinstance(file, _PaperFile) else []
     if {len(one) for one in lists} != {count} or len(set(map(len, header.fingerprint))) != 1:
         raise storage.damaged(path, f"its lists do not fit its {count} boundaries")
     if isinstance(file, _PaperFile):
         return PaperCodec.of(header, Construction(file.layout, tensors))
-    parts = [storage.group(tensors, f"b{boundary}") for boundary in range(count)]
-    return CompactCodec(header, list(map(BoundaryCodec.unpack, parts)))
+    maps = {b: BoundaryCodec.unpack(storage.group(tensors, f"b{b}")) for b in boundaries}
+    return CompactCodec(header, maps)

@@ -59,6 +59,7 @@ class Header:
     validation_bar: list[dict[str, float]]
     later_stages: dict[str, Any]  # the recipe's sections for naming and speaking
     identity: Identity | None = None
+    added: list[int] | None = None  # boundaries that were fitted after the first ones
 
     @classmethod
     def of(

@@ -168,7 +168,7 @@ class Contest:
         return replace(entry, tested=self.tested_linear(f"b{b}.", maps.read, maps.write.T))
 
     def pca(self, found: dict[str, Tensor], rank: int) -> Contender:
-        axes, mean = found["axes"][self.boundary, :rank], found["mean"][self.boundary]
+        axes, mean = found[f"b{self.boundary}.axes"][:rank], found[f"b{self.boundary}.mean"]
 
         def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
             return rank, keep(self.model, self.boundary, axes, mean=mean, positions=text.counted)
@@ -215,7 +215,7 @@ class Contest:
         jobs = [partial(self.dictionary), *(partial(self.codec, name) for name in self.bounds)]
         jobs += [partial(self.full_reading)] if self.pairs else []
         contenders = journal.steps("contender", Contender, jobs, "the SAE and the codecs")
-        job = partial(principal_axes, self.runner, self.splits, b)
+        job = partial(principal_axes, self.runner, self.splits, [b])
         (axes,) = journal.tensor_steps("axes", [job], "baselines")
         sizes = {round(next(iter(c.active.values()))) for c in contenders} | {self.first.rank(b)}
         jobs = [partial(self.pca, axes, rank) for rank in sorted(sizes) if 0 < rank < host.d_model]

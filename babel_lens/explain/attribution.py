@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec
-from babel_lens.bound.reading import Boundaries, chosen
 from babel_lens.errors import BabelError
 from babel_lens.explain.explanation import TOP, Explanation, balance_of, onto_baseline
 from babel_lens.explain.ledger import Ledger
@@ -15,7 +14,7 @@ from babel_lens.explain.parts import codec_parts, latent_parts
 from babel_lens.explain.paths import Path, Tails, integrate
 from babel_lens.explain.questions import Answer, Question, ask, next_logits, one_row, partners
 from babel_lens.hooks.sae import Sae, Splice
-from babel_lens.host import Prompts, Runner
+from babel_lens.host import Boundaries, Prompts, Runner
 from babel_lens.inputs.pairs import spaced
 from babel_lens.maths.kernels import full_precision
 
@@ -114,7 +113,7 @@ def explain(
     sae: Sae | None,
     steps: int,
 ) -> Explanation:
-    host, boundaries = bound.host, sorted(chosen(bound, boundary))
+    host, boundaries = bound.host, sorted(bound.choose(boundary))
     if not isinstance(steps, int) or not 1 <= steps <= 1000:
         raise BabelError(f"steps must be a whole number from 1 to 1000, not {steps!r}.")
     if splice := None if sae is None else Splice(host, sae):

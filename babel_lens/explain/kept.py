@@ -10,14 +10,14 @@ from rich.table import Table
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec, Lens, bound_of
-from babel_lens.bound.reading import Boundaries, chosen, substitute_full
+from babel_lens.bound.reading import substitute_full
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.explain.questions import ask_pairs, batches, is_right, score
 from babel_lens.hooks.directions import keep
 from babel_lens.hooks.reconstruction import reconstruct
 from babel_lens.hooks.sae import Sae, Splice
-from babel_lens.host import Hooks, Runner
+from babel_lens.host import Boundaries, Hooks, Runner
 from babel_lens.inputs.corpora import Corpus
 from babel_lens.inputs.pairs import Pairs
 from babel_lens.jobs import storage
@@ -135,7 +135,7 @@ def pca_edits(bound: BoundCodec, found: dict[str, Tensor], like: Edits) -> Edits
     """With as many numbers as the edits `like`. Position 0 is spared, as it is by an SAE."""
     pca = partial(keep, bound.model, positions=slice(1, None))
     return {
-        b: (rank, pca(b, found["axes"][b, :rank], mean=found["mean"][b]))
+        b: (rank, pca(b, found[f"b{b}.axes"][:rank], mean=found[f"b{b}.mean"]))
         for b, (rank, _) in like.items()
     }
 
@@ -146,7 +146,7 @@ def sae_edits(splice: Splice) -> Edits:
 
 def _other_edits(bound: BoundCodec, other: Lens | Corpus | Sae, own: Edits) -> Edits:
     if isinstance(other, Corpus):
-        found = principal_axes(Runner(bound.model), bound.splits(other), max(own))
+        found = principal_axes(Runner(bound.model), bound.splits(other), list(own))
         return pca_edits(bound, found, own)
     if not isinstance(other, Lens):
         return sae_edits(Splice(bound.host, other))
@@ -164,7 +164,7 @@ def measure_kept(
     together: bool,
     beside: Beside | None,
 ) -> Kept:
-    own = codec_edits(bound, chosen(bound, boundary), full)
+    own = codec_edits(bound, bound.choose(boundary), full)
     methods = {"full reading" if full else "channels": own}
     if not isinstance(beside := beside or {}, Mapping) or set(beside) & set(methods):
         raise BabelError("beside= maps new names to lenses, corpora or SAEs: {'PCA': corpus}.")

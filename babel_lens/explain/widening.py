@@ -144,7 +144,7 @@ def widen(bound: BoundCodec, pairs: Pairs, count: int, afresh: bool) -> BoundCod
         raise BabelError(f"channels must be a whole number, at least {FEWEST}.")
     contrasts = contrasts_of(bound, pairs)
     source = storage.digest([list(pairs), count])
-    return with_channels(bound, contrasts, count, afresh, source, bound.host.boundaries)
+    return with_channels(bound, contrasts, count, afresh, source, bound.boundaries)
 
 
 def with_channels(

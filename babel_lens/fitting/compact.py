@@ -1,6 +1,6 @@
 """The compact recipe, from text to codec."""
 
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import pairwise
 
 import torch
@@ -22,6 +22,7 @@ from babel_lens.inputs.corpora import Splits, spread
 from babel_lens.inputs.recipe import Recipe
 from babel_lens.jobs.journal import Journal
 from babel_lens.jobs.storage import group
+from babel_lens.measure.floors import NoiseMeter
 from babel_lens.measure.meter import Meter
 
 GLANCE_BLOCKS = 3
@@ -34,17 +35,26 @@ TRUSTED = 0.6, 1.3  # the range of loads from which a rank can be predicted
 
 class CompactFit:
     def __init__(
-        self, runner: Runner, splits: dict[str, Splits], recipe: Recipe, journal: Journal
+        self,
+        runner: Runner,
+        splits: dict[str, Splits],
+        recipe: Recipe,
+        journal: Journal,
+        boundaries: list[int],
     ) -> None:
-        self.runner, self.host = runner, runner.host
+        self.runner, self.host, self.boundaries = runner, runner.host, boundaries
         self.splits, self.recipe, self.journal = splits, recipe, journal
         self.draft = Draft(runner)
         self.ranks = RankSearch.of(self.host.d_model, recipe.ranks)
         self.sources = gather_sources(self.host, splits, recipe, journal)
         pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
-        self.moments = gather_moments(self.draft, pieces, recipe.seed, journal)
-        self.meters = [Meter(runner, split.validation) for split in splits.values()]
-        self.bars = measure_bars(runner, self.meters, recipe, journal)
+        self.moments = gather_moments(self.draft, pieces, boundaries, recipe.seed, journal)
+        regimes = [
+            NoiseMeter(runner, split.validation, recipe.seed, boundaries)
+            for split in splits.values()
+        ]
+        self.bars = measure_bars(regimes, recipe, journal)
+        self.meters = [regime.meter for regime in regimes]
 
     @cached_property
     def pool(self) -> Pool:
@@ -56,16 +66,17 @@ class CompactFit:
     def glances(self) -> list[Meter]:
         """A few validation blocks: enough to steer refinement by."""
         return [
-            Meter(self.runner, spread(s.validation, GLANCE_BLOCKS)) for s in self.splits.values()
+            Meter(self.runner, spread(s.validation, GLANCE_BLOCKS), boundaries=self.boundaries)
+            for s in self.splits.values()
         ]
 
     def run(self, provenance: Provenance) -> Codec:
-        jobs = [partial(self.fit_boundary, b) for b in self.host.boundaries]
-        steps = self.journal.tensor_steps("boundary", jobs, "boundaries")
-        seen, kl = text_seen(self.sources, self.splits), [step["kl"].tolist() for step in steps]
-        header = Header.of(self.host, self.recipe, provenance, seen, kl, self.bars)
-        fisher = Fisher.of(self.host, {b: m.product for b, m in enumerate(self.moments.fisher)})
-        maps = [BoundaryCodec.unpack(group(step, "maps")) for step in steps]
+        steps = self.journal.each_tensors("boundary", self.fit_boundary, self.boundaries, "ranks")
+        kl, bars = [step["kl"].tolist() for step in steps.values()], list(self.bars.values())
+        seen = text_seen(self.sources, self.splits)
+        header = Header.of(self.host, self.recipe, provenance, seen, kl, bars)
+        fisher = Fisher.of(self.host, {b: m.product for b, m in self.moments.fisher.items()})
+        maps = {b: BoundaryCodec.unpack(group(step, "maps")) for b, step in steps.items()}
         return CompactCodec(header, maps, fisher=fisher)
 
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
@@ -93,8 +104,16 @@ class CompactFit:
             return max(kl(rank, regime) / bars[regime] for regime in order)
 
         rank = self.ranks.smallest(load, basis.cost, rank)
-        maps = {f"maps.{name}": tensor for name, tensor in maps_of(rank).pack().items()}
+        packed = self.standardised(boundary, maps_of(rank)).pack()
+        maps = {f"maps.{name}": tensor for name, tensor in packed.items()}
         return maps | {"kl": torch.tensor([kl(rank, regime) for regime in sorted(order)])}
+
+    def standardised(self, boundary: int, maps: BoundaryCodec) -> BoundaryCodec:
+        """So that its coordinates are z-scores even before it is named."""
+        states = torch.cat([meter.state(boundary)[:, 1:].flatten(0, 1) for meter in self.meters])
+        values = maps.encode(states)
+        sigma = values.std(0)
+        return maps.rotate((1 / sigma.clamp(min=1e-3 * sigma.median())).diag(), values.mean(0))
 
     def glance(self, boundary: int, family: Family, rank: int) -> list[float]:
         """Roughly, each regime's KL over its bar."""

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from babel_lens.codec.codec import Codec, load_codec
+from babel_lens.codec.codec import Codec, CompactCodec, load_codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.places import note_model
 from babel_lens.codec.provenance import Provenance
 from babel_lens.errors import BabelError
 from babel_lens.fitting.compact import CompactFit
 from babel_lens.fitting.paper import PaperFit
-from babel_lens.host import Model, Runner
+from babel_lens.host import Boundaries, Model, Runner
 from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, splits_of
 from babel_lens.inputs.recipe import Recipe, RecipeSource
@@ -27,9 +27,14 @@ from babel_lens.measure.rounding import require_clear_of_rounding
 
 
 @full_precision()
-def fit_codec(model: Model, corpus: Corpus, source: RecipeSource, out: Folder | None) -> Codec:
-    runner, recipe = Runner(model), Recipe.load(source)
-    host, fitter = runner.host, PaperFit if recipe.paper else CompactFit
+def fit_codec(
+    model: Model, corpus: Corpus, source: RecipeSource, out: Folder | None, boundaries: Boundaries
+) -> Codec:
+    recipe, runner = Recipe.load(source), Runner(model)
+    host = runner.host
+    wanted = sorted(host.choose(boundaries))
+    if recipe.paper and wanted != list(host.boundaries):
+        raise BabelError("The paper recipe has one frame for all boundaries, so it fits them all.")
     if recipe.splits.bos is None and host.needs_bos:
         recipe = recipe.model_copy(
             update={"splits": recipe.splits.model_copy(update={"bos": True})}
@@ -39,9 +44,18 @@ def fit_codec(model: Model, corpus: Corpus, source: RecipeSource, out: Folder | 
 
     def compute(journal: Journal) -> Codec:
         require_supported(runner, recipe, next(iter(splits.values())).fit[:1])
-        return fitter(runner, splits, recipe, journal).run(provenance)
+        if recipe.paper:
+            return PaperFit(runner, splits, recipe, journal).run(provenance)
+        earlier = None if out is None else stored(Path(out))
+        lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
+        codec = CompactFit(runner, splits, recipe, journal, lacking).run(provenance)
+        return earlier.grown(codec) if isinstance(earlier, CompactCodec) else codec
 
     def finished(folder: Path) -> Codec | None:
+        codec = stored(folder)
+        return codec if codec and set(wanted) <= set(codec.boundaries) else None
+
+    def stored(folder: Path) -> Codec | None:
         if not (folder / "codec.json").exists():
             return None
         codec = load_codec(folder)
@@ -51,7 +65,7 @@ def fit_codec(model: Model, corpus: Corpus, source: RecipeSource, out: Folder | 
 
     codec = Job(
         "fit",
-        (job_key(host), provenance),
+        (job_key(host), provenance, wanted),
         compute,
         finished,
         lambda folder, codec: codec.files(),

@@ -28,6 +28,7 @@ from babel_lens.jobs.journal import Journal
 from babel_lens.jobs.storage import by_boundary, group
 from babel_lens.maths.algebra import principal, stream_axes
 from babel_lens.maths.stats import generator
+from babel_lens.measure.floors import NoiseMeter
 from babel_lens.measure.meter import Meter
 
 CANDIDATES = ("span", "small-fold", "fold", "rung", "fold+rung")  # the simplest first
@@ -79,21 +80,24 @@ class PaperFit:
         self.splits, self.recipe, self.journal = splits, recipe, journal
         self.ends = budgets(self.host, self.settings)
         self.sources = gather_sources(self.host, splits, recipe, journal)
-        self.meters = [Meter(runner, split.validation) for split in splits.values()]
+        self.regimes = [
+            NoiseMeter(runner, split.validation, recipe.seed, self.host.boundaries)
+            for split in splits.values()
+        ]
+        self.meters = [regime.meter for regime in self.regimes]
 
     def run(self, provenance: Provenance) -> Codec:
         construction = self.with_rungs(self.frame(*self.moments()))
-        bars = measure_bars(self.runner, self.meters, self.recipe, self.journal)
+        bars = measure_bars(self.regimes, self.recipe, self.journal)
         price, rungs = partial(self.price, construction), construction.layout.rung_kl
         jobs = [
-            partial(choose_grains, partial(price, b), bar, rungs.get(b))
-            for b, bar in enumerate(bars)
+            partial(choose_grains, partial(price, b), bar, rungs.get(b)) for b, bar in bars.items()
         ]
         chosen = self.journal.steps("grains", list[tuple[str, float]], jobs, "grains")
         grains = [dict(zip(self.splits, (g for g, _ in row), strict=True)) for row in chosen]
         seen, kl = text_seen(self.sources, self.splits), [[kl for _, kl in row] for row in chosen]
         return PaperCodec.of(
-            Header.of(self.host, self.recipe, provenance, seen, kl, bars),
+            Header.of(self.host, self.recipe, provenance, seen, kl, list(bars.values())),
             replace(construction, layout=replace(construction.layout, grains=grains)),
         )
 
@@ -107,7 +111,7 @@ class PaperFit:
         # The core needs several kinds of text: each regime, the added text, and half of the first.
         first = [number for number, piece in enumerate(pieces) if piece.regime == 0]
         kinds = ["half" if n in first[1::2] else str(p.regime) for n, p in enumerate(pieces)]
-        states = StreamMoments(len(host.boundaries), host.d_model, gradients=False)
+        states = StreamMoments(host.boundaries, host.d_model, gradients=False)
         writes = {kind: WriteMoments(pools, host.d_model) for kind in sorted(set(kinds))}
 
         def add(number: int) -> None:
@@ -116,7 +120,7 @@ class PaperFit:
             writes[kinds[number]].add([host.centre(written[site]) for site in sites])
 
         sums = {f"{k}.{n}": t for k, w in writes.items() for n, t in enumerate(w.sums())}
-        self.journal.add_up("moments", sums | states.sums(), len(pieces), add)
+        self.journal.add_up("moments", sums | states.sums(), len(pieces), add, "moments")
         pooled = WriteMoments(pools, host.d_model)
         for total, *parts in zip(pooled.sums(), *(w.sums() for w in writes.values()), strict=True):
             total += sum(parts)
@@ -148,7 +152,7 @@ class PaperFit:
         source = self.scaled(self.settings.rung_source)
         layout = Layout(ends, overlap.tolist(), homes, source, {}, [])
         # Kept as a step, so that every worker and every rerun builds on the very same numbers.
-        tensors = by_boundary(parts) | {"frame": axes.float()}
+        tensors = by_boundary(dict(enumerate(parts))) | {"frame": axes.float()}
         return Construction(layout, self.journal.tensor_steps("frame", [lambda: tensors], "")[0])
 
     def rooms(self, doors: Tensor, fits: list[TokenFit]) -> list[int]:

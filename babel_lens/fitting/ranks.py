@@ -3,34 +3,33 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.host import Runner
 from babel_lens.inputs.recipe import RankSettings, Recipe
 from babel_lens.jobs.journal import Journal
 from babel_lens.maths.stats import Estimate
 from babel_lens.measure.floors import NoiseMeter
-from babel_lens.measure.meter import Meter
 
 
 def measure_bars(
-    runner: Runner, meters: list[Meter], recipe: Recipe, journal: Journal
-) -> list[list[float]]:
+    regimes: list[NoiseMeter], recipe: Recipe, journal: Journal
+) -> dict[int, list[float]]:
     """Per boundary and regime, the KL to stay under: a margin below the lower floor's interval."""
-    anchor, *others = (NoiseMeter(runner, meter, recipe.seed) for meter in meters)
-    sizes = anchor.sizes(recipe.floors, journal) if others else []
-    regimes = [[Estimate(recipe.floors.anchor)] * len(runner.host.boundaries)]
-    for number, noisy in enumerate(others, 1):
-        jobs = [partial(noisy.lower_floor, b, size) for b, size in enumerate(sizes)]
-        regimes.append(journal.steps(f"floor-{number}", Estimate, jobs, "validation floors"))
-    first, last, bars = recipe.ranks.first_margin, recipe.ranks.last_margin, []
-    for b, floors in enumerate(zip(*regimes, strict=True)):
-        margin = first + (last - first) * b / runner.host.n_layers
-        bars.append([margin * (floor.low or floor.mean) for floor in floors])
-    return bars
+    anchor, *others = regimes
+    first, last = recipe.ranks.first_margin, recipe.ranks.last_margin
+
+    def bars(b: int) -> list[float]:
+        floors = [Estimate(recipe.floors.anchor)]
+        if others:
+            size = anchor.size(b, recipe.floors)
+            floors += [noisy.lower_floor(b, size) for noisy in others]
+        margin = first + (last - first) * b / anchor.host.n_layers
+        return [margin * (floor.low or floor.mean) for floor in floors]
+
+    return journal.each("bars", list[float], bars, anchor.boundaries, "floors")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from babel_lens.host.generation import generate
 from babel_lens.host.loading import load_model
 from babel_lens.host.model import (
     EMBED_SITE,
+    Boundaries,
     Hooks,
     Host,
     Model,

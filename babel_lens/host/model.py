@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +22,7 @@ Model: TypeAlias = Any  # a TransformerBridge or a HookedTransformer; they share
 
 Chat: TypeAlias = Sequence[Mapping[str, Any]]
 Prompts: TypeAlias = str | Chat | Sequence[str | Chat] | Tensor
+Boundaries: TypeAlias = int | Iterable[int] | None
 Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
 
 EMBED_SITE = "hook_embed"
@@ -123,6 +124,15 @@ class Host:
                 f"choose a whole number from 0 to {self.n_layers}."
             )
         return int(boundary)
+
+    def choose(self, wanted: Boundaries) -> list[int]:
+        """Checked boundaries, each once. None means all."""
+        wanted = self.boundaries if wanted is None else wanted
+        is_several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
+        listed: Any = wanted if is_several and getattr(wanted, "ndim", 1) != 0 else [wanted]
+        if not (chosen := list(dict.fromkeys(map(self.boundary, listed)))):
+            raise BabelError("The list of boundaries is empty. Give at least one, or None for all.")
+        return chosen
 
     def site(self, boundary: int) -> str:
         """The hook name of a boundary, as both hosts know it."""
@@ -265,18 +275,21 @@ class Host:
 
     @torch.no_grad()
     @full_precision()
-    def observe(self, tokens: Tensor, mask: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-        """The embedding and each boundary's state, centred, under any attached hooks."""
+    def observe(
+        self, tokens: Tensor, mask: Tensor | None = None, stop: int | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The embedding and each boundary's state up to `stop`, centred, under attached hooks."""
         seen: list[Tensor] = []
 
         def note(activation: Tensor, hook: Any) -> None:
             seen.append(self.centre(activation).to(self.device, copy=True))
 
         self.require_no_dropout()
-        sites = [EMBED_SITE, *map(self.site, self.boundaries)]
+        stop = self.n_layers if stop is None else stop
+        sites = [EMBED_SITE, *map(self.site, range(stop + 1))]
         mask = self.mask(mask, tokens)
         with self.model.hooks(fwd_hooks=[(site, note) for site in sites]):
-            self.trunk(tokens, mask, self.n_layers)
+            self.trunk(tokens, mask, min(stop + 1, self.n_layers))  # a block fires its own input
         for site, value in zip(sites, seen, strict=True):
             require_finite(value[mask], f"at {site}")
         return seen[0], seen[1:]

@@ -1,6 +1,6 @@
 """Run a model block by block, so that a clean pass can be resumed from any boundary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -33,7 +33,7 @@ class Trace:
     mask: Bool[Tensor, "batch pos"]
     embedding: Float[Tensor, "batch pos d_model"]
     arguments: list[Arguments]  # one per block
-    states: list[Float[Tensor, "batch pos d_model"]]  # one per boundary
+    states: list[Float[Tensor, "batch pos d_model"]]  # one per boundary; empty if not kept
 
 
 class Runner:
@@ -72,13 +72,23 @@ class Runner:
         assert tap.value is not None
         return Trace(tokens, mask, widened(tap.value), arguments, [state])
 
-    def record(self, tokens: Tensor, mask: Tensor | None = None, stop: int | None = None) -> Trace:
-        trace = self.start(tokens, mask)
-        with torch.no_grad():
-            for index in range(self.host.n_layers if stop is None else stop):
-                trace.states.append(self.block(index, trace.states[-1], trace))
-        for boundary, state in enumerate(trace.states):
-            require_finite(state[trace.mask], f"at {self.host.site(boundary)}")
+    def record(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        stop: int | None = None,
+        keep: Collection[int] | None = None,
+    ) -> Trace:
+        """A pass as far as `stop`. Between its two ends, it holds only the states to `keep`."""
+        trace, stop = self.start(tokens, mask), self.host.n_layers if stop is None else stop
+        state = trace.states[0]
+        for b in range(stop + 1):
+            if b:
+                with torch.no_grad():
+                    state = self.block(b - 1, state, trace)
+                is_kept = keep is None or b in keep or b == stop
+                trace.states.append(state if is_kept else state.new_empty(0))
+            require_finite(state[trace.mask], f"at {self.host.site(b)}")
         return trace
 
     def block(self, index: int, state: Tensor, trace: Trace) -> Tensor:
@@ -122,10 +132,13 @@ class Runner:
 
     def resume(self, trace: Trace, hooks: Hooks) -> Float[Tensor, "batch pos d_model"]:
         """The last state under `hooks`. Each sees the whole batch once, as in the model's pass."""
+        hooked = [int(name.split(".")[1]) for name, _ in hooks if name != EMBED_SITE]
+        kept = [b for b, state in enumerate(trace.states) if len(state)]
+        first = max(b for b in kept if b <= min(hooked, default=self.host.n_layers))
         with announce(trace.mask):
             self._fire(hooks, EMBED_SITE, trace.embedding, self.host.model.embed)
-            state = trace.states[0]
-            for index, block in enumerate(self.host.model.blocks):
+            state = trace.states[first]
+            for index, block in list(enumerate(self.host.model.blocks))[first:]:
                 before, after = (f"blocks.{index}.hook_resid_{end}" for end in ("pre", "post"))
                 edges = self.points[before], self.points[after]
                 inner = [
@@ -137,7 +150,7 @@ class Runner:
                 if inner:
                     with self.host.model.hooks(fwd_hooks=inner):
                         state = self._own_block(index, state.clone(), trace)
-                elif state is trace.states[index]:
+                elif state is trace.states[index] and index + 1 in kept:
                     state = trace.states[index + 1]
                 else:
                     state = self.block(index, state, trace)

@@ -16,6 +16,7 @@ from babel_lens.jobs.progress import track
 from babel_lens.jobs.storage import plain, sha256, tensor_bytes, write_bytes
 
 T = TypeVar("T")
+K = TypeVar("K")
 Tensors = dict[str, Tensor]
 
 SAVE_EVERY = 32  # pieces of a sum
@@ -44,18 +45,29 @@ class Journal:
             self._keep(name, tensor_bytes(found))
         return found
 
+    def each(
+        self, name: str, shape: type[T], job: Callable[[K], T], keys: Sequence[K], label: str
+    ) -> dict[K, T]:
+        """One step for each key, such as a boundary, shared between the workers."""
+        steps = [partial(self.step, f"{name}-{key}", shape, partial(job, key)) for key in keys]
+        return dict(zip(keys, self.share(steps, label), strict=True))
+
+    def each_tensors(
+        self, name: str, job: Callable[[K], Tensors], keys: Sequence[K], label: str
+    ) -> dict[K, Tensors]:
+        steps = [partial(self.tensors, f"{name}-{key}", partial(job, key)) for key in keys]
+        return dict(zip(keys, self.share(steps, label), strict=True))
+
     def steps(
         self, name: str, shape: type[T], jobs: Sequence[Callable[[], T]], label: str
     ) -> list[T]:
-        """Numbered steps, shared between the workers."""
-        named = [partial(self.step, f"{name}-{n}", shape, job) for n, job in enumerate(jobs)]
-        return self.share(named, label)
+        """The same, for steps that are only numbered."""
+        return list(self.each(name, shape, lambda n: jobs[n](), range(len(jobs)), label).values())
 
     def tensor_steps(
         self, name: str, jobs: Sequence[Callable[[], Tensors]], label: str
     ) -> list[Tensors]:
-        named = [partial(self.tensors, f"{name}-{n}", job) for n, job in enumerate(jobs)]
-        return self.share(named, label)
+        return list(self.each_tensors(name, lambda n: jobs[n](), range(len(jobs)), label).values())
 
     def share(self, steps: Sequence[Callable[[], T]], label: str) -> list[T]:
         """Run steps of this journal. Each worker takes its turn, and then reads the others'."""
@@ -65,7 +77,9 @@ class Journal:
             workers.wait()
         return [step() for step in track(steps, label)]
 
-    def add_up(self, name: str, sums: Tensors, count: int, add: Callable[[int], None]) -> None:
+    def add_up(
+        self, name: str, sums: Tensors, count: int, add: Callable[[int], None], label: str
+    ) -> None:
         """Have `add` put each of `count` pieces into `sums`, which start at zero, exactly once.
 
         Each worker keeps its running sums, with the pieces that they hold. In a rerun the first
@@ -75,7 +89,7 @@ class Journal:
         workers.wait()  # nobody writes before all have seen the same files
         own = workers.own([number for number in range(count) if number not in done])
         held = sorted(done) if workers.is_first() else []
-        for turn, number in enumerate(track(own, name), 1):
+        for turn, number in enumerate(track(own, label), 1):
             add(number)
             held.append(number)
             if self.folder is not None and (turn % SAVE_EVERY == 0 or turn == len(own)):

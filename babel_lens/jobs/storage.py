@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +16,8 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 
 FORMAT = 1
-LATER_KEYS = ("identity", "kept", "rounding")  # left out when None, so older files save unchanged
+# Left out when unused, so that older files save unchanged.
+LATER_KEYS = ("identity", "kept", "rounding", "added", "naming_order", "baseline_blocks")
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
@@ -134,9 +136,13 @@ def group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {k.removeprefix(start): v for k, v in tensors.items() if k.startswith(start)}
 
 
-def by_boundary(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+def by_boundary(parts: Mapping[int, dict[str, Tensor]]) -> dict[str, Tensor]:
     """One flat set of tensors, named `b0.something` and so on."""
-    return {f"b{b}.{k}": v.clone() for b, part in enumerate(parts) for k, v in part.items()}
+    return {f"b{b}.{k}": v.clone() for b, part in parts.items() for k, v in part.items()}
+
+
+def boundaries_in(tensors: dict[str, Tensor]) -> list[int]:
+    return sorted({int(found[1]) for name in tensors if (found := re.match(r"b(\d+)\.", name))})
 
 
 class Plain:

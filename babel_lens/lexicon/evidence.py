@@ -29,6 +29,11 @@ class LexiconHeader:
     axes_recovered: list[int]  # per boundary, under a second seed
     controls: int  # fresh random directions per boundary, glossed and tested like channels
     controls_passed: list[int]  # at p <= 0.05
+    naming_order: list[int] | None = None  # the boundaries of those lists, unless 0, 1, 2 and so on
+
+    @property
+    def boundaries(self) -> list[int]:
+        return self.naming_order or list(range(len(self.axes_recovered)))
 
 
 @dataclass(frozen=True)
@@ -69,17 +74,24 @@ class _File:
     sha256: str
 
 
-def evidence_files(header: LexiconHeader, evidence: list[Evidence]) -> Files:
-    data = storage.tensor_bytes(storage.by_boundary([part.pack() for part in evidence]))
+def evidence_files(header: LexiconHeader, evidence: dict[int, Evidence]) -> Files:
+    data = storage.tensor_bytes(
+        storage.by_boundary({b: part.pack() for b, part in evidence.items()})
+    )
     file = storage.document("lexicon", _File(header, storage.sha256(data)))
     return {"lexicon.safetensors": data, "lexicon.json": file}
 
 
-def load_evidence(folder: Path) -> tuple[LexiconHeader, list[Evidence]]:
+def load_evidence(folder: Path) -> tuple[LexiconHeader, dict[int, Evidence]]:
     file = storage.read_json(folder / "lexicon.json", "lexicon", _File)
     tensors = storage.read_tensors(folder / "lexicon.safetensors", file.sha256)
-    header, count = file.header, sum(name.endswith(".mixing") for name in tensors)
+    header, found = file.header, storage.boundaries_in(tensors)
     lengths = len(header.axes_recovered), len(header.controls_passed), len(header.regimes)
-    if lengths != (count, count, tensors["b0.push_p"].shape[1]):
+    expected = len(found), len(found), tensors[f"b{found[0]}.push_p"].shape[1]
+    if lengths != expected or sorted(header.boundaries) != found:
         raise storage.damaged(folder / "lexicon.json", "its lists do not fit its tensors")
-    return header, [Evidence.unpack(storage.group(tensors, f"b{b}")) for b in range(count)]
+    return header, unpack_evidence(header, tensors)
+
+
+def unpack_evidence(header: LexiconHeader, tensors: dict[str, Tensor]) -> dict[int, Evidence]:
+    return {b: Evidence.unpack(storage.group(tensors, f"b{b}")) for b in header.boundaries}

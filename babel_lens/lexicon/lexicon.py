@@ -181,11 +181,11 @@ class Matches(Entries):
 class Lexicon(Entries):
     """Every channel of a codec, from `lens.lexicon`. Index, search or filter it."""
 
-    def __init__(self, host: Host, header: LexiconHeader, evidence: list[Evidence]) -> None:
+    def __init__(self, host: Host, header: LexiconHeader, evidence: dict[int, Evidence]) -> None:
         self._header = header
         spell = cache(lambda token: host.spell([token])[0])
         super().__init__(
-            host, [e for b, part in enumerate(evidence) for e in entries_of(header, b, part, spell)]
+            host, [e for b in sorted(evidence) for e in entries_of(header, b, evidence[b], spell)]
         )
 
     def relabel(self, labels: Labels, *, source: str = "user") -> None:
@@ -209,8 +209,8 @@ class Lexicon(Entries):
     def overview(self) -> "Overview":
         """The counts at each boundary, with the controls."""
         header, rows = self._header, []
-        for b, (recovered, passed) in enumerate(
-            zip(header.axes_recovered, header.controls_passed, strict=True)
+        for b, recovered, passed in sorted(
+            zip(header.boundaries, header.axes_recovered, header.controls_passed, strict=True)
         ):
             counts = self.filter(boundary=b).summary()
             rows.append(

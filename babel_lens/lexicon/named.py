@@ -1,7 +1,8 @@
 """A lexicon with the evidence behind it, and their files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 from babel_lens.errors import BabelError
@@ -25,11 +26,11 @@ class Named:
     """What naming a codec gave. Its `lexicon` is the part that users hold, and may relabel."""
 
     header: LexiconHeader
-    evidence: list[Evidence]
+    evidence: dict[int, Evidence]  # in the order in which they were named
     lexicon: Lexicon
 
     @classmethod
-    def of(cls, host: Host, header: LexiconHeader, evidence: list[Evidence]) -> "Named":
+    def of(cls, host: Host, header: LexiconHeader, evidence: dict[int, Evidence]) -> "Named":
         return cls(header, evidence, Lexicon(host, header, evidence))
 
     @classmethod
@@ -44,9 +45,36 @@ class Named:
         return named
 
     @cached_property
+    def hashes(self) -> dict[int, str]:
+        """The hash that it had when each boundary was its last. What was made then still holds."""
+        parts = [[e.evidence_hash for e in self.lexicon.filter(boundary=b)] for b in self.evidence]
+        return dict(zip(self.evidence, map(storage.digest, accumulate(parts)), strict=True))
+
+    @property
     def hash(self) -> str:
         """Ties readings and speak tests to this evidence. Labels have no part in it."""
-        return storage.digest([entry.evidence_hash for entry in self.lexicon])
+        return [*self.hashes.values()][-1]
+
+    def includes(self, other: "Named") -> bool:
+        return other.hash in self.hashes.values()
+
+    def grown(self, host: Host, more: "Named") -> "Named":
+        """With the boundaries of `more`. Its own entries and labels stay as they are."""
+        ours, theirs = self.header, more.header
+        header = replace(
+            ours,
+            axes_recovered=ours.axes_recovered + theirs.axes_recovered,
+            controls_passed=ours.controls_passed + theirs.controls_passed,
+            naming_order=ours.boundaries + theirs.boundaries,
+        )
+        grown = Named.of(host, header, self.evidence | more.evidence)
+        grown.take_labels(self)
+        return grown
+
+    def take_labels(self, other: "Named") -> None:
+        for entry in other.lexicon:
+            if entry.label_source != MECHANICAL and entry in self.lexicon:
+                self.lexicon.relabel({entry.id: entry.label}, source=entry.label_source)
 
     def files(self, folder: Path) -> Files:
         """Labels that the folder has already are kept, for channels that have none here."""

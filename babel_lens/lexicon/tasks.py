@@ -14,7 +14,7 @@ from babel_lens.host import Host
 from babel_lens.jobs import storage
 from babel_lens.jobs.folder import Files
 from babel_lens.lexicon.entries import MECHANICAL, Entry
-from babel_lens.lexicon.evidence import Evidence, LexiconHeader
+from babel_lens.lexicon.evidence import Evidence, LexiconHeader, unpack_evidence
 from babel_lens.lexicon.lexicon import Entries, Lexicon
 from babel_lens.lexicon.named import Label
 
@@ -66,7 +66,7 @@ class TaskLexicon(Lexicon):
     """The entries of task channels. An entry's index is its column after the codec's own."""
 
     def __init__(
-        self, host: Host, codec: Codec, header: LexiconHeader, evidence: list[Evidence]
+        self, host: Host, codec: Codec, header: LexiconHeader, evidence: dict[int, Evidence]
     ) -> None:
         super().__init__(host, header, evidence)
         self.header, self.evidence = header, evidence
@@ -108,7 +108,10 @@ class Tasks:
         tensors = {f"b{b}.{k}": getattr(a, k) for b, a in self.axes.items() for k in MAPS}
         header, labels = None, {}
         if self.lexicon:
-            header, parts = self.lexicon.header, [part.pack() for part in self.lexicon.evidence]
+            header, parts = (
+                self.lexicon.header,
+                {b: part.pack() for b, part in self.lexicon.evidence.items()},
+            )
             tensors |= {f"evidence.{k}": v for k, v in storage.by_boundary(parts).items()}
             labelled = [entry for entry in self.lexicon if entry.label_source != MECHANICAL]
             labels = {e.id: Label(e.label, e.label_source, e.evidence_hash) for e in labelled}
@@ -133,7 +136,7 @@ class Tasks:
             axes[b] = TaskAxes(**storage.group(tensors, f"b{b}"), families=families)
         lexicon = None
         if file.header:
-            evidence = [Evidence.unpack(storage.group(tensors, f"evidence.b{b}")) for b in axes]
+            evidence = unpack_evidence(file.header, storage.group(tensors, "evidence"))
             lexicon = TaskLexicon(host, codec, file.header, evidence)
             for key, label in file.labels.items():
                 lexicon.relabel({key: label.text}, source=label.source)

@@ -1,28 +1,33 @@
 """What a codec must beat at its own rank: principal components, and a random subspace."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
 from babel_lens.host import Runner
 from babel_lens.inputs.corpora import Splits, spread
 from babel_lens.jobs.progress import track
+from babel_lens.jobs.storage import by_boundary
 from babel_lens.maths.algebra import Moments, principal
 
 PCA_BLOCKS = 24  # per regime
 
 
 def principal_axes(
-    runner: Runner, splits: dict[str, Splits], stop: int | None = None
+    runner: Runner, splits: dict[str, Splits], boundaries: Collection[int]
 ) -> dict[str, Tensor]:
-    """Each boundary's mean and axes up to `stop`, largest first, from the pooled fit splits."""
+    """Such as "b6.mean" and "b6.axes", largest first, from the pooled fit splits."""
     host = runner.host
-    count = len(host.boundaries) if stop is None else stop + 1
     blocks = torch.cat([spread(split.fit, PCA_BLOCKS) for split in splits.values()])
-    moments = [Moments.empty(host.d_model, host.d_model) for _ in range(count)]
+    moments = {b: Moments.empty(host.d_model, host.d_model) for b in boundaries}
     for batch in track(blocks.split(max(1, 1024 // blocks.shape[1])), "principal axes"):
-        for sums, state in zip(moments, runner.record(batch, stop=stop).states, strict=True):
-            sums.add(*[host.centre(state)] * 2)
-    return {
-        "mean": torch.stack([sums.mean.float() for sums in moments]),
-        "axes": torch.stack([principal(sums.covariance).float() for sums in moments]),
-    }
+        states = runner.record(batch, stop=max(boundaries), keep=boundaries).states
+        for b, sums in moments.items():
+            sums.add(*[host.centre(states[b])] * 2)
+    return by_boundary(
+        {
+            b: {"mean": sums.mean.float(), "axes": principal(sums.covariance).float()}
+            for b, sums in moments.items()
+        }
+    )

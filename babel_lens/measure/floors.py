@@ -5,9 +5,9 @@ legacy floor uses that size everywhere. The norm-relative floor scales it by eac
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -15,13 +15,14 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 from babel_lens.hooks import noise
 from babel_lens.host import Runner
+from babel_lens.inputs.corpora import spread
 from babel_lens.inputs.recipe import FloorSettings
-from babel_lens.jobs.journal import Journal
-from babel_lens.jobs.progress import track
 from babel_lens.maths.stats import Estimate, block_mean, derive_seed
 from babel_lens.measure.meter import Meter
 
 SEARCH_STEPS = 24
+SLOPE = 2.3  # the power of its length that the cost of noise usually follows
+PILOT_SHARE = 8  # one block in this many
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Floor:
 def nearest_length(
     cost: Callable[[float], Estimate], guess: float, anchor: float, tolerance: float
 ) -> tuple[float, Estimate]:
-    """Secant steps on log-log axes, where the cost is nearly a line of slope 2."""
-    here, slope, previous = math.log(guess), 2.3, None
+    """Secant steps on log-log axes, where the cost is nearly a line."""
+    here, slope, previous = math.log(guess), SLOPE, None
     low, high, tried = -math.inf, math.inf, []
     for _ in range(SEARCH_STEPS):
         kl = cost(math.exp(here))
@@ -79,8 +80,20 @@ def solve_length(
 class NoiseMeter:
     """Prices noise on one regime's blocks."""
 
-    def __init__(self, runner: Runner, meter: Meter, seed: int) -> None:
-        self.host, self.meter, self.seed = runner.host, meter, seed
+    def __init__(
+        self, runner: Runner, blocks: Tensor, seed: int, boundaries: Sequence[int]
+    ) -> None:
+        self.runner, self.host, self.blocks = runner, runner.host, blocks
+        self.seed, self.boundaries = seed, boundaries
+
+    @cached_property
+    def meter(self) -> Meter:
+        return Meter(self.runner, self.blocks, boundaries=self.boundaries)
+
+    @cached_property
+    def pilot(self) -> "NoiseMeter":
+        few = spread(self.blocks, max(1, len(self.blocks) // PILOT_SHARE))
+        return NoiseMeter(self.runner, few, self.seed, self.boundaries)
 
     def cost(self, boundary: int, length: float, draws: int = 1) -> Estimate:
         seeds = [derive_seed(self.seed, "floor", boundary, draw) for draw in range(draws)]
@@ -90,20 +103,13 @@ class NoiseMeter:
     def rms(self, boundary: int) -> float:
         return spread_of(self.meter.state(boundary))
 
-    def sizes(self, settings: FloorSettings, journal: Journal) -> list[NoiseSize]:
-        """Each search starts from the last one's result, so one worker does them all."""
-        sizes: list[NoiseSize] = []
-
-        def search(boundary: int) -> NoiseSize:
-            guess = 1.18 * sizes[-1].length if boundary > 1 else 0.75 * self.rms(boundary)
-            length, kl = solve_length(
-                partial(self.cost, boundary), guess, settings.anchor, settings.tolerance
-            )
-            return NoiseSize(length, kl, self.rms(boundary))
-
-        for b in track(self.host.boundaries, "noise sizes"):
-            sizes += journal.steps(f"size-{b}", NoiseSize, [partial(search, b)], "")
-        return sizes
+    def size(self, boundary: int, settings: FloorSettings) -> NoiseSize:
+        """A search on a few tokens says where to start, so that one on them all is short."""
+        anchor, rms = settings.anchor, self.rms(boundary)
+        near, kl = nearest_length(partial(self.pilot.cost, boundary), 0.5 * rms, anchor, 0.3)
+        guess = near * min(2, anchor / max(kl.mean, 1e-9)) ** (1 / SLOPE)
+        length, kl = solve_length(partial(self.cost, boundary), guess, anchor, settings.tolerance)
+        return NoiseSize(length, kl, rms)
 
     def floor(self, boundary: int, size: NoiseSize, draws: int) -> Floor:
         rms = self.rms(boundary)
@@ -118,20 +124,3 @@ class NoiseMeter:
 def spread_of(states: Tensor) -> float:
     """Root mean square distance from the mean state, position 0 included."""
     return float(states.flatten(0, -2).var(0, correction=0).sum().sqrt())
-
-
-def measure_floors(
-    runner: Runner, blocks: dict[str, Tensor], settings: FloorSettings, seed: int, journal: Journal
-) -> tuple[list[NoiseSize], dict[str, list[Floor]]]:
-    """Each boundary's noise size, and its floors by regime. The first's are the anchor itself."""
-    sizes: list[NoiseSize] = []
-    regimes, anchor = {}, Estimate(settings.anchor)
-    for number, (name, tokens) in enumerate(blocks.items()):
-        noisy = NoiseMeter(runner, Meter(runner, tokens), seed)
-        if number == 0:
-            sizes = noisy.sizes(settings, journal)
-            regimes[name] = [Floor(anchor, anchor, size.rms) for size in sizes]
-            continue
-        jobs = [partial(noisy.floor, b, size, settings.draws) for b, size in enumerate(sizes)]
-        regimes[name] = journal.steps(f"floor-{number}", Floor, jobs, f"floors, {name}")
-    return sizes, regimes

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from babel_lens.display import plots
 from babel_lens.hooks import add
-from babel_lens.host import Hooks, Model, Prompts, Runner, Trace, require_finite
+from babel_lens.host import Boundaries, Hooks, Model, Prompts, Runner, Trace, require_finite
 from babel_lens.host.call import announce
 from babel_lens.host.head import Forecast, Head, chunk_rows, logit_kl
 from babel_lens.host.watching import Watch, resolve
@@ -92,12 +92,19 @@ class Meter:
 
     `tokens` is a string, a chat's messages, a list of either, or ids with any attention `mask`.
     With `fast` False it runs the model's own forward pass from the start, and takes the KL from
-    full logits. The meter falls back on that where it must.
+    full logits. The meter falls back on that where it must. To save memory, it keeps clean states
+    only at any `boundaries` given; an edit elsewhere then takes longer to price.
     """
 
     @full_precision()
     def __init__(
-        self, model: Model, tokens: Prompts, *, mask: Tensor | None = None, fast: bool = True
+        self,
+        model: Model,
+        tokens: Prompts,
+        *,
+        mask: Tensor | None = None,
+        fast: bool = True,
+        boundaries: Boundaries = None,
     ) -> None:
         # The package's own loops pass a Runner, which saves looking for changed weights.
         self._runner = runner = model if isinstance(model, Runner) else Runner(model)
@@ -105,7 +112,9 @@ class Meter:
         self._head = head = runner.known_head
         self._clean: tuple[Trace, Forecast] | None = None
         if head and fast and not runner.attached and runner.can_step(self._tokens.shape[1]):
-            trace = runner.record(self._tokens, self._mask)
+            # The last boundary's hook is on the block before it.
+            keep = {min(b, runner.host.n_layers - 1) for b in runner.host.choose(boundaries)}
+            trace = runner.record(self._tokens, self._mask, keep=keep)
             self._clean = trace, head.forecast(head.norm(trace.states[-1]))
         self._rounding = rounding_cost(runner, self._tokens, self._mask)
         require_clear_of_rounding(runner.host, self._rounding, ANCHOR)
@@ -132,10 +141,10 @@ class Meter:
 
     def state(self, boundary: int) -> Float[Tensor, "batch pos d_model"]:
         """The clean state at `boundary`, in codec coordinates."""
-        host = self._runner.host
-        if self._clean:
-            return host.centre(self._clean[0].states[host.boundary(boundary)]).clone()
-        return host.observe(self._tokens, self._mask)[1][host.boundary(boundary)]
+        host, b = self._runner.host, self._runner.host.boundary(boundary)
+        if self._clean and len(state := self._clean[0].states[b]):
+            return host.centre(state).clone()
+        return host.observe(self._tokens, self._mask, b)[1][b]
 
     @torch.no_grad()
     @full_precision()

@@ -11,11 +11,9 @@ from sklearn.decomposition import FastICA
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from babel_lens.inputs.corpora import spread
 from babel_lens.maths.algebra import damped, roots
 from babel_lens.maths.kernels import gram, linear
 
-ICA_ROWS = 30_000
 ICA_STEPS = 40
 SAME_AXIS = 0.9  # correlation
 
@@ -30,7 +28,7 @@ def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Te
     whitener = roots(damped(gram(standard, standard) / len(standard), 1e-6))[1].float()
     white = linear(standard, whitener)
     # Cut down to the usual length, a few outlying tokens cannot claim an axis of their own.
-    rows = spread(white, ICA_ROWS).renorm(2, 0, len(scale) ** 0.5)
+    rows = white.renorm(2, 0, len(scale) ** 0.5)
     rows = rows - rows.mean(0)
     ica = FastICA(whiten=False, fun=_skew, max_iter=ICA_STEPS, random_state=seed)
     with warnings.catch_warnings():

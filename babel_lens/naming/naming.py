@@ -1,20 +1,18 @@
 """Naming a codec's channels, from text to lexicon."""
 
-from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec
-from babel_lens.bound.files import holds_codec
+from babel_lens.bound.files import codec_files
 from babel_lens.codec.codec import Codec
-from babel_lens.codec.provenance import Provenance
-from babel_lens.host import Runner
+from babel_lens.codec.provenance import Provenance, same_inputs
+from babel_lens.host import Boundaries, Runner
 from babel_lens.host.identity import job_key
 from babel_lens.inputs.corpora import Corpus, Splits
 from babel_lens.inputs.recipe import Recipe, RecipeSource
-from babel_lens.jobs import workers
 from babel_lens.jobs.folder import Files, listed
 from babel_lens.jobs.job import Job
 from babel_lens.jobs.journal import Journal
@@ -27,6 +25,7 @@ from babel_lens.maths.kernels import linear
 from babel_lens.maths.stats import derive_seed, false_discovery, generator, holm, p_value
 from babel_lens.measure.readout import Readout
 from babel_lens.naming.axes import axes_in_common, readable_mixing
+from babel_lens.naming.survey import survey
 from babel_lens.trials.adjudication import detectable
 from babel_lens.trials.battery import Directions
 from babel_lens.trials.procedure import Span, try_directions
@@ -44,37 +43,21 @@ class Naming:
         splits: dict[str, Splits],
         recipe: Recipe,
         journal: Journal,
+        boundaries: list[int],
     ) -> None:
         self.runner, self.host, self.readout = runner, runner.host, Readout(runner)
         self.codec, self.recipe, self.settings, self.journal = codec, recipe, recipe.naming, journal
         self.regimes = list(splits)
         self.texts = Texts(runner, corpus, splits, recipe, journal)
+        self.maps = {b: codec.boundaries[b].to(self.host.device) for b in boundaries}
+        self.surveys = {
+            name: survey(runner, self.texts, name, self.maps, journal) for name in self.texts.rows
+        }
 
-    def read_text(self, name: str) -> dict[str, Tensor]:
-        """Every boundary's coordinates on a text, without position 0."""
-        parts = [part.to(self.host.device) for part in self.codec.boundaries]
-        columns: list[list[Tensor]] = [[] for _ in parts]
-        for batch in self.texts.batches(name):
-            for column, part, state in zip(
-                columns, parts, self.runner.record(batch).states, strict=True
-            ):
-                column.append(part.encode(self.host.centre(state[:, 1:])).flatten(0, 1).cpu())
-        return {str(boundary): torch.cat(column) for boundary, column in enumerate(columns)}
-
-    def coordinates_of(self, name: str) -> dict[str, Tensor]:
-        return self.journal.tensors(name, partial(self.read_text, name))
-
-    @cached_property
-    def coordinates(self) -> dict[str, dict[str, Tensor]]:
-        return {name: self.coordinates_of(name) for name in self.texts.rows}
-
-    def run(self, provenance: Provenance) -> tuple[LexiconHeader, list[Evidence]]:
-        journal, boundaries = self.journal, self.host.boundaries
-        if workers.count() > 1:  # rather than let each read both texts for itself
-            journal.share([partial(self.coordinates_of, name) for name in self.texts.rows], "texts")
-        jobs = [partial(self.try_channels, b) for b in boundaries]
-        results = journal.tensor_steps("channels", jobs, "channels")
-
+    def run(self, provenance: Provenance) -> tuple[LexiconHeader, dict[int, Evidence]]:
+        boundaries = list(self.maps)
+        found = self.journal.each_tensors("channels", self.try_channels, boundaries, "channels")
+        results = list(found.values())
         q, p = self.settings.q, torch.cat([result["p"] for result in results])
         adjusted = false_discovery(p)
         # The p-value that one more discovery would have needed.
@@ -103,11 +86,12 @@ class Naming:
             axes_recovered=[int(result["recovered"]) for result in results],
             controls=CONTROLS,
             controls_passed=[int((result["control_p"] <= 0.05).sum()) for result in results],
+            naming_order=None if boundaries == list(range(len(boundaries))) else boundaries,
         )
-        return header, evidence
+        return header, dict(zip(boundaries, evidence, strict=True))
 
     def find_axes(self, boundary: int) -> dict[str, Tensor]:
-        coordinates = self.coordinates["making"][str(boundary)]
+        coordinates = self.surveys["making"][boundary].rows
         centre = coordinates.mean(0)
         if self.codec.keeps_axes:
             mixing = standardising(coordinates - centre)
@@ -122,13 +106,13 @@ class Naming:
 
     def try_channels(self, boundary: int) -> dict[str, Tensor]:
         axes, seed = self.find_axes(boundary), self.recipe.seed
-        maps = self.codec.boundaries[boundary].rotate(axes["mixing"], axes["centre"])
-        maps = maps.to(self.host.device)
-        values = {
-            name: linear(columns[str(boundary)] - axes["centre"], axes["mixing"])
-            for name, columns in self.coordinates.items()
+        maps = self.maps[boundary].rotate(axes["mixing"], axes["centre"])
+        samples = {
+            name: found[boundary].sample(self.texts.cues[name]).mixed(axes["mixing"])
+            for name, found in self.surveys.items()
         }
-        test = self.texts.gloss_test(boundary, values, maps.write.T)
+        values = linear(self.surveys["making"][boundary].rows - axes["centre"], axes["mixing"])
+        test = self.texts.gloss_test(boundary, samples, values, maps.write.T)
         rng = generator(seed, "glosses", boundary)
         null = test.random_scores(self.settings.gloss_nulls, rng)
         controls = {
@@ -143,29 +127,50 @@ class Naming:
 
 
 def name_channels(
-    bound: BoundCodec, corpus: Corpus, source: RecipeSource | None, out: Folder | None
+    bound: BoundCodec,
+    corpus: Corpus,
+    source: RecipeSource | None,
+    out: Folder | None,
+    boundaries: Boundaries,
 ) -> Lexicon:
     runner, host, codec = Runner(bound.model), bound.host, bound.codec
     recipe, splits = bound.recipe("naming", source), bound.splits(corpus)
     provenance = Provenance.of(host, recipe, corpus.name, splits, "naming")
+    wanted = sorted(bound.choose(boundaries))
 
     def compute(journal: Journal) -> Named:
-        naming = Naming(runner, codec, corpus, splits, recipe, journal)
-        return Named.of(host, *naming.run(provenance))
+        ours = bound.named if bound.named and is_alike(bound.named) else None
+        earlier = (None if out is None else stored(Path(out))) or ours
+        if earlier and set(wanted) <= set(earlier.evidence):
+            return earlier
+        lacking = [b for b in wanted if not earlier or b not in earlier.evidence]
+        naming = Naming(runner, codec, corpus, splits, recipe, journal, lacking)
+        named = Named.of(host, *naming.run(provenance))
+        return earlier.grown(host, named) if earlier else named
 
-    def finished(folder: Path) -> Named | None:
-        holds_codec(folder, codec)
+    def is_alike(named: Named) -> bool:
+        return same_inputs(provenance, named.header.provenance)
+
+    def stored(folder: Path) -> Named | None:
+        codec_files(folder, codec)
         if not (folder / "lexicon.json").exists():
             return None
         named = Named.load(host, folder)
         provenance.require_same(named.header.provenance, folder / "lexicon.json")
         return named
 
+    def finished(folder: Path) -> Named | None:
+        named = stored(folder)
+        return named if named and set(wanted) <= set(named.evidence) else None
+
     def files(folder: Path, named: Named) -> Files:
         lacking = {name: data for name, data in codec.files().items() if name not in listed(folder)}
-        return lacking | named.files(folder)
+        return lacking | codec_files(folder, codec) | named.files(folder)
 
-    named = Job("name", (codec.hash, job_key(host), provenance), compute, finished, files).run(out)
-    if bound.named is None or bound.named.hash != named.hash:  # ours may have unsaved labels
+    inputs = codec.hash, job_key(host), provenance, wanted
+    named = Job("name", inputs, compute, finished, files).run(out)
+    if bound.named is None or bound.named.hash != named.hash:
+        if bound.named:
+            named.take_labels(bound.named)  # they may be unsaved
         bound.adopt(named)
     return bound.lexicon

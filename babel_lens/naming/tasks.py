@@ -25,13 +25,13 @@ def name_tasks(bound: BoundCodec, corpus: Corpus, source: RecipeSource | None) -
     recipe, splits = bound.recipe("naming", source), bound.splits(corpus)
     own_text = recipe.mix.model_copy(update={"sampled": 0, "builtin": 0})
     recipe = recipe.model_copy(update={"mix": own_text})
-    maps = [axes.alone(bound.codec.boundaries[b]) for b, axes in tasks.axes.items()]
+    maps = {b: axes.alone(bound.codec.boundaries[b]) for b, axes in tasks.axes.items()}
     alone = _TasksAlone(bound.codec.header, maps)
-    naming = Naming(Runner(bound.model), alone, corpus, splits, recipe, Journal())
+    naming = Naming(Runner(bound.model), alone, corpus, splits, recipe, Journal(), sorted(maps))
     header, evidence = naming.run(Provenance.of(bound.host, recipe, corpus.name, splits, "naming"))
     axes = {
-        b: axes.rescaled(found.mixing.diagonal(), found.centre)
-        for (b, axes), found in zip(tasks.axes.items(), evidence, strict=True)
+        b: axes.rescaled(evidence[b].mixing.diagonal(), evidence[b].centre)
+        for b, axes in tasks.axes.items()
     }
     lexicon = TaskLexicon(bound.host, bound.codec, header, evidence)
     bound.take_tasks(replace(tasks, axes=axes, lexicon=lexicon))

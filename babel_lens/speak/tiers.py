@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -20,7 +20,6 @@ from babel_lens.inputs.corpora import Corpus, spread
 from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.jobs.job import result_job
 from babel_lens.jobs.journal import Journal
-from babel_lens.jobs.progress import track
 from babel_lens.jobs.storage import Folder
 from babel_lens.lexicon.reading import Gloss
 from babel_lens.maths.stats import Estimate, generator
@@ -37,7 +36,8 @@ GRID_PAIRS = 8  # the headline cell uses the whole holdout
 def run_speak_test(
     bound: BoundCodec, corpus: Corpus, source: RecipeSource | None, out: Folder | None
 ) -> SpeakTest:
-    runner, lexicon_hash = Runner(bound.model), bound.require_named().hash
+    runner, named = Runner(bound.model), bound.require_named()
+    lexicon_hash, boundaries = named.hash, sorted(named.evidence)
     recipe, splits = bound.recipe("speak", source), bound.splits(corpus)
     provenance = Provenance.of(bound.host, recipe, corpus.name, splits, "speak")
 
@@ -47,33 +47,37 @@ def run_speak_test(
             for c in account.cells
         }
         tiers = Tiers(bound, runner, bound.codec.unseen_holdouts(splits), recipe, journal)
-        pca = journal.tensors("pca", partial(principal_axes, runner, splits))["axes"]
+        axes = partial(principal_axes, runner, splits, tiers.grid)
+        (pca,) = journal.tensor_steps("pca", [axes], "baselines")
         return SpeakTest(
             provenance,
             lexicon_hash,
             tiers.middle,
             list(tiers.text_cells(floors)),
-            list(tiers.abridgements()),
-            list(tiers.transplants(pca)),
+            tiers.abridgements(),
+            tiers.transplants(pca),
             *tiers.edits(),
         )
 
     def is_same(found: SpeakTest, path: Path) -> bool:
-        if found.lexicon_hash != lexicon_hash:
+        if found.lexicon_hash not in named.hashes.values():
             raise BabelError(f"{path} is about another lexicon. Choose a new folder.")
-        return same_inputs(provenance, found.provenance)
+        return found.lexicon_hash == lexicon_hash and same_inputs(provenance, found.provenance)
 
-    account = stored_account(bound, provenance) or draw_up(bound, corpus, out)
+    account = stored_account(bound, provenance, boundaries) or draw_up(
+        bound, corpus, out, boundaries
+    )
     inputs = lexicon_hash, job_key(bound.host), provenance
     return result_job("speak", corpus.name, inputs, compute, SpeakTest, is_same).run(out)
 
 
-def stored_account(bound: BoundCodec, wanted: Provenance) -> Account | None:
+def stored_account(bound: BoundCodec, wanted: Provenance, boundaries: list[int]) -> Account | None:
     """The account that came with the lens, if it is on this text. Floors are slow to measure."""
     for path in bound.home.glob("account-*.json") if bound.home else []:
         account = Account.load(path)
         same_text = list(account.provenance.splits.items()) == list(wanted.splits.items())
-        if same_text and account.codec_hash == bound.codec.hash:
+        is_enough = set(boundaries) <= set(account.boundaries)
+        if same_text and is_enough and account.codec_hash == bound.codec.hash:
             return account
     return None
 
@@ -82,11 +86,15 @@ class ThroughText:
     """Prices states that have been turned into text and parsed again."""
 
     def __init__(self, bound: BoundCodec, runner: Runner, tokens: Tensor) -> None:
-        self.bound, self.meter, self.reading = (
-            bound,
-            Meter(runner, tokens),
-            read(bound, tokens, None, None),
-        )
+        self.bound, self.runner, self.tokens = bound, runner, tokens
+
+    @cached_property
+    def meter(self) -> Meter:
+        return Meter(self.runner, self.tokens, boundaries=self.bound.boundaries)
+
+    @cached_property
+    def reading(self) -> Gloss:
+        return read(self.bound, self.tokens, list(self.bound.require_named().evidence), None)
 
     def price(self, boundary: int, decimals: int, strongest: int | None = None) -> Estimate:
         reading = replace(self.reading, z={boundary: self.reading.z[boundary]})
@@ -104,37 +112,40 @@ class Tiers:
         journal: Journal,
     ) -> None:
         self.bound, self.runner, self.holdouts = bound, runner, holdouts
-        self.settings, self.seed, self.step = recipe.speak, recipe.seed, journal.step
-        self.first, self.middle = next(iter(holdouts.values())), runner.host.n_layers // 2
+        self.settings, self.seed, self.journal = recipe.speak, recipe.seed, journal
+        self.first, depth = next(iter(holdouts.values())), runner.host.n_layers
+        self.boundaries = sorted(bound.require_named().evidence)
+        early, self.middle, late = (
+            min(self.boundaries, key=lambda b: abs(b - ideal))
+            for ideal in (round(depth / 6), depth // 2, round(5 * depth / 6))
+        )
+        self.grid = sorted({early, self.middle, late})
 
     def text_cells(self, floors: dict[tuple[str, int], float]) -> Iterator[TextCell]:
         for number, (regime, tokens) in enumerate(self.holdouts.items()):
             text = ThroughText(self.bound, self.runner, tokens)
-            for b in track(self.bound.host.boundaries, f"through text, {regime}"):
-                kl = self.step(
-                    f"text-{number}-{b}", Estimate, partial(text.price, b, self.settings.decimals)
-                )
-                yield TextCell(regime, b, kl, floors[regime, b])
+            price = partial(text.price, decimals=self.settings.decimals)
+            found = self.journal.each(f"text-{number}", Estimate, price, self.boundaries, "glosses")
+            yield from (TextCell(regime, b, kl, floors[regime, b]) for b, kl in found.items())
 
-    def abridgements(self) -> Iterator[Abridgement]:
+    def abridgements(self) -> list[Abridgement]:
         text = ThroughText(self.bound, self.runner, spread(self.first, 4))
-        for decimals, strongest in track(ABRIDGEMENTS, "abridged glosses"):
-            price = partial(text.price, self.middle, decimals, strongest)
-            yield Abridgement(
-                decimals, strongest, self.step(f"abridged-{decimals}-{strongest}", Estimate, price)
-            )
+        jobs = [partial(text.price, self.middle, *cut) for cut in ABRIDGEMENTS]
+        prices = self.journal.steps("abridged", Estimate, jobs, "abridged glosses")
+        return [Abridgement(*cut, kl) for cut, kl in zip(ABRIDGEMENTS, prices, strict=True)]
 
-    def transplants(self, pca: Tensor) -> Iterator[TransplantCell]:
-        n = self.runner.host.n_layers
-        grid = sorted({round(n / 6), self.middle, round(5 * n / 6)})
-        for number, (regime, tokens) in enumerate(self.holdouts.items()):
-            pairs = cache(
-                lambda count, tokens=tokens: Transplants(self.runner, spread(tokens, count))
-            )
-            for b in track(grid, f"transplants, {regime}"):
-                count = len(tokens) if (number, b) == (0, self.middle) else GRID_PAIRS
-                cell = partial(pairs(count).cell, regime, b, self.bound.maps(b), pca[b], self.seed)
-                yield self.step(f"transplant-{number}-{b}", TransplantCell, cell)
+    def transplants(self, pca: dict[str, Tensor]) -> list[TransplantCell]:
+        @lru_cache(maxsize=2)
+        def pairs(regime: str, count: int) -> Transplants:
+            return Transplants(self.runner, spread(self.holdouts[regime], count))
+
+        def cell(regime: str, b: int) -> TransplantCell:
+            is_headline = self.holdouts[regime] is self.first and b == self.middle
+            between = pairs(regime, len(self.first) if is_headline else GRID_PAIRS)
+            return between.cell(regime, b, self.bound.maps(b), pca[f"b{b}.axes"], self.seed)
+
+        jobs = [partial(cell, regime, b) for regime in self.holdouts for b in self.grid]
+        return self.journal.steps("transplant", TransplantCell, jobs, "transplants")
 
     def edits(self) -> tuple[list[EditResult], list[SampledResult]]:
         named = list(self.bound.lexicon.filter(named=True))
@@ -146,12 +157,9 @@ class Tiers:
             spread(self.first, EDIT_TEXT[0])[:, : EDIT_TEXT[1]],
             self.seed,
         )
-        edits = [
-            self.step(f"edit-{e.id}", EditResult, partial(test.test, e, drawn, self.settings.nulls))
-            for e in track(drawn, "edits")
-        ]
-        sampled = [
-            self.step(f"sampled-{e.id}", SampledResult, partial(test.sample, e))
-            for e in track(drawn[: self.settings.sampled_channels], "sampled text")
-        ]
-        return edits, sampled
+        pushes = [partial(test.test, entry, drawn, self.settings.nulls) for entry in drawn]
+        samples = [partial(test.sample, entry) for entry in drawn[: self.settings.sampled_channels]]
+        return (
+            self.journal.steps("edit", EditResult, pushes, "edits"),
+            self.journal.steps("sampled", SampledResult, samples, "sampled text"),
+        )

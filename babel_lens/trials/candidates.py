@@ -27,7 +27,7 @@ from babel_lens.maths.stats import false_discovery, generator
 from babel_lens.trials.adjudication import GlossTest
 from babel_lens.trials.battery import Directions, paper_verdict
 from babel_lens.trials.edit import EDIT_TEXT, EditResult, EditTest
-from babel_lens.trials.glossing import CHUNK, LISTS, mechanical_label
+from babel_lens.trials.glossing import CHUNK, LISTS, Sample, mechanical_label
 from babel_lens.trials.procedure import Span, try_directions
 from babel_lens.trials.texts import Texts
 
@@ -105,7 +105,9 @@ class Trial:
         )
         self.texts = Texts(runner, corpus, self.splits, own, Journal())
         self.states = {
-            name: torch.cat([self._state(batch) for batch in self.texts.batches(name)])
+            name: torch.cat(
+                [self._state(batch) for batch in track(self.texts.batches(name), "reading")]
+            )
             for name in self.texts.rows
         }
 
@@ -151,7 +153,8 @@ class Trial:
         mixing = standardising(found.values["making"] - centre) if mixing is None else mixing
         values = {name: linear(v - centre, mixing) for name, v in found.values.items()}
         writes = solve(mixing.T, found.write)
-        return self.texts.gloss_test(self.boundary, values, writes), writes
+        samples = {name: Sample.of(self.texts.cues[name], v) for name, v in values.items()}
+        return self.texts.gloss_test(self.boundary, samples, values["making"], writes), writes
 
     @cached_property
     def channels(self) -> Candidates:

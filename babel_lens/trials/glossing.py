@@ -60,6 +60,10 @@ class Cues:
         shape = len(windows), len(ROLES) * self.words
         return scipy.sparse.csr_array(entries, shape=shape).minimum(1)
 
+    def sums(self, values: Float[Tensor, "token n"], start: int = 0) -> Float[Tensor, "cue n"]:
+        """Over the tokens where each cue is present, for a stretch of the text from `start`."""
+        return torch.from_numpy(self.matrix[start : start + len(values)].T @ values.numpy())
+
     def among(self, cues: Int[Tensor, "n cue"]) -> Float[Tensor, "n cue cue"]:
         return self.gram[cues[:, :, None], cues[:, None, :]]
 
@@ -80,13 +84,21 @@ class Signals:
         return Signals(self.cues, self.sums + height[:, None] * overlap, energy)
 
 
+@dataclass(frozen=True)
 class Sample:
-    """A boundary's coordinates on a text, from which any direction's signals follow."""
+    """Sums of a boundary's centred coordinates over a text. Any direction's signals follow."""
 
-    def __init__(self, cues: Cues, coordinates: Float[Tensor, "token rank"]) -> None:
+    cues: Cues
+    scatter: Float[Tensor, "rank rank"]
+    sums: Float[Tensor, "cue rank"]
+
+    @classmethod
+    def of(cls, cues: Cues, coordinates: Float[Tensor, "token rank"]) -> "Sample":
         centred = coordinates - coordinates.mean(0)
-        self.cues, self.scatter = cues, gram(centred, centred).float()
-        self.sums = torch.from_numpy(cues.matrix.T @ centred.numpy())
+        return cls(cues, gram(centred, centred).float(), cues.sums(centred))
+
+    def mixed(self, mixing: Float[Tensor, "rank rank"]) -> "Sample":
+        return Sample(self.cues, mixing @ self.scatter @ mixing.T, linear(self.sums, mixing))
 
     def along(self, directions: Float[Tensor, "n rank"]) -> Signals:
         energy = (directions @ self.scatter * directions).sum(1)

@@ -1,6 +1,5 @@
 """The text that glosses are made on, the text that tests them, and the contexts for pushes."""
 
-from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -13,7 +12,6 @@ from babel_lens.host import CHUNK_TOKENS, Runner
 from babel_lens.inputs.corpora import Corpus, Repetition, Splits, apart_from, spread
 from babel_lens.inputs.recipe import Recipe
 from babel_lens.jobs.journal import Journal
-from babel_lens.jobs.progress import track
 from babel_lens.maths.kernels import linear
 from babel_lens.maths.stats import generator
 from babel_lens.measure.pushes import Bank, Pushes
@@ -73,10 +71,9 @@ class Texts:
             for split in splits.values()
         ]
 
-    def batches(self, name: str) -> Iterable[Tensor]:
+    def batches(self, name: str) -> list[Tensor]:
         text = self.rows[name]
-        batches = [b for rows in text for b in rows.split(max(1, CHUNK_TOKENS // rows.shape[1]))]
-        return track(batches, f"reading the {name} text")
+        return [b for rows in text for b in rows.split(max(1, CHUNK_TOKENS // rows.shape[1]))]
 
     @cached_property
     def cues(self) -> dict[str, Cues]:
@@ -86,13 +83,16 @@ class Texts:
         return self.vocabulary[glosses.cues % len(self.vocabulary)].unflatten(1, (len(LISTS), -1))
 
     def gloss_test(
-        self, boundary: int, values: dict[str, Tensor], writes: Float[Tensor, "n d_model"]
+        self,
+        boundary: int,
+        samples: dict[str, Sample],
+        values: Float[Tensor, "token n"],
+        writes: Float[Tensor, "n d_model"],
     ) -> GlossTest:
-        """For channels with these values on both texts, one sigma of which writes `writes`."""
-        some = spread(values["making"], SKEW_ROWS)
+        """For channels with these `values` on the making text, one sigma of which is `writes`."""
+        some = spread(values, SKEW_ROWS)
         return GlossTest(
-            making=Sample(self.cues["making"], values["making"]),
-            unseen=Sample(self.cues["unseen"], values["unseen"]),
+            **samples,
             effects=self.effects(boundary, writes),
             third_moment=lambda d: torch.cat(
                 [linear(c, some).pow(3).sum(1) for c in d.split(CHUNK)]

@@ -125,7 +125,7 @@ def test_a_meter_that_keeps_few_states_gives_the_same_prices(model, lens):
     for kept in (0, 2, 3):
         meter = bl.Meter(model, TOKENS, boundaries=kept)
         for b in lens.boundaries:
-            expected = reference_kl(model, TOKENS, lens.substitute(b)).mean()
+            expected = reference_kl(model, TOKENS, lens.substitute(b)).mean().item()
             assert meter.kl(lens.substitute(b)).mean == pytest.approx(expected, abs=1e-5)
             assert torch.allclose(meter.state(b), bl.Meter(model, TOKENS).state(b), atol=1e-4)
 

@@ -141,7 +141,7 @@ def test_bad_readings_are_explained(lens):
         with pytest.raises(bl.BabelError, match=message):
             lens.read(*arguments)
     with pytest.raises(bl.BabelError, match="Run `name`"):
-        bl.BabelLens(lens.model, bound_of(lens).codec).read("w1")
+        bl.BabelLens(lens.model, bound_of(lens).codec).lexicon["b1.0"]
 
 
 def test_entries_behave_as_members(lens):

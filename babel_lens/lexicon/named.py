@@ -47,7 +47,7 @@ class Named:
     @cached_property
     def hashes(self) -> dict[int, str]:
         """The hash that it had when each boundary was its last. What was made then still holds."""
-        parts = [[e.evidence_hash for e in self.lexicon.filter(boundary=b)] for b in self.evidence]
+        parts = [[e.evidence_hash for e in self.lexicon if e.boundary == b] for b in self.evidence]
         return dict(zip(self.evidence, map(storage.digest, accumulate(parts)), strict=True))
 
     @property

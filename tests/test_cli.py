@@ -88,7 +88,7 @@ def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monk
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("fit tiny --out x --corpus mine.txt", "NAME=PATH"),
+        ("fit tiny --out x --corpus mine.txt", "There is no mine.txt"),
         ("fit tiny --out x --corpus a=1.txt --corpus a=2.txt", "NAME=PATH"),
         ("fit tiny --out x --corpus a=missing.txt", "There is no missing.txt"),
         ("fit tiny --out x --corpus builtin --recipe nope", "no recipe nope"),

@@ -1,114 +1,47 @@
-"""Corpora and recipes, as users write them."""
-
-import codecs
-import json
-import unicodedata
+"""Recipes and labels, as users write them."""
 
 import pytest
-import torch
-from conftest import RECIPE, toy_text
 
 import babel_lens as bl
-from babel_lens.host import Host
+from babel_lens.inputs.labels import read_labels
 from babel_lens.inputs.recipe import Recipe
 
-TEXT = toy_text(0, 2000)
+LABELS = {"b1.0": "ships, boats", "b2.t3": "café"}
 
 
-def splits_of(model, **regimes):
-    return bl.Corpus.from_files(regimes).split(Host(model), Recipe.load(RECIPE).splits)
-
-
-def saved(folder, name, data):
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    return path
-
-
-def test_splits_tile_the_text_in_order(model, tmp_path):
-    splits = splits_of(model, mine=saved(tmp_path, "a.txt", TEXT))["mine"]
-    together = torch.cat([splits.fit, splits.validation, splits.holdout]).flatten()
-    assert torch.equal(together, Host(model).encode(TEXT)[: 62 * 32])
-    assert len(splits.validation) == len(splits.holdout) == 6
+def saved(folder, name, text):
+    (folder / name).write_bytes(text.encode())
+    return folder / name
 
 
 @pytest.mark.parametrize(
-    ("name", "data"),
+    ("name", "text"),
     [
-        ("bom.txt", codecs.BOM_UTF8 + TEXT.encode()),
-        ("crlf.TXT", TEXT.replace("\n", "\r\n")),
-        ("blank ends é.txt", f"\n\n{TEXT}\n\n"),
-        ("accents.txt", unicodedata.normalize("NFD", TEXT)),
-        ("records.jsonl", "\ufeff\r\n" + json.dumps({"id": 1, "text": TEXT}) + "\r\n\r\n"),
+        ("a.txt", "# id\tlabel\nb1.0 ships, boats\n\n b2.t3\t\tcafé \nb1.1\n"),
+        ("a.txt", "b1.0\tships, boats\tsure\nb2.t3\tcafé\tunsure"),
+        ("a.csv", '"b1.0","ships, boats",sure\n,,\nb1.1,,unsure\nB2.T3, café,\n'),
+        ("a.tsv", "b1.0\tships, boats\nb1.1\t\tunsure\nb2.t3\tcafé"),
+        ("a.csv", 'id,label\nb1.0,"ships, boats"\nb1.1,\nb2.t3,café'),
+        ("A.CSV", "\ufeffMine;;\r\n;;\r\nLabel;r;Channel\r\nships, boats;0,3;b1.0\r\ncafé;;b2.t3"),
     ],
-    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
-def test_files_as_people_save_them_give_the_same_text(tmp_path, name, data):
-    assert "café" in TEXT
-    assert bl.Corpus.from_files({"x": saved(tmp_path, name, data)}).regimes["x"].text == TEXT
-
-
-def test_a_folder_is_read_in_order_without_hidden_files(tmp_path):
-    for name, text in {
-        "b/2.txt": "two",
-        "1.txt": "one",
-        "._1.txt": "\0",
-        "c.jsonl": '{"text": "three"}',
-        "d.png": "no",
-    }.items():
-        saved(tmp_path, name, text)
-    with pytest.warns(UserWarning, match="only 3 of the 4 files"):
-        assert bl.Corpus.from_files({"x": tmp_path}).regimes["x"].text == "one\n\ntwo\n\nthree"
-
-
-def test_other_mistakes_with_text_are_explained(model, tmp_path):
-    with pytest.raises(bl.BabelError, match="half of a character"):
-        splits_of(model, cut=saved(tmp_path, "cut.jsonl", '{"text": "w1 \\ud83d"}'))
-    with pytest.raises(bl.BabelError, match="Give a Corpus"):
-        bl.BabelLens.fit(model, "builtin")
-    with pytest.raises(bl.BabelError, match="one path"):
-        bl.Corpus.from_files({"x": ["a.txt", "b.txt"]})
+def test_labels_are_the_same_however_they_were_saved(tmp_path, name, text):
+    assert read_labels(saved(tmp_path, name, text)) == LABELS
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "message"),
-    [
-        ("a.txt", "w1 w2", "'mine': it has 2 tokens, and the splits need 768"),
-        ("a.txt", "", "it has 0 tokens"),
-        ("a.txt", TEXT.encode("utf-16"), "UTF-8"),
-        ("a.txt", TEXT.replace("é", "e").encode("utf-16-le"), "UTF-8"),
-        ("a.txt", TEXT.encode("latin-1"), "UTF-8"),
-        ("a.txt", TEXT + " w1 " + TEXT, "overlaps"),
-        ("a.jsonl", '{"text": "w1"}\n{"body": "w2"}', "line 2"),
-        ("a.jsonl", '{"text": 3}', "line 1"),
-        ("a.pdf", TEXT, r"not a \.txt or \.jsonl"),
-    ],
-    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+    "text", ["b1.0 one\nb1.0 two", "b1.0 one\n1.1 two", "id,label\n,lost", "\nkey,word\nb1.0,one"]
 )
-def test_bad_text_is_explained(model, tmp_path, name, data, message):
-    with pytest.raises(bl.BabelError, match=message):
-        splits_of(model, mine=saved(tmp_path, name, data))
+def test_a_bad_line_of_labels_is_named(tmp_path, text):
+    with pytest.raises(bl.BabelError, match="line 2: expected a new channel id"):
+        read_labels(saved(tmp_path, "a.csv", text))
 
 
-def test_missing_and_oversized_files_are_refused(tmp_path):
-    with pytest.raises(bl.BabelError, match="There is no"):
-        bl.Corpus.from_files({"x": tmp_path / "gone.txt"})
-    with (tmp_path / "big.txt").open("wb") as file:
+def test_a_file_past_the_limit_is_refused(tmp_path):
+    with (tmp_path / "big.toml").open("wb") as file:
         file.truncate(60_000_000)
     with pytest.raises(bl.BabelError, match="limit is 50 MB"):
-        bl.Corpus.from_files({"x": tmp_path})
-
-
-def test_one_regimes_holdout_may_not_be_anothers_fit_text(model, tmp_path):
-    longer = saved(tmp_path, "b.txt", TEXT + " " + toy_text(1, 2000))
-    with pytest.raises(bl.BabelError, match="holdout split of 'a' overlaps the fit split of 'b'"):
-        splits_of(model, a=saved(tmp_path, "a.txt", TEXT), b=longer)
-
-
-def test_blocks_longer_than_the_context_are_refused(model, corpus):
-    with pytest.raises(bl.BabelError, match="context of 64"):
-        bl.BabelLens.fit(model, corpus)
+        Recipe.load(tmp_path / "big.toml")
 
 
 def test_a_recipe_overrides_only_what_it_names(tmp_path):

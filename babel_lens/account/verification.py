@@ -14,7 +14,7 @@ from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.hooks.reconstruction import reconstruct
 from babel_lens.host import Model, load_model
-from babel_lens.inputs.corpora import Corpus, split_regime, token_hash
+from babel_lens.inputs.corpora import Corpus, as_first_read, split_regime, token_hash
 from babel_lens.jobs import storage
 from babel_lens.jobs.folder import checksum, read_manifest
 from babel_lens.jobs.progress import track
@@ -96,7 +96,7 @@ def verify(
 
 def _holdouts(bound: BoundCodec, corpus: Corpus) -> dict[str, Tensor]:
     found = []
-    for source in corpus.regimes.values():
+    for source in [*corpus.regimes.values(), *as_first_read(corpus).values()]:
         with suppress(BabelError):  # too short to be the text that an account used
             found.append(split_regime(source, bound.host, bound.recipe().splits).holdout)
     return {token_hash(holdout): holdout for holdout in found}

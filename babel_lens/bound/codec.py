@@ -145,7 +145,8 @@ class BoundCodec:
         return Recipe.load({**header.provenance.recipe, stage: section.model_dump()})
 
     def splits(self, corpus: Corpus) -> dict[str, Splits]:
-        return splits_of(corpus, self.host, self.recipe().splits)
+        fitted = self.codec.header.provenance.splits
+        return splits_of(corpus, self.host, self.recipe().splits, fitted)
 
     def require_unseen(self, corpus: Corpus, splits: dict[str, Splits]) -> None:
         """For splits of the corpus under another recipe, whose blocks may be shorter than ours."""

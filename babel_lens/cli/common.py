@@ -9,21 +9,29 @@ from typing import Any
 from rich.console import Console
 
 import babel_lens as bl
-from babel_lens.cli.options import CORPUS_HELP, path
 from babel_lens.errors import BabelError
 
 
-def corpus_of(names: list[str], data: Path | None) -> "bl.Corpus":
+def corpus_of(names: list[str], data: Path | None, column: list[str] | None = None) -> "bl.Corpus":
     if names == ["paper"]:
         return bl.Corpus.paper(data)
     if data:
         raise BabelError("--data goes with --corpus paper.")
     if names == ["builtin"]:
         return bl.Corpus.builtin()
-    regimes = dict(name.split("=", 1) for name in names if "=" in name)
-    if len(regimes) != len(names):
-        raise BabelError(f"Cannot read --corpus {' '.join(names)}. Give {CORPUS_HELP}")
-    return bl.Corpus.from_files({name: path(text).expanduser() for name, text in regimes.items()})
+    if {"paper", "builtin"} & set(names):
+        raise BabelError("--corpus paper and --corpus builtin go alone. Write ./paper for a path.")
+    regimes = dict(map(_regime, names))
+    if len(regimes) < len(names):
+        raise BabelError("Two regimes have one name. Give each its own, as in --corpus NAME=PATH.")
+    return bl.Corpus.from_files(regimes, column=column)
+
+
+def _regime(option: str) -> tuple[str, str]:
+    from babel_lens.inputs.corpora import name_of
+
+    name, is_named, source = option.partition("=")
+    return (name, source) if is_named and not Path(option).exists() else (name_of(option), option)
 
 
 def load_on(name: str, device: str) -> Any:

@@ -21,8 +21,15 @@ Source = Annotated[str, typer.Argument(metavar="LENS", help="A frozen codec's na
 OwnModel = Annotated[
     str | None, typer.Option("--model", help="Hub name or folder. Default: the codec's own model.")
 ]
-CORPUS_HELP = "paper, builtin, or NAME=PATH for each regime of your own text (repeat the option)."
+CORPUS_HELP = (
+    "paper, builtin, or your own text: a file, a folder or a hub dataset. Repeat the option for "
+    "several regimes, and write NAME=PATH to name one."
+)
 Corpora = Annotated[list[str], typer.Option("--corpus", help=CORPUS_HELP)]
+Column = Annotated[
+    list[str] | None,
+    typer.Option("--column", help="The column of text. Default: text, messages or content."),
+]
 Data = Annotated[Path | None, path_option("A folder with the paper corpus's two files.")]
 Out = Annotated[
     Path | None, path_option("Where to save. Default: the codec's folder, if it is yours.")

@@ -16,7 +16,7 @@ from babel_lens.codec.provenance import Header
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
 from babel_lens.host.identity import Identity, matches
-from babel_lens.inputs.corpora import Splits, token_hash, windows
+from babel_lens.inputs.corpora import Splits, holds_any
 from babel_lens.jobs import storage
 from babel_lens.jobs.folder import Files
 
@@ -101,10 +101,7 @@ class Codec(ABC):
         bos, seen = int(self.header.prepend_bos), self.header.seen_blocks
         length = self.header.provenance.recipe["splits"]["block"] - bos
         for name, split in splits.items():
-            # At every offset: the same text, begun a word later, is cut into other blocks.
-            if not set(
-                map(token_hash, windows(split.holdout[:, bos:].flatten(), length))
-            ).isdisjoint(seen):
+            if holds_any(split.holdout[:, bos:], seen, length):
                 raise BabelError(f"The holdout of {name!r} is text that this codec was fitted on.")
         return {name: split.holdout for name, split in splits.items()}
 

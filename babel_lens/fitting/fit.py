@@ -39,7 +39,10 @@ def fit_codec(
         recipe = recipe.model_copy(
             update={"splits": recipe.splits.model_copy(update={"bos": True})}
         )
-    splits = splits_of(corpus, host, recipe.splits)
+    fitted = None
+    if out is not None and Path(out, "codec.json").exists():
+        fitted = load_codec(Path(out)).header.provenance.splits
+    splits = splits_of(corpus, host, recipe.splits, fitted)
     provenance = Provenance.of(host, recipe, corpus.name, splits)
 
     def compute(journal: Journal) -> Codec:

@@ -1,12 +1,14 @@
 """Text to fit and score on, and its three splits."""
 
-import gzip
 import json
 import os
 import sysconfig
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +17,17 @@ from torch import Tensor
 
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
+from babel_lens.inputs import documents, sampling
 from babel_lens.inputs.recipe import SplitSettings
-from babel_lens.inputs.textfiles import read_documents, read_text
+from babel_lens.inputs.textfiles import json_rows, read_text
 from babel_lens.jobs.storage import Folder, sha256
 
 Blocks = Int[Tensor, "block pos"]
+Column = str | Sequence[str] | None
 
 REPEATS = 8
 PASSAGE = 64  # tokens
+MOSTLY_NEW = 0.9  # the share of a text that must be left once repeated paragraphs are gone
 ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
 STDLIB_MODULES = (
     "argparse bdb calendar codecs configparser dataclasses difflib enum fractions ftplib gettext "
@@ -55,6 +60,14 @@ def stands_in(text: Blocks, blocks: Blocks) -> bool:
     """Whether one of the blocks stands whole in the text, at any offset."""
     haystack = text.numpy().tobytes()
     return any(block.numpy().tobytes() in haystack for block in blocks)
+
+
+def holds_any(rows: Blocks, hashes: Collection[str], length: int) -> bool:
+    """Whether a block of `length` tokens with one of these hashes stands in the rows.
+
+    At any offset: the same text, begun a word later, is cut into other blocks.
+    """
+    return not set(map(token_hash, windows(rows.flatten(), length))).isdisjoint(hashes)
 
 
 def apart_from(texts: list[Blocks], rows: Blocks, length: int = PASSAGE) -> Blocks:
@@ -95,11 +108,32 @@ class Text:
         """Cut a `stream` of token ids into splits, at the sizes in `settings`."""
         blocks, kept = into_blocks(stream, settings.block), settings.validation + settings.holdout
         if len(blocks) < 2 * kept:
-            raise BabelError(
-                f"it has {len(stream):,} tokens, and the splits need "
-                f"{2 * kept * settings.block:,}. Add text, or lower the recipe's [splits]."
-            )
+            raise BabelError(too_short(f"{len(stream):,} tokens", settings))
         return Splits(*blocks.split([len(blocks) - kept, settings.validation, settings.holdout]))
+
+
+@dataclass(frozen=True)
+class OwnText(Text):
+    """A user's documents, each once, with any chats after them."""
+
+    chats: list[str]  # as JSON, until there is a model to lay them out
+    repeats: int  # how many documents were dropped
+    source: Path | None = None  # to read it again as the first release did
+
+    def split(self, host: Host, settings: SplitSettings) -> Splits:
+        """Tokenise the text for `host`, and cut it at the sizes in `settings`.
+
+        A plain file may hold many documents. Where its repeats would leak into the holdout, each
+        paragraph is kept once.
+        """
+        chats = "".join(host.render(json.loads(chat)) for chat in self.chats)
+        fresh, repeats = sampling.without_repeated_paragraphs(self.text)
+        if len(fresh) >= MOSTLY_NEW * len(self.text):
+            splits = Text(self.text + chats).split(host, settings)
+            if not (repeats and find_overlap({"": splits})):
+                return splits
+        warnings.warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.", stacklevel=2)
+        return Text(fresh + chats).split(host, settings)
 
 
 @dataclass(frozen=True)
@@ -140,7 +174,7 @@ class Repetition:
 
 @dataclass(frozen=True, repr=False)
 class Corpus:
-    """Text to fit and score on. Make one with `builtin`, `paper` or `from_files`.
+    """Text to fit and score on. Make one with `builtin`, `paper`, `from_files` or `from_texts`.
 
     `regimes` are its kinds of text, by name; the first anchors the floors. Its `name` goes into the
     names of result files.
@@ -179,15 +213,44 @@ class Corpus:
         return cls("paper", regimes)
 
     @classmethod
-    def from_files(cls, regimes: Mapping[str, Folder]) -> "Corpus":
-        """Your own text. `regimes` maps each name to a .txt or .jsonl file, or a folder of them."""
-        if not isinstance(regimes, Mapping) or not regimes or not all(map(str.strip, regimes)):
-            raise BabelError("Name at least one regime, as in {'news': 'news.txt'}.")
-        if not all(isinstance(path, str | os.PathLike) for path in regimes.values()):
+    def from_files(
+        cls, regimes: Folder | Mapping[str, Folder], *, column: Column = None, seed: int = 0
+    ) -> "Corpus":
+        """Your own text. `regimes` is a file, a folder or a hub dataset, or maps names to them.
+
+        A table's text or chats are in `column`, by default "text", "messages" or "content".
+        Repeated documents are dropped, and a very large regime is sampled by `seed`.
+        """
+        if isinstance(regimes, str | os.PathLike):
+            regimes = {name_of(regimes): regimes}
+        if not all(isinstance(path, str | os.PathLike) for path in _named(regimes).values()):
             raise BabelError("Give each regime one path. For several files, give their folder.")
-        return cls(
-            "own", {name: Text(read_documents(Path(path))) for name, path in regimes.items()}
-        )
+        sources = {name: os.fspath(path) for name, path in regimes.items()}
+        read = {name: documents.read_source(s, _columns(column)) for name, s in sources.items()}
+        kept = sampling.keep(read, seed)
+        paths = {} if column else {n: Path(s).expanduser().absolute() for n, s in sources.items()}
+        return cls("own", {name: OwnText(*kept[name], paths.get(name)) for name in kept})
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Iterable[Any] | Mapping[str, Iterable[Any]],
+        *,
+        column: Column = None,
+        seed: int = 0,
+    ) -> "Corpus":
+        """Your own `texts`: a list of strings or chats, a Dataset, or names mapped to those.
+
+        `column` and `seed` are as in `from_files`.
+        """
+        read = {}
+        for name, rows in _named(texts if isinstance(texts, Mapping) else {"text": texts}).items():
+            if isinstance(rows, str) or not isinstance(rows, Iterable):
+                raise BabelError("Give a list of texts, or a Dataset. For a path, use from_files.")
+            rows = rows.to_dict("records") if hasattr(rows, "iterrows") else rows  # a DataFrame
+            found = documents.read_rows(rows, _columns(column), f"Regime {name!r}")
+            read[name] = found if isinstance(rows, Sized) else sampling.beginning(found)
+        return cls("own", {name: OwnText(*k) for name, k in sampling.keep(read, seed).items()})
 
     def split(self, host: Host, settings: SplitSettings) -> dict[str, Splits]:
         """Each regime's splits in the tokens of `host`, under `settings`. See `lens.splits`."""
@@ -202,8 +265,51 @@ class Corpus:
                 splits[name] = split_regime(source, host, settings)
             except BabelError as error:
                 raise BabelError(f"Regime {name!r}: {error}") from None
-        _require_disjoint(splits, int(bool(settings.bos)))
+        if overlap := find_overlap(splits, int(bool(settings.bos))):
+            where, block = overlap
+            passage = host.tokenizer.decode(block[:PASSAGE])
+            raise BabelError(f"{where}. Remove the repeated text, which includes {passage!r}.")
         return splits
+
+
+def name_of(source: Folder) -> str:
+    """A regime's name, where the user gave only a path."""
+    return Path(source).absolute().name.partition(".")[0].partition(":")[0] or "text"
+
+
+def _named(regimes: Any) -> Mapping[str, Any]:
+    if not isinstance(regimes, Mapping) or not regimes or not all(map(str.strip, regimes)):
+        raise BabelError("Name at least one regime, as in {'news': 'news.txt'}.")
+    return regimes
+
+
+def _columns(column: Column) -> tuple[str, ...]:
+    return (column,) if isinstance(column, str) else tuple(column or documents.COLUMNS)
+
+
+def too_short(size: str, settings: SplitSettings) -> str:
+    return (
+        f"it has {size}, and the splits need {tokens_needed(settings):,} tokens. "
+        "Add text, or lower the recipe's [splits]."
+    )
+
+
+def tokens_needed(settings: SplitSettings) -> int:
+    return 2 * (settings.validation + settings.holdout) * settings.block
+
+
+def check_corpus(corpus: Corpus, settings: SplitSettings) -> None:
+    """All that can be checked with no model. No token is shorter than a byte."""
+    if not isinstance(corpus, Corpus):
+        raise BabelError(
+            "Give a Corpus: Corpus.builtin(), .paper(), .from_files() or .from_texts()."
+        )
+    needed = tokens_needed(settings)
+    for name, regime in corpus.regimes.items():
+        if isinstance(regime, OwnText):
+            start = "".join([regime.text[:needed], *regime.chats[:needed]])
+            if (size := len(start.encode(errors="replace"))) < needed:
+                raise BabelError(f"Regime {name!r}: {too_short(f'{size:,} bytes', settings)}")
 
 
 def after_bos(host: Host, rows: Blocks) -> Blocks:
@@ -220,31 +326,51 @@ def split_regime(source: Text | Repetition, host: Host, settings: SplitSettings)
     return Splits(*(after_bos(host, rows) for rows in (text.fit, text.validation, text.holdout)))
 
 
-def splits_of(corpus: Corpus, host: Host, settings: SplitSettings) -> dict[str, Splits]:
-    if not isinstance(corpus, Corpus):
-        raise BabelError("Give a Corpus: Corpus.builtin(), Corpus.paper() or Corpus.from_files().")
+def splits_of(
+    corpus: Corpus, host: Host, settings: SplitSettings, fitted: Mapping[str, object] | None = None
+) -> dict[str, Splits]:
+    """A codec gives the hashes that it was `fitted` with, so that an old one keeps its splits."""
+    check_corpus(corpus, settings)
+    if fitted and list(fitted) == list(corpus.regimes) and (old := as_first_read(corpus)):
+        with suppress(BabelError):
+            splits = {name: split_regime(text, host, settings) for name, text in old.items()}
+            if {name: split.hashes() for name, split in splits.items()} == fitted:
+                return splits
     return corpus.split(host, settings)
 
 
-def _require_disjoint(regimes: dict[str, Splits], start: int) -> None:
-    """No validation or holdout block may stand in an earlier split, at any offset."""
+def as_first_read(corpus: Corpus) -> dict[str, Text]:
+    """Its files as the first release read them, with every repeat, if that release could."""
+    texts = {}
+    for name, regime in corpus.regimes.items():
+        if not (isinstance(regime, OwnText) and regime.source):
+            return {}
+        if not (text := documents.read_as_at_first(regime.source)):
+            return {}
+        texts[name] = Text(text)
+    return texts
+
+
+def find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:
+    """Where a held-out block stands in an earlier split, or an earlier block in a holdout."""
     for later, earlier in [("holdout", "fit"), ("holdout", "validation"), ("validation", "fit")]:
-        for other, seen in regimes.items():
+        for other, seen_splits in regimes.items():
+            seen = getattr(seen_splits, earlier)[:, start:]
+            haystack = seen.numpy().tobytes()
+            hashes = set(map(token_hash, seen)) if later == "holdout" else set()
             for name, splits in regimes.items():
-                if stands_in(getattr(seen, earlier)[:, start:], getattr(splits, later)[:, start:]):
-                    raise BabelError(
-                        f"The {later} split of {name!r} overlaps the {earlier} split of {other!r}. "
-                        "Remove the repeated text."
-                    )
+                held = getattr(splits, later)[:, start:]
+                for n, block in enumerate(held):
+                    pair = held[n : n + 2]
+                    if block.numpy().tobytes() in haystack or holds_any(pair, hashes, len(block)):
+                        where = f"The {later} split of {name!r} overlaps the {earlier} split of"
+                        return f"{where} {other!r}", block
+    return None
 
 
-def _paper_from_folder(folder: Path) -> tuple[list[str], list[dict[str, str]]]:
+def _paper_from_folder(folder: Path) -> tuple[list[str], list[Any]]:
     lines = [f"{line}\n" for line in read_text(folder / "wikitext-2-raw-test.txt").split("\n")]
-    try:
-        with gzip.open(folder / "HumanEval.jsonl.gz") as file:
-            return lines, [json.loads(line) for line in file if line.strip()]
-    except (OSError, EOFError, ValueError) as error:
-        raise BabelError(f"Could not read HumanEval.jsonl.gz in {folder}: {error}") from None
+    return lines, [task for _, task in json_rows(folder / "HumanEval.jsonl.gz")]
 
 
 def _paper_from_hub() -> tuple[list[str], list[dict[str, str]]]:

@@ -1,7 +1,5 @@
 """Minimal pairs: from Python, from a user's file, or from the builtin suite."""
 
-import csv
-import io
 import json
 import random
 import re
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
 from babel_lens.errors import BabelError
-from babel_lens.inputs.textfiles import read_text
+from babel_lens.inputs.textfiles import field, find_header, json_rows, read_text, table_rows
 from babel_lens.jobs import storage
 
 UNNAMED = "pairs"
@@ -73,7 +71,7 @@ class Pairs(Sequence[Pair]):
         path = Path(path)
         if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl"):
             raise BabelError(f"{path} is not a .csv, .tsv or .jsonl file. Save it as one.")
-        read = _json_rows if path.suffix.lower() == ".jsonl" else _table_rows
+        read = json_rows if path.suffix.lower() == ".jsonl" else _table_rows
         return cls([_checked(row, f"{path}, line {line}") for line, row in read(path)])
 
     def save(self, path: storage.Folder) -> None:
@@ -121,13 +119,9 @@ def spaced(prompt: str, answer: str) -> str:
     return f" {answer}" if re.fullmatch(r"[\w.,:;!?)]\w", joint) and not unspaced_script else answer
 
 
-def _field(name: str) -> str:
-    return "_".join(re.findall(r"[^\W_]+", name.casefold()))
-
-
 def _checked(row: object, where: str) -> Pair:
     if isinstance(row, Mapping):
-        named = {_field(str(key)): value for key, value in row.items()}
+        named = {field(str(key)): value for key, value in row.items()}
         if lacking := [name for name in NEEDED if name not in named]:
             raise BabelError(f"{where} has no {lacking[0]}. A pair needs {', '.join(NEEDED)}.")
         row = [*(named[name] for name in NEEDED), named.get("family") or UNNAMED]
@@ -142,38 +136,11 @@ def _checked(row: object, where: str) -> Pair:
     return pair
 
 
-def _json_rows(path: Path) -> Iterator[tuple[int, object]]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        try:
-            yield from [(number, json.loads(line))] if line.strip() else []
-        except ValueError:
-            raise BabelError(f"{path}, line {number}: expected one JSON object.") from None
-
-
-def _table_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows under the header. The delimiter is the one that reveals a header."""
-    text = read_text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            headers = (list(map(_field, cells)) for cells in reader)
-            header = next((names for names in headers if set(NEEDED) <= set(names)), None)
-            rows = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
-        except csv.Error as error:
-            raise BabelError(f"{path}, line {reader.line_num}: {error}.") from None
-        if header:
-            break
-    else:
+def _table_rows(path: Path) -> Iterator[tuple[int, object]]:
+    header = find_header(path, lambda names: names >= set(NEEDED))
+    if header is None:
         raise BabelError(f"{path} has no header. Put {','.join(Pair._fields)} above the pairs.")
-    for line, cells in rows:
-        if "".join(cells[len(header) :]).strip():
-            raise BabelError(
-                f"{path}, line {line} has more cells than the header. "
-                f"Put text that holds {delimiter!r} in double quotes."
-            )
-        if list(map(_field, cells)) != header:  # as where two files were joined
-            row = dict.fromkeys(NEEDED, "") | dict(zip(header, cells, strict=False))
-            yield line, _respaced(row)
+    return ((line, _respaced(row)) for line, row in table_rows(path, header))
 
 
 def _respaced(row: dict[str, str]) -> dict[str, str]:

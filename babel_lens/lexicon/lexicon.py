@@ -1,6 +1,5 @@
 """The lexicon: entries to search, filter and label."""
 
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +14,7 @@ from rich.text import Text
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
-from babel_lens.inputs.textfiles import read_text
+from babel_lens.inputs.labels import read_labels
 from babel_lens.jobs import storage
 from babel_lens.lexicon.entries import MECHANICAL, Entry, Verdict, entries_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
@@ -189,7 +188,7 @@ class Lexicon(Entries):
         )
 
     def relabel(self, labels: Labels, *, source: str = "user") -> None:
-        """Set `labels` from a function, a mapping, or a file of `id label` lines.
+        """Set `labels` from a function, a mapping, or a file of ids and labels.
 
         `source` says who wrote them. Verdicts do not change: they are about the tokens. `lens.save`
         keeps the labels.
@@ -199,7 +198,7 @@ class Lexicon(Entries):
         if callable(labels):
             labels = {entry.id: text for entry in self if (text := labels(entry)) is not None}
         elif not isinstance(labels, Mapping):
-            labels = _read_labels(Path(labels))
+            labels = read_labels(Path(labels))
         changed = [
             replace(self[key], label=_checked(key, text), label_source=source)
             for key, text in labels.items()
@@ -257,16 +256,3 @@ def _checked(key: str, text: object) -> str:
     if not isinstance(text, str) or not 0 < len(text.strip()) <= LONGEST_LABEL:
         raise BabelError(f"The label of {key} must be text of 1 to {LONGEST_LABEL} characters.")
     return text.strip()
-
-
-def _read_labels(path: Path) -> dict[str, str]:
-    labels = {}
-    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
-        if line and not line.startswith("#"):
-            match = re.fullmatch(r"(b\d+\.\d+)\s+(.+)", line)
-            if not match or match[1] in labels:
-                raise BabelError(
-                    f"{path}, line {number}: expected a new channel id, a space and a label."
-                )
-            labels[match[1]] = match[2]
-    return labels

@@ -342,12 +342,19 @@ class BabelLens(Lens):
         """
         return run_speak_test(self._bound, corpus, recipe, out)
 
-    def report(self, path: Folder, *results: Account | SpeakTest | Kept) -> Path:
+    def report(
+        self,
+        path: Folder,
+        *results: Account | SpeakTest | Kept,
+        prompt: str | None = None,
+        channel: str | None = None,
+    ) -> Path:
         """Write one HTML page that opens offline to `path`, and return that.
 
-        It shows the `results` given or, by default, those in the codec's folder.
+        It shows the `results` given and, of the other kinds, those in the codec's folder. A
+        `prompt` adds a worked example: it is read, explained, and steered by any `channel`.
         """
-        return write_report(self._bound, Path(path), results)
+        return write_report(self, Path(path), results, prompt, channel)
 
     def __repr__(self) -> str:
         some = "" if isinstance(self.boundaries, range) else f"boundaries={self.boundaries}, "

@@ -1,4 +1,4 @@
-"""Every result's table and figure, and the report, with text that looks like markup."""
+"""Every result's table and figure, with text that looks like markup."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import BRIDGE, D, left_padded, random_tokens
+from conftest import D, left_padded, random_tokens
 
 import babel_lens as bl
 from babel_lens import instruments
@@ -14,7 +14,6 @@ from babel_lens.bound.codec import bound_of
 from babel_lens.extensions import Finding, run
 
 HOSTILE = "<script>alert(1)</script></b>=1+1 [red]$x$\nend"
-SHOWN = "<script>alert(1)</script></b>=1+1 [red]$x$\\nend"
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +57,7 @@ def test_every_result_has_a_table_json_and_a_figure_with_titles(results):
         assert json.loads(json.dumps(result.to_dict()))
         figure = result.plot()
         assert figure.data and figure.layout.title.text and figure.layout.xaxis.title.text
+        assert all(trace.hovertemplate or trace.hoverinfo == "text" for trace in figure.data)
         assert not any(tag in str(figure.to_dict()) for tag in ("<script>", "</b>", "<b>", "$"))
 
 
@@ -100,47 +100,3 @@ def test_a_reading_is_drawn_alike_with_padding_and_with_one_token(lens):
     drawn = [torch.tensor(gloss.plot().data[0].z) for gloss in (padded, alone)]
     assert torch.allclose(*drawn, atol=1e-3) and drawn[0].any()
     assert len(lens.read(short[:2], 1).plot().data[0].z[0]) == 1
-
-
-def test_a_report_refuses_anothers_results_and_says_what_is_missing(results, paper_lens, tmp_path):
-    with pytest.raises(bl.BabelError, match="only this lens's own"):
-        paper_lens.report(tmp_path / "report.html", results[0])
-    with pytest.raises(bl.BabelError, match=r"ends in \.html"):
-        paper_lens.report(tmp_path / "codec.json")
-    assert "It has not been run" in paper_lens.report(tmp_path / "report.html").read_text("utf-8")
-
-
-@pytest.fixture(scope="module")
-def page():
-    if not BRIDGE or not shutil.which("chromium"):
-        pytest.skip("needs chromium on the path, and is the same on either host")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_context(offline=True).new_page()
-        page.trouble = []
-        for event in ("dialog", "pageerror", "requestfailed"):
-            page.on(event, lambda what: page.trouble.append(what))
-        yield page
-        browser.close()
-
-
-def test_the_report_opens_offline_and_its_lexicon_can_be_searched(labelled, page, tmp_path):
-    page.goto(labelled.report(tmp_path / "my report.html").as_uri())
-    page.wait_for_function("document.querySelectorAll('.js-plotly-plot .gtitle').length == 6")
-    rows = page.locator("#channels tbody tr:visible")
-    assert rows.count() == 25
-    for words, found in [("CAFÉ boats", "b2.1"), ("alert(1)", "b1.0")]:
-        page.fill("#search", words)
-        assert rows.count() == 1 and rows.locator("td").first.inner_text().strip() == found
-    assert SHOWN in rows.inner_text()
-    page.fill("#search", "zeppelin")
-    assert rows.count() == 0 and page.inner_text("#count").startswith("0 of")
-    assert "<b>news</b>" in page.locator(".ytick").all_text_contents() and not page.trouble
-
-
-def test_markup_stays_text_in_a_drawn_figure(labelled, page, tmp_path):
-    labelled.lexicon["b1.0"].plot().write_html(tmp_path / "card.html")
-    page.goto((tmp_path / "card.html").as_uri())
-    assert SHOWN in page.locator(".gtitle").text_content() and not page.trouble

@@ -57,7 +57,7 @@ def read(
         unread[b] = (missed.square().sum(-1) / (state - maps.mean).square().sum(-1)).cpu()
     notes = Annotations(
         dict(zip(ids, host.spell(list(ids)), strict=True)),
-        {b: bound.entries_at(b, full) for b in boundaries},
+        {b: {entry.index: entry for entry in bound.entries_at(b, full)} for b in boundaries},
         unread,
         {b: axes.families for b, axes in bound.tasks.axes.items() if b in tasks}
         if bound.tasks

@@ -36,9 +36,13 @@ def read(
 def report(
     source: Source = "compact",
     out: Annotated[Path, path_option("The page to write.")] = Path("report.html"),
+    prompt: Annotated[
+        str | None, typer.Option(help="A text to read and explain, as a worked example.")
+    ] = None,
+    channel: Annotated[str | None, typer.Option(help="A channel to steer the example by.")] = None,
     model: OwnModel = None,
     as_json: Json = False,
 ) -> None:
-    """Write one offline HTML page: a codec's account, lexicon, speak test and provenance."""
-    open_lens(source, model, "cpu").report(out)
+    """Write one offline HTML page: what passed, a codec's channels to explore, and the figures."""
+    open_lens(source, model, "cpu").report(out, prompt=prompt, channel=channel)
     print(json.dumps({"out": str(out)}) if as_json else f"The report is in {out}")

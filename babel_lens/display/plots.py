@@ -171,10 +171,11 @@ def heatmap(
         cells.update(textfont={"size": 11, "color": "black"})
     if hover:
         cells.update(hovertext=[list(map(label, row)) for row in hover], hoverinfo="text")
-    else:
-        names = (label(x[0]), "%{customdata}"), (label(y[0]), "%{y}"), (label(scale), "%{z:.3~f}")
+    if not hover or isinstance(hover[0][0], str):  # a bare value needs the axes' names
+        value = label(scale), "%{hovertext}" if hover else "%{z:.3~f}"
+        names = _hover((label(x[0]), "%{customdata}"), (label(y[0]), "%{y}"), value)
         cells.update(customdata=[list(map(label, x[1]))] * len(z))
-        cells.update(hovertemplate=_hover(*names) + "<extra></extra>")
+        cells.update(hovertemplate=f"{names}<extra></extra>")
     bare = {"showline": False, "ticks": "", "ticklabelstandoff": 4}
     # Columns are numbered, since as categories two equal tokens would share one.
     columns = {"tickvals": list(range(len(x[1]))), "ticktext": list(map(label, x[1]))}

@@ -43,7 +43,7 @@ class Annotations:
     """What the model and the lexicon add to the bare numbers."""
 
     words: dict[int, str]
-    entries: dict[int, list[Entry]]
+    entries: dict[int, dict[int, Entry]]  # by boundary and column; what is unnamed has none
     unread: dict[int, Float[Tensor, "batch pos"]]
     families: dict[int, list[str]]  # that the task channels serve
 
@@ -141,8 +141,7 @@ class Gloss(tables.Shown):
         return self._notes.words[token] if self._notes else f"<{token}>"
 
     def _entry(self, boundary: int, index: int) -> Entry | None:
-        entries = self._notes.entries[boundary] if self._notes else []
-        return entries[index] if index < len(entries) else None
+        return self._notes.entries[boundary].get(index) if self._notes else None
 
     def _picks(self, boundary: int, row: int, column: int) -> list[tuple[int, float, bool]]:
         """The id and the weight of each word that is used here, and whether it is shown."""

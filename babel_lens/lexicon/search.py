@@ -1,9 +1,13 @@
-"""How well an entry matches a word or a phrase, from 0 to 1."""
+"""How well an entry matches a word or a phrase, from 0 to 1.
+
+report/templates/search.js ranks in the same way, so a change here is made there too.
+"""
 
 import re
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from babel_lens.host import Host
 from babel_lens.lexicon.entries import MECHANICAL, Entry
@@ -55,24 +59,33 @@ def _label_match(label: str, words: list[str]) -> float:
     return (found / len(words)) ** 2 * (0.5 + 0.4 * found / length)
 
 
+def pieces_of(host: Host, words: list[str]) -> Tensor | None:
+    """The tokens of the words, if there is a tokenizer that knows them."""
+    if host.model.tokenizer is None:
+        return None
+    pieces = host.encode("".join(f" {word}" for word in words))
+    spelt = "".join(host.tokenizer.decode(pieces, clean_up_tokenization_spaces=False).split())
+    return pieces if spelt and spelt.casefold() == "".join(words).casefold() else None
+
+
 @torch.no_grad()
+def directions(host: Host, ids: Tensor, listed: Tensor) -> Tensor:
+    """Unit embeddings, from the listed tokens' mean: any two common tokens have much in common."""
+    ours, theirs = (host.centre(host.model.W_E[some]).cpu() for some in (ids, listed))
+    return F.normalize(ours - theirs.mean(0))
+
+
 def _likeness(host: Host, entries: list[Entry], words: list[str]) -> list[float] | None:
     """The cosine of the query's embedding with each entry's nearest list, early tokens foremost.
 
     The lists hold common tokens only, so most words are in none, but have neighbours that are.
     """
-    if host.model.tokenizer is None:
+    if (pieces := pieces_of(host, words)) is None:
         return None
-    pieces = host.encode("".join(f" {word}" for word in words))
-    spelt = "".join(host.tokenizer.decode(pieces, clean_up_tokenization_spaces=False).split())
-    if not spelt or spelt.casefold() != "".join(words).casefold():
-        return None  # the tokenizer does not know the words
     lists = [name for name in entries[0].token_ids if name in LIST_WEIGHTS]
     listed = torch.tensor([[entry.token_ids[name] for name in lists] for entry in entries])
     tokens, places = listed.unique(return_inverse=True)
-    ours, theirs = (host.centre(host.model.W_E[ids]).cpu() for ids in (pieces, tokens))
-    # Measured from the listed tokens' mean, since any two common tokens have much in common.
-    ours, theirs = (F.normalize(rows - theirs.mean(0)) for rows in (ours, theirs))
+    ours, theirs = (directions(host, ids, tokens) for ids in (pieces, tokens))
     by_place = 1 / (2 + torch.arange(listed.shape[-1]))
     by_list = (theirs @ ours.mean(0))[places] @ (by_place / by_place.sum())
     weights = torch.tensor([LIST_WEIGHTS[name] for name in lists])

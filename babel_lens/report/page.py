@@ -1,61 +1,111 @@
-"""One HTML page about a codec, with everything that it needs inside it."""
+"""One HTML page about a lens, with everything that it needs inside it."""
 
-import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeGuard
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
 from babel_lens.account.results import Account, PaperAccount
-from babel_lens.bound.codec import BoundCodec
+from babel_lens.bound.codec import BoundCodec, Lens, bound_of
+from babel_lens.display import plots
 from babel_lens.display.tables import visible
 from babel_lens.errors import BabelError
 from babel_lens.explain.kept import Kept
 from babel_lens.jobs import storage
-from babel_lens.speak.results import SpeakTest
+from babel_lens.report.channels import channel_data
+from babel_lens.report.example import worked_example
+from babel_lens.speak.results import MARGIN, SpeakTest
+from babel_lens.trials.edit import EDIT_TEXT
+
+NARROW = 660  # pixels that a figure gets in the widest window that report.css calls narrow
+Result = Account | SpeakTest | Kept
+FILES: dict[str, type[Result]] = {"account": Account, "speak": SpeakTest, "kept": Kept}
 
 
 def write_report(
-    bound: BoundCodec, path: Path, results: Sequence[Account | SpeakTest | Kept]
+    lens: Lens, path: Path, given: Sequence[Result], prompt: str | None, channel: str | None
 ) -> Path:
-    codec, named, provenance = bound.codec, bound.named, bound.codec.header.provenance
-    made_from = codec.hash, bound.tasks.sources if bound.tasks else []
-
-    def is_ours(result: object) -> TypeGuard[Kept]:
-        return isinstance(result, Kept) and (result.codec_hash, result.task_sources) == made_from
-
-    if not results and bound.home:
-        results = [
-            *map(Account.load, sorted(bound.home.glob("account-*.json"))),
-            *map(SpeakTest.load, sorted(bound.home.glob("speak-*.json"))),
-            *filter(is_ours, map(Kept.load, sorted(bound.home.glob("kept-*.json")))),
-        ]
-    accounts = [r for r in results if isinstance(r, Account) and r.codec_hash == codec.hash]
-    own = named.hash if named else None
-    speak_tests = [r for r in results if isinstance(r, SpeakTest) and r.lexicon_hash == own]
-    behaviours = list(filter(is_ours, results))
-    if len(accounts) + len(speak_tests) + len(behaviours) < len(results):
+    bound = bound_of(lens)
+    if not all(_is_own(bound, result) for result in given):
         raise BabelError(
             "A report takes accounts, speak tests and results of `kept`: only this lens's own."
         )
     if path.suffix.lower() not in (".html", ".htm"):
         raise BabelError(f"A report is a web page. Give a path that ends in .html, not {path}.")
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("babel_lens.report"), autoescape=True)
-    pages.filters |= {"visible": visible, "repr": repr}
+    results = {
+        name: [result for result in given if isinstance(result, kind)] or _stored(bound, name)
+        for name, kind in FILES.items()
+    }
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("babel_lens.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    pages.filters |= {"visible": visible, "drawn": _drawn, "survival": _survival}
     pages.tests["paper"] = lambda account: isinstance(account, PaperAccount)
+    provenance = bound.codec.header.provenance
     page = pages.get_template("report.html").render(
+        bound=bound,
+        boundaries=bound.boundaries,
         provenance=provenance,
-        recipe=json.dumps(provenance.recipe, indent=1),
-        codec_hash=codec.hash,
-        boundaries=len(bound.boundaries),
-        ranks=[bound.rank(b, r) for b in bound.boundaries for r in provenance.splits],
-        accounts=accounts,
-        lexicon=named and named.lexicon,
-        behaviours=behaviours,
-        speak_tests=speak_tests,
+        codec=f"Codec {bound.codec.hash[:8]} of {provenance.model}",
+        ranks=[bound.rank(b, regime) for b in bound.boundaries for regime in provenance.splits],
+        results=results,
+        transplant_margin=MARGIN,
+        edit_tokens=math.prod(EDIT_TEXT),
+        channels=bound.named and channel_data(bound.host, bound.named.lexicon),
+        example=worked_example(lens, prompt, channel),
         plotly=get_plotlyjs(),
     )
     storage.write_bytes(path, page.encode())
     return path
+
+
+def _is_own(bound: BoundCodec, result: object) -> bool:
+    match result:
+        case Account():
+            return result.codec_hash == bound.codec.hash
+        case SpeakTest():
+            return bound.named is not None and result.lexicon_hash in bound.named.hashes.values()
+        case Kept():
+            tasks = bound.tasks.sources if bound.tasks else []
+            return (result.codec_hash, result.task_sources) == (bound.codec.hash, tasks)
+    return False
+
+
+def _stored(bound: BoundCodec, name: str) -> list[Result]:
+    """A lens that was widened or named anew has outgrown some of its folder's results."""
+    files = sorted(bound.home.glob(f"{name}-*.json")) if bound.home else []
+    return [result for result in map(FILES[name].load, files) if _is_own(bound, result)]
+
+
+def _drawn(figure: plots.Figure, source: str = "") -> str:
+    """A figure fills the page's width, or scrolls if its cells' text would not fit."""
+    figure = plots.sourced(figure, source) if source else figure
+    texts = figure.data[0].text if figure.data[0].type == "heatmap" else None
+    least = 0.85 * (figure.layout.width or (260 + 46 * len(texts[0]) if texts else 0))
+    figure.layout.width = None
+    html = figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})
+    kind = "wide" if least > NARROW else ""
+    return f'<figure class="{kind}"><div style="min-width: {least:.0f}px">{html}</div></figure>'
+
+
+def _survival(kept: Kept) -> plots.Figure:
+    """As a grid, since ten families' lines would hide one another."""
+    method = kept.rows[0].method
+    rows = [row for row in kept.rows if row.method == method]
+    families = list(rows[0].shares)
+    shares = [[row.shares[family] for row in rows] for family in families]
+    return plots.heatmap(
+        f"The share of each behaviour that survives: {method}",
+        ("boundary", ["all at once" if r.boundary is None else str(r.boundary) for r in rows]),
+        ("behaviour", families),
+        "share that survives",
+        [[share.mean for share in row] for row in shares],
+        text=[[f"{share.mean:.2f}" for share in row] for row in shares],
+        hover=[list(map(str, row)) for row in shares],
+        limits=(0, 2),
+        row_height=24,
+    )

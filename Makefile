@@ -3,25 +3,25 @@ BIN := .venv/bin
 # TransformerLens 3 goes in a folder of its own, to be put in front of version 4 on the path.
 HOOKED := .venv/hooked-transformer
 # These test files reach a model only through code that the others run on both hosts.
-HOST_FREE := codec extensions glossing inputs instruments kernels pictures studies transducer
+HOST_FREE := codec extensions glossing inputs instruments kernels manual pictures studies transducer
 
-.PHONY: demo test test-bridge test-gpt2 test-hooked test-notebooks check install
+.PHONY: demo test test-bridge test-gpt2 test-hooked test-manual check docs install
 
 demo: install
 	$(BIN)/babel-lens demo
 
 # Longest first, to keep two cores busy to the end.
 test: $(HOOKED)/.done
-	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-bridge test-gpt2 test-hooked test-notebooks check
+	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-bridge test-gpt2 test-hooked test-manual check docs
 
 test-bridge:
-	$(BIN)/pytest -q -m "not gpt2"
+	$(BIN)/pytest -q -m "not gpt2" --ignore tests/test_manual.py
 
 test-gpt2:
-	$(BIN)/pytest -q -p no:cacheprovider -m gpt2 --ignore tests/test_notebooks.py
+	$(BIN)/pytest -q -p no:cacheprovider -m gpt2 --ignore tests/test_manual.py
 
-test-notebooks:
-	$(BIN)/pytest -q -p no:cacheprovider tests/test_notebooks.py
+test-manual:
+	$(BIN)/pytest -q -p no:cacheprovider tests/test_manual.py
 
 test-hooked:
 	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q -o cache_dir=$(HOOKED)/.pytest_cache \
@@ -32,6 +32,10 @@ check: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# The API reference. It opens at build/api/index.html.
+docs: install
+	PYTHONPATH=tests $(BIN)/python docs/api.py build/api
 
 install: .venv/.done
 

@@ -1,7 +1,6 @@
 """The real GPT-2, and what is frozen for it."""
 
 import json
-import re
 from importlib import import_module
 from pathlib import Path
 
@@ -155,17 +154,6 @@ def test_emoji_and_other_scripts_are_read_and_written(gpt2, frozen):
     assert torch.equal(gloss.tokens, gpt2.to_tokens(text)) and "\ufffd" not in str(gloss)
     meter, hooks = bl.Meter(gpt2, text), frozen.write(bl.Gloss.from_text(gloss.to_text(decimals=3)))
     assert meter.kl(hooks).mean == pytest.approx(meter.kl(frozen.substitute(6)).mean, abs=2e-3)
-
-
-def test_the_readme_example_runs_and_steers():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    names = {}
-    exec(code, names)
-    model, tokens, entry = names["model"], names["tokens"], names["entry"]
-    rise = model.run_with_hooks(tokens, fwd_hooks=names["hooks"]).log_softmax(-1) - model(
-        tokens
-    ).log_softmax(-1)
-    assert entry.named and rise[0, -1, entry.token_ids["promotes"]].mean() > 0.5
 
 
 @only_bridge

@@ -113,12 +113,14 @@ def test_python_gives_lists_datasets_and_frames():
     for texts in (DOCUMENTS, iter(DOCUMENTS), rows, rows.to_iterable_dataset(), rows.to_pandas()):
         assert only(bl.Corpus.from_texts(texts, column="body")).text == TEXT
     assert list(bl.Corpus.from_texts({"a": ["x"], "b": ["y"]}).regimes) == ["a", "b"]
+    assert only(bl.Corpus.from_texts(pd.DataFrame({"text": [None, *DOCUMENTS]}))).text == TEXT
 
 
 def test_chats_go_through_the_models_template(tmp_path):
     host, cells = Host(tiny_model()), [json.dumps(chat) for chat in CHATS]
     corpora = [
         bl.Corpus.from_texts(CHATS),
+        bl.Corpus.from_texts(datasets.Dataset.from_dict({"messages": CHATS}).to_pandas()),
         bl.Corpus.from_files(saved(tmp_path, "a.jsonl", lines(CHATS, "messages"))),
         bl.Corpus.from_files(saved(tmp_path, "a.csv", table(["id", "messages"], cells))),
     ]

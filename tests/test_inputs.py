@@ -5,6 +5,7 @@ import pytest
 import babel_lens as bl
 from babel_lens.inputs.labels import read_labels
 from babel_lens.inputs.recipe import Recipe
+from babel_lens.inputs.texts import checked
 
 LABELS = {"b1.0": "ships, boats", "b2.t3": "café"}
 
@@ -35,6 +36,18 @@ def test_labels_are_the_same_however_they_were_saved(tmp_path, name, text):
 def test_a_bad_line_of_labels_is_named(tmp_path, text):
     with pytest.raises(bl.BabelError, match="line 2: expected a new channel id"):
         read_labels(saved(tmp_path, "a.csv", text))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "\ufeffw10 w11\r\n\r\n w12, café \r\n"),
+        ("a.csv", "\ufeffMy examples;\r\n\r\nID;Text\r\n1;w10 w11\r\n;\r\n2;w12, café\r\n"),
+        ("a.jsonl", '{"text": "w10 w11"}\n\n{"text": "w12, café"}'),
+    ],
+)
+def test_a_concepts_examples_may_be_in_a_file(tmp_path, name, text):
+    assert checked(saved(tmp_path, name, text), "examples") == ["w10 w11", "w12, café"]
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path):

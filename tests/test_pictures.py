@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 import torch
 from conftest import D, left_padded, random_tokens
@@ -55,6 +56,8 @@ def test_every_result_has_a_table_json_and_a_figure_with_titles(results):
     for result in results:
         assert "<script>" not in result._repr_html_() and len(str(result).splitlines()) > 3
         assert json.loads(json.dumps(result.to_dict()))
+        frame = result.to_frame()
+        assert frame.shape[1] > 1 and frame.map(pd.api.types.is_scalar).all(axis=None)
         figure = result.plot()
         assert figure.data and figure.layout.title.text and figure.layout.xaxis.title.text
         assert all(trace.hovertemplate or trace.hoverinfo == "text" for trace in figure.data)

@@ -85,6 +85,10 @@ class Account(tables.Shown, storage.Stored):
             figures[f"unexplained_nats_{kind}"] = self.unexplained_nats(kind)
         return figures
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each cell: one regime at one boundary."""
+        return tables.frame(self.cells)
+
     def plot(self, kind: str = "cells", *, regime: str | None = None) -> plots.Figure:
         """A figure of the `kind` "cells", "ranks" or, for a paper codec, "grains".
 
@@ -242,6 +246,10 @@ class PaperAccount(Account):
 
     def _plots(self, regime: str) -> dict[str, Callable[[], plots.Figure]]:
         return super()._plots(regime) | {"grains": lambda: self._plot_grains(regime)}
+
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each cell, with its grain."""
+        return super().to_frame().join(tables.frame(self.grains))
 
     def _plot_grains(self, regime: str) -> plots.Figure:
         pairs = [(c, g) for c, g in zip(self.cells, self.grains, strict=True) if c.regime == regime]

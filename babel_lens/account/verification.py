@@ -59,6 +59,10 @@ class Verification(tables.Shown):
     def summary(self) -> dict[str, object]:
         return {"passed": self.passed}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each check."""
+        return tables.frame(self.checks)
+
     def plot(self) -> plots.Figure:
         """How many checks passed, failed and were skipped."""
         counts = {word: sum(c.passed is key for c in self.checks) for key, word in WORDS.items()}

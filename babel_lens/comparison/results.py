@@ -82,6 +82,15 @@ class Comparison(tables.Shown, storage.Stored):
         tested = {c.name: c.tested.summary() for c in self.contenders if c.tested}
         return {"sae_wins": self.sae_wins(), "tested": tested}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each contender and regime."""
+        return tables.frame(
+            {"name": c.name, "kind": c.kind, "regime": regime, "parameters": c.parameters}
+            | {"active": c.active[regime], "kl": kl, "floor": self.floors[regime]}
+            for c in self.contenders
+            for regime, kl in c.kl.items()
+        )
+
     def plot(self, kind: str = "active") -> plots.Figure:
         """First-regime KL against size, of the `kind` "active" (per token) or "parameters"."""
         regime = next(iter(self.floors))

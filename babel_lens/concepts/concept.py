@@ -86,6 +86,10 @@ class Concept(tables.Shown):
         """What pushes of several sizes cost, and how likely they make the tokens that it raises."""
         return dose_curve(self._subject.host, self.portrait, self.vector)
 
+    def to_frame(self) -> tables.Frame:
+        """Its portrait's DataFrame."""
+        return self.portrait.to_frame()
+
     def plot(self) -> plots.Figure:
         """Its dose curve."""
         return self.curve().plot()

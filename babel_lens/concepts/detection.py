@@ -26,6 +26,11 @@ class Detection(tables.Shown):
         """The concept's name, the tokens and their scores, as data that `json.dumps` takes."""
         return {"concept": self.concept, "tokens": self.tokens, "scores": self.scores.tolist()}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each token."""
+        scores = self.scores.tolist()
+        return tables.Frame({"position": range(len(scores)), "token": self.tokens, "score": scores})
+
     def plot(self) -> plots.Figure:
         """The scores, as one row of colours."""
         limit = max(1, float(self.scores.abs().max()))

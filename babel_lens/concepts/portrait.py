@@ -45,6 +45,13 @@ class Portrait(tables.Shown):
     channels: list[Part]
     words: list[str]
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each raised token, each channel and each word."""
+        rows = [{"kind": "token", "label": token} for token in self.tokens]
+        rows += [{"kind": "channel", **vars(part)} for part in self.channels]
+        rows += [{"kind": "word", "label": word} for word in self.words]
+        return tables.frame(rows, ["kind", "label", "channel", "sigmas"])
+
     def __rich__(self) -> Group:
         tokens, words = (" ".join(map(repr, some)) or "none" for some in (self.tokens, self.words))
         rows = [[part.channel, part.sigmas, part.label] for part in self.channels]
@@ -65,6 +72,12 @@ class DoseCurve(tables.Shown):
     sizes: list[float]
     nats: list[float]
     probability: list[float]
+
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each size."""
+        return tables.Frame(
+            {"size": self.sizes, "nats": self.nats, "probability": self.probability}
+        )
 
     def plot(self) -> plots.Figure:
         """The probability against the cost."""

@@ -4,12 +4,15 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import pandas as pd
 from rich import box
 from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
 from babel_lens.jobs.storage import Plain, plain
+
+Frame = pd.DataFrame
 
 WIDTH = 110
 RULE = box.Box("    \n" * 2 + " -- \n" + "    \n" * 5, ascii=True)  # any console can print it
@@ -45,6 +48,16 @@ def _cell(value: object) -> Text:
     return Text(f"{value:.3f}" if isinstance(value, float) else visible(str(value)))
 
 
+def frame(rows: Iterable[object], columns: Sequence[str] = ()) -> Frame:
+    """One value in each cell: nested fields get names such as kl_low, and lists are left out.
+
+    With `columns`, it has just those, even if there are no rows.
+    """
+    flat = pd.json_normalize([plain(row) for row in rows], sep="_")
+    single = [name for name in flat if not any(isinstance(cell, list) for cell in flat[name])]
+    return flat.reindex(columns=columns or single)
+
+
 class Shown(Plain):
     """A result: its `__rich__` table under `print` and in a notebook, and its data as JSON."""
 
@@ -55,6 +68,10 @@ class Shown(Plain):
     def to_dict(self) -> dict[str, Any]:
         """The headline figures and every field, as data that `json.dumps` takes."""
         return self.summary() | plain(self)
+
+    def to_frame(self) -> Frame:
+        """A pandas DataFrame with one row, which holds its single values."""
+        return frame([self.to_dict()])
 
     def _console(self) -> Console:
         console = Console(file=io.StringIO(), record=True, width=WIDTH, force_jupyter=False)

@@ -154,6 +154,11 @@ class Explanation(tables.Shown):
     def _question(self) -> str:
         return f"Why {self.answer!r}" + ("" if self.against is None else f", not {self.against!r}")
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each of its `items`, with the token at its position."""
+        found = tables.frame(self.items, list(Item.__annotations__))
+        return found.assign(token=[self.tokens[item.position] for item in self.items])
+
     def plot(self) -> plots.Figure:
         """Boundaries by tokens: each state's whole effect, labelled with its strongest item.
 

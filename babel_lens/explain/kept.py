@@ -77,6 +77,15 @@ class Kept(tables.Shown, storage.Stored):
     def _of(self, method: str) -> list[KeptRow]:
         return [row for row in self.rows if row.method == method]
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each method, boundary and family."""
+        return tables.frame(
+            {"method": r.method, "boundary": r.boundary, "rank": r.rank, "family": family}
+            | {"pairs": self.counted[family], "share": share}
+            for r in self.rows
+            for family, share in r.shares.items()
+        )
+
     def plot(self, family: str | None = None) -> plots.Figure:
         """Every family under the lens itself, or one `family` under every method."""
         if family is not None and family not in self.rows[0].shares:

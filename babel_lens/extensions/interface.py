@@ -132,6 +132,10 @@ class Findings(tables.Shown, storage.Stored):
         names = dict.fromkeys(result.test for result in self.results)
         return {name: [r for r in self.results if r.test == name] for name in names}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each result."""
+        return tables.frame(self.results)
+
     def plot(self, test: str | None = None) -> plots.Figure:
         """The values of the `test` of that name, by default the first."""
 

@@ -12,6 +12,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from babel_lens.errors import BabelError
 from babel_lens.inputs import textfiles
 from babel_lens.inputs.sampling import WHOLE, Chat, beginning
@@ -37,6 +40,17 @@ def read_source(source: str, columns: Columns) -> Iterator[str]:
     if not path.exists():
         raise BabelError(f"There is no {path}. Check the path.")
     return read_file(path, columns)
+
+
+def read_texts(path: Path) -> list[str]:
+    """A few short texts: a table's rows, or a plain file's lines."""
+    if suffix_of(path) not in READERS:
+        return [line.strip() for line in textfiles.read_text(path).split("\n")]
+    textfiles.require_small(path)
+    texts = list(read_file(path, COLUMNS))
+    if any(isinstance(text, Chat) for text in texts):
+        raise BabelError(f"{path} holds chats. Give plain texts.")
+    return texts
 
 
 def read_as_at_first(path: Path) -> str:
@@ -109,12 +123,12 @@ def _document(row: object, columns: Columns, where: str) -> list[str]:
     if isinstance(row, Mapping):
         if not (names := _among(tuple(row), columns)):
             raise _no_column(where, columns, f"Its columns are {list(row)}")
-        row = next((row[name] for name in names if row[name] not in (None, "")), None)
-    if row is None or row == []:
+        row = next((row[name] for name in names if not _is_empty(row[name])), None)
+    if _is_empty(row):
         return []
     if isinstance(row, str):
         return [unicodedata.normalize("NFC", row).strip("\n").rstrip()] if row.strip() else []
-    if isinstance(row, list | tuple) and all(map(_is_message, row)):
+    if isinstance(row, list | tuple | np.ndarray) and all(map(_is_message, row)):
         # Arrow gives every message the keys of all the others, as nulls.
         chat = [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in row]
         text = json.dumps(chat, ensure_ascii=False, sort_keys=True, default=str)
@@ -123,6 +137,10 @@ def _document(row: object, columns: Columns, where: str) -> list[str]:
         f"{where}: expected text, or a list of messages with a role and a content, "
         f"and found {row!r:.80}."
     )
+
+
+def _is_empty(cell: object) -> bool:
+    return not cell if isinstance(cell, str | list) else pd.isna(cell) is True
 
 
 def _is_message(message: object) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
+from babel_lens.display import tables
 from babel_lens.errors import BabelError
 from babel_lens.inputs.textfiles import field, find_header, json_rows, read_text, table_rows
 from babel_lens.jobs import storage
@@ -42,6 +43,7 @@ class Pairs(Sequence[Pair]):
     def __init__(self, rows: Iterable[Sequence[str] | Mapping[str, str]]) -> None:
         if isinstance(rows, str) or not isinstance(rows, Iterable):
             raise BabelError("Give a list of pairs. To read a file, use Pairs.load.")
+        rows = rows.to_dict("records") if isinstance(rows, tables.Frame) else rows
         self._pairs = [_checked(row, f"Pair {number}") for number, row in enumerate(rows, 1)]
         if not self._pairs:
             raise BabelError("There are no pairs. Give at least one.")
@@ -89,6 +91,10 @@ class Pairs(Sequence[Pair]):
     def to_dict(self) -> dict[str, Any]:
         """Its pairs, as data that `json.dumps` takes."""
         return {"pairs": [pair._asdict() for pair in self]}
+
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each pair."""
+        return tables.Frame(self._pairs)
 
     @overload
     def __getitem__(self, key: int) -> Pair: ...

@@ -41,12 +41,18 @@ def composed(text: str, path: Path) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def require_small(path: Path, max_mb: int = MAX_MB, unpacked: int = 0) -> None:
+    if not path.exists():
+        raise BabelError(f"There is no {path}. Check the path.")
+    if max(path.stat().st_size, unpacked) > max_mb * 10**6:
+        raise BabelError(f"{path} is too large; the limit is {max_mb} MB.")
+
+
 def read_text(path: Path, max_mb: int = MAX_MB) -> str:
+    require_small(path, max_mb)
     with opened(path) as file:
-        too_large = path.stat().st_size > max_mb * 10**6
-        text = "" if too_large else file.read(max_mb * 10**6)
-        if too_large or file.read(1):
-            raise BabelError(f"{path} is too large; the limit is {max_mb} MB.")
+        text = file.read(max_mb * 10**6 + 1)
+    require_small(path, max_mb, len(text))
     return composed(text, path)
 
 

@@ -1,6 +1,7 @@
 """A few texts that a user passes in, as token ids."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 from jaxtyping import Bool, Int
@@ -9,14 +10,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
+from babel_lens.inputs.documents import read_texts
 
-Texts = str | Sequence[str]
+Texts = str | Sequence[str] | Path
 
 WINDOW = 256  # tokens
 
 
 def checked(texts: Texts, name: str) -> list[str]:
-    """One text or several, as a list. `name` is the argument's."""
+    """One text, several, or a file of them, as a list. `name` is the argument's."""
+    texts = read_texts(texts) if isinstance(texts, Path) else texts
     found = [texts] if isinstance(texts, str) else texts
     if not (isinstance(found, Sequence) and found and all(isinstance(t, str) for t in found)):
         raise BabelError(f"{name} must be a string, or a list of at least one.")

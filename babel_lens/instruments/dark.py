@@ -36,6 +36,13 @@ class DarkLadder(tables.Shown):
     rank_needed: int  # the first on the ladder with a gap share of 0.8
     verdict: str  # the paper's: low-rank up to 8, mid up to 32, and diffuse above
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each payload and number of dark or random directions."""
+        rows = [{"moved": name, "rank": None, **vars(step)} for name, step in self.payloads.items()]
+        for name, ladder in {"dark": self.ranks, "random": self.random}.items():
+            rows += [{"moved": name, "rank": rank, **vars(step)} for rank, step in ladder.items()]
+        return tables.frame(rows)
+
     def plot(self) -> plots.Figure:
         """The share of the remaining gap that is closed, against the directions added."""
         ladders = {"strongest dark directions": self.ranks, "random ones": self.random}

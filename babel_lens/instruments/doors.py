@@ -49,6 +49,14 @@ class Door(tables.Shown):
     def to_dict(self) -> dict[str, Any]:
         return plain({k: v for k, v in vars(self).items() if k not in ("axes", "means")})
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each method and rank."""
+        return tables.frame(
+            {"method": method, "rank": rank, "kl": kl}
+            for method, curve in self.curves.items()
+            for rank, kl in curve.items()
+        )
+
     def plot(self) -> plots.Figure:
         """KL against rank, for each method."""
         series = {name: curve.items() for name, curve in self.curves.items()}

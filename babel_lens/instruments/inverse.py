@@ -43,6 +43,12 @@ class OffSpan(tables.Shown):
     verdict: str  # the paper's: structured, manifold-bound or saturating
     null_saturated: bool  # if so, a ratio near 1 may only mean that both pushes broke the model
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each dose."""
+        return tables.frame(
+            {"sigmas": d, "kl": kl, "null_kl": self.null_kl[d]} for d, kl in self.kl.items()
+        )
+
     def plot(self) -> plots.Figure:
         """KL against dose, for the axis and for random pushes."""
         series = {"the axis": self.kl.items(), "random pushes": self.null_kl.items()}

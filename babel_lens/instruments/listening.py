@@ -32,6 +32,10 @@ class Listeners(tables.Shown):
     def _strongest(self) -> dict[str, float]:
         return dict(list(self.found.items())[:SHOWN]) | {"planted control": self.control}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each channel that was found."""
+        return tables.Frame(self.found.items(), columns=["channel", "response"])
+
     def plot(self) -> plots.Figure:
         """The strongest responses, beside the planted control and the random pushes' level."""
         sizes = {"response": {name: abs(z) for name, z in self._strongest().items()}}

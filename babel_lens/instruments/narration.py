@@ -33,6 +33,15 @@ class Narration(tables.Shown):
     forecast_r2: dict[int, float]  # by starting boundary: the median over channels, on new tokens
     copy_r2: dict[int, float]  # of forecasting that the blocks write nothing
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each step, and each channel that it lists."""
+        return tables.frame(
+            {"step": n, "token": step.token, "list": name, "channel": channel, "z": z}
+            for n, step in enumerate(self.steps)
+            for name in ("active", "forecast", "outcome")
+            for channel, z in getattr(step, name).items()
+        )
+
     def plot(self) -> plots.Figure:
         """The forecast's median R², beside copying's, by starting boundary."""
         series = {"forecast": self.forecast_r2.items(), "copying": self.copy_r2.items()}

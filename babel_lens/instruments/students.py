@@ -53,6 +53,10 @@ class Students(tables.Shown):
     silent: Estimate  # with no guess at all
     students: dict[str, Student]
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each student."""
+        return tables.frame({"student": name, **vars(s)} for name, s in self.students.items())
+
     def plot(self) -> plots.Figure:
         """Each student's KL beside its twin's."""
         series = {

@@ -47,6 +47,10 @@ class Passages(tables.Shown):
     def __getitem__(self, index: int) -> Passage:
         return self.passages[index]
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each passage."""
+        return tables.frame(self, list(Passage.__annotations__))
+
     def __rich__(self) -> Table:
         def marked(passage: Passage) -> Text:
             before, token, after = map(

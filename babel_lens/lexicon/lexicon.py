@@ -21,6 +21,10 @@ from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.search import GOOD, ranked
 
 SHOWN = 40
+COLUMNS = (
+    *("id", "boundary", "index", "label", "label_source", "verdict"),
+    *("score", "p", "q", "holm", "paper_named", "detectable"),
+)
 LONGEST_LABEL = 200
 VERDICTS: tuple[Verdict, ...] = ("named", "no gloss", "underpowered")
 
@@ -127,6 +131,10 @@ class Entries(tables.Shown):
     def to_dict(self) -> dict[str, Any]:
         return self.summary() | {"entries": [entry.to_dict() for entry in self]}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each entry."""
+        return tables.frame(({key: getattr(e, key) for key in COLUMNS} for e in self), COLUMNS)
+
     def plot(self) -> plots.Figure:
         """How many channels have each verdict, by boundary."""
         boundaries = sorted({entry.boundary for entry in self})
@@ -170,6 +178,10 @@ class Matches(Entries):
         """The counts, the query, whether it was matched well, and the scores."""
         return super().summary() | {"query": self.query, "good": self.good, "scores": self.scores}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each entry, with its `match`."""
+        return super().to_frame().assign(match=list(self.scores.values()))
+
     def __rich__(self) -> Group:
         rows = [[e.id, self.scores[e.id], e.label, e.verdict, e.score, e.q] for e in self[:SHOWN]]
         table = tables.table("", ["id", "match", "label", "verdict", "r", "q"], rows)
@@ -198,7 +210,8 @@ class Lexicon(Entries):
         if callable(labels):
             labels = {entry.id: text for entry in self if (text := labels(entry)) is not None}
         elif not isinstance(labels, Mapping):
-            labels = read_labels(Path(labels))
+            # A sheet that began as `to_frame()` also holds the labels that nobody changed.
+            labels = {k: v for k, v in read_labels(Path(labels)).items() if v != self[k].label}
         changed = [
             replace(self[key], label=_checked(key, text), label_source=source)
             for key, text in labels.items()
@@ -228,6 +241,10 @@ class Overview(tables.Shown):
     def summary(self) -> dict[str, object]:
         keys = [key for key in self.boundaries[0] if key != "boundary"]
         return {key: sum(row[key] for row in self.boundaries) for key in keys}
+
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each boundary."""
+        return tables.frame(self.boundaries)
 
     def plot(self) -> plots.Figure:
         """How many channels have each verdict, by boundary."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from rich.console import Group
@@ -230,6 +231,32 @@ class Gloss(tables.Shown):
             for row, column, position in self._places()
         ]
         return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
+
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each token and each channel or word that is read there."""
+        places, parts, real = list(self._places()), [], self.mask.bool()
+        tokens = tables.frame(
+            {"row": row, "position": position, "token": self._word(int(self.tokens[row, column]))}
+            for row, column, position in places
+        )
+        for b, z in self.z.items():
+            values, rank = self.columns(b)[real].detach().float(), z.shape[-1]
+            channels = [
+                self._channel(b, n, 0) | {"id": name, "kind": "channel" if n < rank else "task"}
+                for n, name in enumerate(readingtext.column_names(b, rank, values.shape[1] - rank))
+            ]
+            words = [
+                {"at": at, "boundary": b, "id": f"b{b}.w{word}", "kind": "word"}
+                | {"label": self._word(word) if shown else None, "value": weight}
+                for at, (row, column, _) in enumerate(places)
+                for word, weight, shown in self._picks(b, row, column)
+            ]
+            about = tables.frame(channels, ["id", "kind", "label", "verdict"])
+            each = tokens.assign(boundary=b).merge(about, "cross")
+            parts.append(each.assign(value=values.flatten().numpy()))
+            if words:
+                parts.append(tokens.join(tables.frame(words).set_index("at"), how="inner"))
+        return pd.concat(parts, ignore_index=True)
 
     def plot(self, *, row: int = 0, start: int = 1) -> plots.Figure:
         """The channel that most sets each token apart, for 24 tokens of `row` from `start` on."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from babel_lens.codec.provenance import Provenance
 from babel_lens.display import plots, tables
+from babel_lens.errors import BabelError
 from babel_lens.jobs import storage
 from babel_lens.maths.stats import LEVEL, Estimate
 from babel_lens.speak.closure import TransplantCell
@@ -70,6 +71,13 @@ class SpeakTest(tables.Shown, storage.Stored):
             ),
             "seen_in_samples": sum(result.p <= LEVEL for result in self.sampled),
         }
+
+    def to_frame(self, table: str = "transplants") -> tables.Frame:
+        """A DataFrame with a row for each item of one `table`, named as its field is."""
+        names = "text", "abridgements", "transplants", "edits", "sampled"
+        if table not in names:
+            raise BabelError(f"There is no table {table!r}. Choose from {', '.join(names)}.")
+        return tables.frame(getattr(self, table))
 
     def plot(self, kind: str = "transplants") -> plots.Figure:
         """A figure of the `kind` "transplants", "edits", or "text" for the cost of going through

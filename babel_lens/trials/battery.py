@@ -73,6 +73,15 @@ class Outcome(tables.Shown):
     def to_dict(self) -> dict[str, Any]:
         return {name: tensor.tolist() for name, tensor in vars(self).items()}
 
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each direction and test."""
+        return tables.frame(
+            {"direction": n, "test": test}
+            | {key: getattr(self, key)[n, t].item() for key in ("value", "p", "stable")}
+            for n in range(len(self.p))
+            for t, test in enumerate(TESTS)
+        )
+
     def plot(self) -> plots.Figure:
         """Each direction's p in each test."""
         series = {test: enumerate(p) for test, p in zip(TESTS, self.p.T.tolist(), strict=True)}

@@ -15,7 +15,7 @@ from babel_lens.instruments.seams import fit_mlp
 FIT, TEST = random_tokens(40, 32), random_tokens(6, 32, seed=1)
 
 
-def rewired(lens, change):
+def rewired(lens, change, boundaries=range(4)):
     """The same codec, on a model whose weights have been changed."""
     model = tiny_model()
     with torch.no_grad():
@@ -23,7 +23,7 @@ def rewired(lens, change):
     header = replace(
         bound_of(lens).codec.header, fingerprint=fingerprint(Host(model)), identity=None
     )
-    return bl.BabelLens(model, CompactCodec(header, [lens.codec(b) for b in lens.boundaries]))
+    return bl.BabelLens(model, CompactCodec(header, {b: lens.codec(b) for b in boundaries}))
 
 
 def silence(model, blocks=(1, 2)):
@@ -117,3 +117,22 @@ def test_narration_forecasts_better_with_more_to_learn_from(lens):
     )
     idle = bl.instruments.narrate(rewired(lens, silence), "w1 w2", 1, FIT, steps=40, ahead=2)
     assert idle.copy_r2[1] == pytest.approx(1) and story.copy_r2[1] < 0.9
+
+
+def test_a_lens_of_some_boundaries_is_measured_at_those_alone(lens):
+    whole, part = (rewired(lens, lambda m: silence(m, [1]), own) for own in (range(4), [1, 3]))
+    assert len(bl.instruments.round_trip(part, TEST)) == 2
+
+    story = bl.instruments.narrate(part, "w1 w2", 1, FIT, steps=20, ahead=2)
+    assert list(story.forecast_r2) == [1] and story.forecast_r2[1] > 0
+    with pytest.raises(bl.BabelError, match="no boundary 2"):
+        bl.instruments.narrate(part, "w1 w2", 1, FIT, ahead=1)
+
+    push = part.codec(1).write[:, 0]  # the whole lens hears nothing at boundary 2
+    heard, expected = (bl.instruments.listeners(one, 1, push, TEST) for one in (part, whole))
+    assert heard.null95 == pytest.approx(expected.null95) and heard.null95 > 0.01
+
+    def rank(bench):
+        yield bl.extensions.Finding("rank", bench.lens.rank(bench.boundary))
+
+    assert [result.boundary for result in bl.extensions.run(part, [rank]).results] == [1, 3]

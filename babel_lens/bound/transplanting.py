@@ -31,7 +31,7 @@ def transplant(
     if align not in ("start", "end"):
         raise BabelError(f"align must be 'start' or 'end', not {align!r}.")
     tokens, real = host.batch(source, source_mask)
-    embedding, seen = host.observe(tokens, real)
+    embedding, seen = host.observe(tokens, real, int(boundary))
     states, embeddings, present = (
         without_padding(part.to(maps.mean), real)
         for part in (seen[boundary], embedding, real[..., None])

@@ -57,8 +57,7 @@ class Bench:
         return self._meter(tokens, mask).kl(hooks)
 
     def _meter(self, source: str | Tensor, given: Tensor | None) -> Meter:
-        tokens = self._runner.host.tokens(source)
-        mask = self._runner.host.mask(given, tokens)
+        tokens, mask = self._runner.host.batch(source, given)
         key = tokens.shape, token_hash(tokens), token_hash(mask)
         if key not in self._meters:
             self._meters[key] = Meter(self._runner, tokens, mask=mask)
@@ -195,16 +194,14 @@ def run(
 ) -> Findings:
     """Run `tests`, a list or a dictionary by name, on `subject`, a lens or a bare model.
 
-    Each is called with a `Bench` at each of `boundaries`, by default all, and with `seed`. `q` is
-    the false-discovery rate over each test's findings.
+    Each is called with a `Bench` at each of `boundaries`, by default all that it has, and with
+    `seed`. `q` is the false-discovery rate over each test's findings.
     """
     lens = subject if isinstance(subject, Lens) else None
     runner = Runner(subject if lens is None else bound_of(lens).model)
     runner.require_stepwise()
-    boundaries = runner.host.boundaries if boundaries is None else boundaries
-    wanted = list(boundaries) if isinstance(boundaries, Iterable) else [boundaries]
-    for boundary in wanted:
-        runner.host.site(boundary)
+    every = runner.host.boundaries if lens is None else bound_of(lens).boundaries
+    wanted = runner.host.choose(every if boundaries is None else boundaries)
     if isinstance(tests, Sequence):
         names = [getattr(test, "__name__", type(test).__name__) for test in tests]
         if len(set(names)) < len(names):
@@ -216,9 +213,9 @@ def run(
     results, meters = [], dict[object, Meter]()
     for name, test in tests.items():
         own = [
-            Result.of(name, int(b), found)
+            Result.of(name, b, found)
             for b in track(wanted, name)
-            for found in _listed(test(Bench(int(b), seed, runner, lens, meters)))
+            for found in _listed(test(Bench(b, seed, runner, lens, meters)))
         ]
         p = torch.tensor([r.p for r in own if r.p is not None], dtype=torch.float64)
         adjusted = iter(false_discovery(p).tolist() if len(p) > 1 else p.tolist())

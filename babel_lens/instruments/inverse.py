@@ -24,9 +24,9 @@ def round_trip(lens: Lens, tokens: str | Tensor) -> list[float]:
     bound = bound_of(lens)
     embedding, states = bound.host.observe(bound.host.tokens(tokens))
     errors = []
-    for boundary, state in enumerate(states):
+    for boundary in bound.boundaries:
         maps = bound.maps(boundary)
-        read = maps.encode(state)
+        read = maps.encode(states[boundary])
         again = maps.encode(maps.decode(read, embedding))
         errors.append(float(((again - read).norm(dim=-1) / read.norm(dim=-1)).max()))
     return errors

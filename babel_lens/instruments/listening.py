@@ -67,14 +67,14 @@ def listeners(
     runner, maps = Runner(bound.model), bound.maps(boundary)
     host, tokens = runner.host, runner.host.tokens(tokens)
     require_width(host, push, "push", (1,))
-    later = host.boundaries[boundary + 1 :]
+    later = [b for b in bound.boundaries if b > boundary]
     if not later or min(tokens.shape) < 2:
         raise BabelError("Listeners need a later boundary, and at least two rows of two tokens.")
     shifts, push = Shifts(runner, tokens), host.centre(push).to(maps.read)
     random = random_like(host, push, nulls, generator(seed, "listeners"))
     random = F.normalize(random - random @ maps.read.T @ maps.write.T, dim=1) * push.norm()
     pushes = torch.cat([push[None], random])
-    caused = shifts.odd(boundary, pushes)[:, 1:-1] - pushes[:, None, None]
+    caused = shifts.odd(boundary, pushes)[:, [b - boundary for b in later]] - pushes[:, None, None]
 
     spreads = [
         bound.maps(b).encode(host.centre(shifts.trace.states[b][:, 1:])).std((0, 1)) for b in later

@@ -71,32 +71,32 @@ def narrate(
 ) -> Narration:
     """Sample `steps` tokens after `prompt` with `seed`, and read each through `lens` at `boundary`.
 
-    The channels `ahead` blocks later are forecast by a linear map per block, fitted on the ids
-    `fit`.
+    The channels `ahead` blocks later are forecast by a linear map from each of the lens's
+    boundaries to its next, fitted on the ids `fit`.
     """
     bound = bound_of(lens)
-    runner, maps_at = Runner(bound.model), [bound.maps(b) for b in bound.host.boundaries]
+    runner, own, boundary = Runner(bound.model), bound.boundaries, bound.boundary(boundary)
     host, tokens = runner.host, runner.host.tokens(prompt)
-    host.site(boundary)
     if not 0 < ahead <= host.n_layers - boundary or len(tokens) != 1 or steps < 2:
         raise BabelError(
             f"Give one prompt, two steps or more, and `ahead` from 1 to {host.n_layers - boundary}."
         )
-    known = [
-        c.encode(s)
-        for c, s in zip(
-            maps_at, states_after_first(runner, fit, list(bound.host.boundaries)), strict=True
-        )
-    ]
-    forecasters = [fit_linear(*pair) for pair in pairwise(known)]
+    end = bound.boundary(boundary + ahead)
+    known = dict(zip(own, states_after_first(runner, fit, own), strict=True))
+    forecasters = {
+        b: fit_linear(bound.maps(b).encode(known[b]), bound.maps(later).encode(known[later]))
+        for b, later in pairwise(own)
+    }
 
     text = generate(bound.model, tokens, max_new_tokens=steps, temperature=1, top_k=40, seed=seed)
-    states = [
-        state[0, -steps:] for state in states_after_first(runner, text, list(bound.host.boundaries))
-    ]
-    z = [maps.encode(state) for maps, state in zip(maps_at, states, strict=True)]
-    starts = range(host.n_layers - ahead + 1)
-    forecasts = [reduce(lambda x, step: step(x), forecasters[b : b + ahead], z[b]) for b in starts]
+    seen = zip(own, states_after_first(runner, text, own), strict=True)
+    states = {b: state[0, -steps:] for b, state in seen}
+    z = {b: bound.maps(b).encode(state) for b, state in states.items()}
+    forecasts = {
+        b: reduce(lambda x, at: forecasters[at](x), [at for at in own if b <= at < b + ahead], z[b])
+        for b in own
+        if b + ahead in own
+    }
 
     def highest(b: int, values: Tensor) -> dict[str, float]:
         top = values.topk(min(SHOWN, len(values)))
@@ -104,7 +104,6 @@ def narrate(
             f"b{b}.{i}": v for i, v in zip(top.indices.tolist(), top.values.tolist(), strict=True)
         }
 
-    end = boundary + ahead
     return Narration(
         steps=[
             Step(
@@ -115,6 +114,8 @@ def narrate(
             )
             for i, word in enumerate(host.spell(text[0, -steps:].tolist()))
         ],
-        forecast_r2={b: median_r2(forecasts[b], z[b + ahead]) for b in starts},
-        copy_r2={b: median_r2(maps_at[b + ahead].encode(states[b]), z[b + ahead]) for b in starts},
+        forecast_r2={b: median_r2(forecast, z[b + ahead]) for b, forecast in forecasts.items()},
+        copy_r2={
+            b: median_r2(bound.maps(b + ahead).encode(states[b]), z[b + ahead]) for b in forecasts
+        },
     )

@@ -351,8 +351,9 @@ class BabelLens(Lens):
     ) -> Path:
         """Write one HTML page that opens offline to `path`, and return that.
 
-        It shows the `results` given and, of the other kinds, those in the codec's folder. A
-        `prompt` adds a worked example: it is read, explained, and steered by any `channel`.
+        It shows the `results` given and, of the other kinds, those in the codec's folder. Its
+        worked example reads and explains a `prompt`, and steers it by a `channel`. Both have
+        defaults, but a model larger than GPT-2 medium gets an example only if one is given.
         """
         return write_report(self, Path(path), results, prompt, channel)
 

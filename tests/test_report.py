@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from conftest import BRIDGE
+from conftest import BRIDGE, RECIPE
 
 import babel_lens as bl
 from babel_lens.account.results import judge
@@ -165,6 +165,7 @@ def test_a_report_shows_its_results_and_where_they_are_from(labelled, kept, repo
     page.goto(report)
     codec = f"Codec {bound_of(labelled).codec.hash[:8]} of "
     assert len(found := sources(page)) == 8 and all(text.startswith(codec) for text in found)
+    assert not any("&" in text for text in found)  # nothing is escaped twice
     assert f"on {sum(kept.counted.values())} pairs" in found[5]
     assert {"<b>news</b>", "<b>kind</b>"} <= set(page.locator(".ytick").all_text_contents())
     tools = page.locator(".modebar-btn").evaluate_all("all => all.map(one => one.dataset.title)")
@@ -189,23 +190,60 @@ def test_a_failing_codec_says_so_at_the_top(labelled, page, tmp_path):
     results = replace(account, cells=priced_at(0)), mixed, replace(speak, edits=[])
     page.goto(labelled.report(tmp_path / "report.html", *results).as_uri())
     assert verdicts(page)[:2] == ["passed", "failed"] and verdicts(page)[-1] == "failed"
-    assert "7 of 8 cases" in page.inner_text("#verdicts") and len(sources(page)) == 6
+    assert "7 of 8 cases" in page.inner_text("#verdicts") and len(sources(page)) == 8
 
 
 def test_an_unnamed_codec_says_how_to_add_what_it_lacks(model, lens, page, tmp_path):
     bare = bl.BabelLens(model, bound_of(lens).codec)
     page.goto(bare.report(tmp_path / "report.html").as_uri())
     text = page.inner_text("body")
-    assert set(verdicts(page)) == {"not run"} and not page.locator("#search, figure").count()
-    for advice in ("lens account", "lens name", "lens speak", "lens.kept(", "--prompt"):
+    assert set(verdicts(page)) == {"not run"} and not page.locator("#search, #samples").count()
+    assert len(sources(page)) == 1 and page.locator("#items td").count()  # it can still explain
+    for advice in ("lens account", "lens name", "lens speak", "lens.kept(", "bl.concept("):
         assert advice in text
+
+
+def test_a_report_of_one_boundary_keeps_its_results_as_the_codec_grows(
+    model, corpus, page, tmp_path
+):
+    lens = bl.BabelLens.fit(model, corpus, RECIPE, out=tmp_path, boundaries=2)
+    lens.account(corpus, out=tmp_path)
+    lens.name(corpus, out=tmp_path)
+    lens.speak(corpus, out=tmp_path)
+    lens = bl.BabelLens.from_pretrained(model, tmp_path)
+    lens.lexicon.relabel({"b2.0": HOSTILE})
+    page.goto(lens.report(tmp_path / "one.html").as_uri() + "#b2.0")
+    assert page.inner_text("[open] .label") == SHOWN and "at boundary 2;" in page.inner_text("p")
+    assert page.locator("[name=boundary] option").all_inner_texts() == ["all", "2"]
+    assert len(sources(page)) == 7 and page.locator("#samples tr").count() == 2
+    before = verdicts(page)
+    assert len(before) == 6 and "These boundaries" not in page.inner_text("#verdicts")
+
+    lens = bl.BabelLens.fit(model, corpus, RECIPE, out=tmp_path, boundaries=[1, 3])
+    lens.name(corpus, out=tmp_path, boundaries=3)
+    page.goto(lens.report(tmp_path / "three.html").as_uri())
+    summary = page.inner_text("#verdicts")
+    assert verdicts(page) == before and "priced: 1, 3." in summary and "named: 1." in summary
+
+
+def test_an_example_that_was_not_asked_for_never_stops_a_report(lens, tmp_path, monkeypatch):
+    def written(**options):
+        return lens.report(tmp_path / "report.html", **options).read_text("utf-8")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("babel_lens.report.example.SMALL", 0)
+        assert "only if asked" in written() and 'id="items"' in written(prompt="w1 w2")
+    monkeypatch.setattr(lens.model, "tokenizer", None)
+    assert "It could not be made." in written()
+    with pytest.raises(bl.BabelError, match="tokenizer"):
+        written(prompt="w1 w2")
 
 
 def test_a_paper_codec_shows_its_grains(model, paper_folder, page, tmp_path):
     paper_lens = bl.BabelLens.from_pretrained(model, paper_folder)
     paper_lens.lexicon.relabel({"b1.0": HOSTILE})
     page.goto(paper_lens.report(tmp_path / "report.html").as_uri() + "#b1.0")
-    assert len(sources(page)) == 3 and "each grain" in page.locator(".gtitle").last.text_content()
+    assert len(sources(page)) == 5 and "each grain" in page.locator(".gtitle").last.text_content()
     assert page.inner_text("[open] .label") == SHOWN
 
 

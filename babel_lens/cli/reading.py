@@ -36,10 +36,8 @@ def read(
 def report(
     source: Source = "compact",
     out: Annotated[Path, path_option("The page to write.")] = Path("report.html"),
-    prompt: Annotated[
-        str | None, typer.Option(help="A text to read and explain, as a worked example.")
-    ] = None,
-    channel: Annotated[str | None, typer.Option(help="A channel to steer the example by.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="The text of the worked example.")] = None,
+    channel: Annotated[str | None, typer.Option(help="The channel that steers it.")] = None,
     model: OwnModel = None,
     as_json: Json = False,
 ) -> None:

@@ -7,44 +7,60 @@ from babel_lens.bound.reading import read
 from babel_lens.errors import BabelError
 from babel_lens.explain.attribution import explain
 from babel_lens.explain.explanation import Explanation
-from babel_lens.jobs import storage
 from babel_lens.lexicon.reading import Gloss
 from babel_lens.speak.side_by_side import Steered, side_by_side
 
 PROMPT = "The old captain knew the storm would sink his"
-CHANNEL = "b6.112"  # of the frozen compact lens: the military
+OPENING = "Yesterday we went to see the"  # steered in PROMPT's place, which leaves too little open
 SIGMAS = 8  # a fixed push, since finding a dose in nats would take longer than all the rest
-NEW_TOKENS = 20
+NEW_TOKENS = 16
+SMALL = 24 * 1024**2  # blocks times width squared, as in GPT-2 medium
 
 
 @dataclass(frozen=True)
 class Example:
     prompt: str
-    reading: Gloss
     why: Explanation
+    reading: Gloss | None
     steered: Steered | None
 
 
-def worked_example(lens: Lens, prompt: str | None, channel: str | None) -> Example | None:
-    """It runs the model, so only the frozen compact lens, whose model is small, has one unasked."""
-    bound = bound_of(lens)
-    if prompt is None and channel is None:
-        if bound.home != storage.shipped("frozen") / "compact" or bound.model.tokenizer is None:
-            return None
-        channel = CHANNEL
-    prompt = PROMPT if prompt is None else prompt
-    if not isinstance(prompt, str):
+def worked_example(lens: Lens, prompt: str | None, channel: str | None) -> Example | str:
+    """The example, or why there is none. Unasked, it must neither hold up nor stop the report."""
+    if prompt is not None and not isinstance(prompt, str):
         raise BabelError(f"A report's prompt is one string, not a {type(prompt).__name__}.")
-    steered = None
+    if prompt is not None or channel is not None:
+        return _example(lens, prompt, channel)
+    host = bound_of(lens).host
+    if host.n_layers * host.d_model**2 > SMALL:
+        return "It runs the model a few dozen times, so a model of this size has one only if asked."
+    try:
+        return _example(lens, None, None)
+    except BabelError as error:
+        return f"It could not be made. {error}"
+
+
+def _example(lens: Lens, given: str | None, channel: str | None) -> Example:
+    prompt, opening = (PROMPT, OPENING) if given is None else (given, given)
+    bound, reading, steered = bound_of(lens), None, None
+    if bound.named:
+        reading = read(bound, prompt, _nearest(bound, 1 / 4, 1 / 2, 3 / 4), None)
+    channel = _topical(bound) if channel is None else channel
     if channel is not None:
-        steered = side_by_side(lens, prompt, [channel], SIGMAS, NEW_TOKENS, 0.7, 0)
-    reading = read(bound, prompt, _nearest(bound, 1 / 4, 1 / 2, 3 / 4), None)
+        steered = side_by_side(lens, opening, [channel], SIGMAS, NEW_TOKENS, 0.7, 0)
     full = bound.fisher is not None  # measuring the Fisher matrices would take minutes
     why = explain(bound, prompt, None, None, None, _nearest(bound, 1 / 2, 5 / 6), full, None, 2)
-    return Example(prompt, reading, why, steered)
+    return Example(prompt, why, reading, steered)
+
+
+def _topical(bound: BoundCodec) -> str | None:
+    """The middle's named channel that recent tokens predict best. Such a one is often a topic."""
+    entries = bound.entries_at(_nearest(bound, 1 / 2)[0], full=False)
+    shares = {entry.id: entry.shares["near"] for entry in entries if entry.named}
+    return max(shares, key=shares.__getitem__, default=None)
 
 
 def _nearest(bound: BoundCodec, *depths: float) -> list[int]:
-    """The lens's boundaries that are nearest to these shares of the model's depth."""
-    layers = bound.host.n_layers
-    return sorted({min(bound.boundaries, key=lambda b: abs(b - d * layers)) for d in depths})
+    """The boundaries nearest to these shares of the model's depth; named ones, if there are any."""
+    own = list(filter(bound.is_named, bound.boundaries)) or bound.boundaries
+    return sorted({min(own, key=lambda b: abs(b - d * bound.host.n_layers)) for d in depths})

@@ -48,6 +48,7 @@ def write_report(
     provenance = bound.codec.header.provenance
     page = pages.get_template("report.html").render(
         bound=bound,
+        number="{:,}".format,
         boundaries=bound.boundaries,
         provenance=provenance,
         codec=f"Codec {bound.codec.hash[:8]} of {provenance.model}",

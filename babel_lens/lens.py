@@ -10,7 +10,7 @@ from torch import Tensor
 
 from babel_lens.account.pricing import draw_up
 from babel_lens.account.results import Account
-from babel_lens.bound import files, reading, steering, transplanting
+from babel_lens.bound import dictionary, files, reading, steering, transplanting
 from babel_lens.bound.codec import BoundCodec, Channels, Lens, bound_of, fisher_of
 from babel_lens.bound.steering import Amounts
 from babel_lens.codec.boundary import BoundaryCodec
@@ -35,6 +35,7 @@ from babel_lens.lexicon.reading import Gloss
 from babel_lens.naming.naming import name_channels
 from babel_lens.naming.tasks import name_tasks
 from babel_lens.report.page import write_report
+from babel_lens.report.sharing import push
 from babel_lens.speak.results import SpeakTest
 from babel_lens.speak.tiers import run_speak_test
 
@@ -51,12 +52,15 @@ class BabelLens(Lens):
         self._bound = BoundCodec(model, codec)
 
     @classmethod
-    def from_pretrained(cls, model: Model, source: Folder = "compact") -> "BabelLens":
+    def from_pretrained(
+        cls, model: Model, source: Folder = "compact", *, revision: str | None = None
+    ) -> "BabelLens":
         """Load a codec for `model`, a TransformerBridge or a HookedTransformer.
 
-        `source` is "compact" or "paper", both for GPT-2, or a folder that `fit` or `save` wrote.
+        `source` is "compact" or "paper", both for GPT-2, a folder that `fit` or `save` wrote, or
+        "owner/name" on the Hugging Face Hub, where `revision` is a branch, a tag or a commit.
         """
-        folder = locate(source)
+        folder = locate(source, revision)
         lens = cls(model, load_codec(folder))
         files.open_home(bound_of(lens), folder)
         return lens
@@ -84,6 +88,20 @@ class BabelLens(Lens):
         """Write the codec to `folder`, with any lexicon and labels, and the results that are in
         the folder that it came from. Another codec is never replaced."""
         files.save(self._bound, Path(folder))
+
+    def push_to_hub(self, repo_id: str, *, private: bool = False) -> str:
+        """Upload what `save` writes, with a card, to `repo_id`, and return the new revision.
+
+        A repository that does not exist is made, and is public unless `private`.
+        """
+        return push(self._bound, repo_id, private)
+
+    def as_sae(self, boundary: int) -> Sae:
+        """An SAE-Lens SAE whose latent i is channel i of `boundary`, in signed sigmas.
+
+        An SAE sees no tokens, so it leaves out the token term. Use it with its error term.
+        """
+        return dictionary.as_sae(self._bound, boundary)
 
     @property
     def model(self) -> Model:

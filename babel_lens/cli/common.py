@@ -63,7 +63,8 @@ def destination(source: str, out: Path | None) -> Path:
     """Results go beside the user's own codec, and never into the installed package."""
     from babel_lens.codec.places import locate
 
-    return out or (Path(source) if locate(source) == Path(source) else Path(f"babel-{source}"))
+    own = locate(source) == Path(source)
+    return out or Path(source if own else f"babel-{source.replace('/', '-')}")
 
 
 def save_heatmap(result: "bl.Account", out: Path) -> None:

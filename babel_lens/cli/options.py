@@ -17,7 +17,8 @@ def path_option(help: str) -> Any:
     return typer.Option(parser=path, metavar="PATH", help=help)
 
 
-Source = Annotated[str, typer.Argument(metavar="LENS", help="A frozen codec's name, or a folder.")]
+LENS_HELP = "A frozen codec's name, a folder, or OWNER/NAME[@REVISION] on the hub."
+Source = Annotated[str, typer.Argument(metavar="LENS", help=LENS_HELP)]
 OwnModel = Annotated[
     str | None, typer.Option("--model", help="Hub name or folder. Default: the codec's own model.")
 ]
@@ -34,7 +35,7 @@ Data = Annotated[Path | None, path_option("A folder with the paper corpus's two 
 Out = Annotated[
     Path | None, path_option("Where to save. Default: the codec's folder, if it is yours.")
 ]
-LensOption = Annotated[str, typer.Option("--lens", help="A frozen codec's name, or a folder.")]
+LensOption = Annotated[str, typer.Option("--lens", help=LENS_HELP)]
 LaterRecipe = Annotated[
     str | None, typer.Option("--recipe", help="A recipe, of which this step's section is used.")
 ]

@@ -9,14 +9,17 @@ from huggingface_hub import constants
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
-from babel_lens.jobs import storage
+from babel_lens.jobs import hub, storage
 from babel_lens.jobs.folder import PARTIAL
 
 FROZEN_NAMES = ("compact", "paper")  # reserved, so that shipping one never shadows a user's folder
 
 
-def locate(source: storage.Folder) -> Path:
-    """A frozen codec by name, or else a folder."""
+def locate(source: storage.Folder, revision: str | None = None) -> Path:
+    """A frozen codec by name, a folder, or OWNER/NAME[@REVISION] on the hub."""
+    name, _, pinned = str(source).partition("@")
+    if revision or (isinstance(source, str) and hub.is_id(name)):
+        return hub.download(name, revision or pinned or None)
     frozen = {
         path.parent.name: path.parent for path in storage.shipped("frozen").glob("*/codec.json")
     }

@@ -2,7 +2,6 @@
 
 import glob
 import json
-import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,12 +18,12 @@ from babel_lens.errors import BabelError
 from babel_lens.inputs import textfiles
 from babel_lens.inputs.sampling import WHOLE, Chat, beginning
 from babel_lens.inputs.textfiles import COMPRESSED, field
+from babel_lens.jobs import hub
 
 Columns = tuple[str, ...]
 
 COLUMNS = ("text", "messages", "content")
 FIRST_SUFFIXES = (".txt", ".jsonl")  # all that the first release read
-HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::(\w+))?")
 NO_DELIMITER = "\x1f"
 
 
@@ -32,11 +31,11 @@ def read_source(source: str, columns: Columns) -> Iterator[str]:
     """The documents of a file, a folder or a hub dataset."""
     if not source.strip():
         raise BabelError("A path is empty. Give a file or a folder, or '.' for this one.")
-    path, hub = Path(source).expanduser(), HUB_ID.fullmatch(source)
+    path, parts = Path(source).expanduser(), source.split(":", 2)
     if path.is_dir():
         return _read_folder(path, columns)
-    if hub and not path.parent.exists() and not path.suffix[1:].isalpha():
-        return beginning(read_rows(_hub_rows(*hub.groups()), columns, source))
+    if hub.is_id(parts[0]) and not path.suffix[1:].isalpha():
+        return beginning(read_rows(_hub_rows(*parts), columns, source))
     if not path.exists():
         raise BabelError(f"There is no {path}. Check the path.")
     return read_file(path, columns)
@@ -206,28 +205,17 @@ def _streamed(path: Path, kind: str, **options: Any) -> Iterator[tuple[str, Any]
 
     # Unlike load_dataset, these never call the hub.
     reader = getattr(datasets.IterableDataset, f"from_{kind}")
-    try:
+    with hub.explained(f"Could not read {path} as {kind}"):
         for number, row in enumerate(reader(glob.escape(str(path.absolute())), **options), 1):
             yield f"row {number}", row
-    except Exception as error:  # Arrow, pandas and the decompressors have no common base
-        raise BabelError(f"Could not read {path} as {kind}: {_reason(error)}") from error
 
 
-def _hub_rows(name: str, config: str | None, split: str | None) -> Iterator[object]:
+def _hub_rows(name: str, config: str = "", split: str = "") -> Iterator[object]:
     import datasets
 
-    try:
-        found = datasets.load_dataset(name, config or None, split=split, streaming=True)
+    with hub.explained(f"There is no file {name}, and it could not be read from the hub"):
+        found = datasets.load_dataset(name, config or None, split=split or None, streaming=True)
         yield from found if split else found.get("train", next(iter(found.values())))
-    except Exception as error:  # nor has the hub's client
-        raise BabelError(
-            f"There is no file {name}, and it could not be read from the hub: {_reason(error)} "
-            "Give a path, or OWNER/NAME[:CONFIG[:SPLIT]]."
-        ) from error
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split())[:400] or "it is empty."
 
 
 READERS = {

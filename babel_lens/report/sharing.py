@@ -1,0 +1,66 @@
+"""Publishing a lens on the Hugging Face Hub, with a card."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from textwrap import indent
+
+from huggingface_hub import ModelCardData
+
+from babel_lens.account.results import Account
+from babel_lens.bound import files
+from babel_lens.bound.codec import BoundCodec
+from babel_lens.jobs import hub
+
+CARD = """\
+---
+{metadata}
+---
+
+# A babel-lens codec of {model}
+
+A codec reads a language model's residual stream as a few linear channels, and writes it back.
+This one has {ranks}. Boundary b is the stream after b blocks.
+
+```python
+import babel_lens as bl
+
+model = bl.load_model("{model}")
+lens = bl.BabelLens.from_pretrained(model, "{name}")
+print(lens.read("Any text at all", {boundary}))
+```
+
+It loads only for the weights that it was fitted on. `codec.json` holds its recipe and the hashes of
+its text.
+
+## What it costs
+
+{accounts}
+
+## Its channels
+
+{lexicon}
+"""
+
+
+def push(bound: BoundCodec, name: str, private: bool) -> str:
+    with TemporaryDirectory() as scratch:
+        files.save(bound, folder := Path(scratch))
+        (folder / "README.md").write_text(card(bound, folder, name), encoding="utf-8")
+        return hub.upload(folder, name, private)
+
+
+def card(bound: BoundCodec, folder: Path, name: str) -> str:
+    def block(result: object) -> str:
+        return indent(str(result), "    ")  # as code, in which users' text stays text
+
+    model, accounts = bound.host.name, map(Account.load, sorted(folder.glob("account-*.json")))
+    base = {"base_model": model, "base_model_relation": "adapter"} if "/" in model else {}
+    return CARD.format(
+        metadata=ModelCardData(library_name="babel-lens", tags=["interpretability"], **base),
+        model=model,
+        name=name,
+        boundary=bound.boundaries[len(bound.boundaries) // 2],
+        ranks=", ".join(f"{bound.rank(b)} channels at boundary {b}" for b in bound.boundaries),
+        accounts="\n\n".join(map(block, accounts)) or "It has not been priced.",
+        lexicon=block(bound.lexicon.overview()) if bound.named else "They have not been named.",
+    )

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 from rich import box
@@ -12,7 +12,7 @@ from rich.text import Text
 
 from babel_lens.jobs.storage import Plain, plain
 
-Frame = pd.DataFrame
+Frame: TypeAlias = pd.DataFrame
 
 WIDTH = 110
 RULE = box.Box("    \n" * 2 + " -- \n" + "    \n" * 5, ascii=True)  # any console can print it

@@ -172,10 +172,9 @@ def _spreadsheet(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
     if header is None:
         start = [line.strip()[:200] for line in islice(textfiles.read_lines(path), 3)]
         raise _no_column(path, columns, f"It begins {start}")
-    keys, place = list(map(str, range(len(header.names)))), {}
-    for key, name in zip(keys, header.names, strict=True):
-        place.setdefault(name, key)
-    column = next(name for name in map(field, columns) if name in place)
+    keys = list(map(str, range(len(header.names))))
+    column = next(name for name in map(field, columns) if name in header.names)
+    key = keys[header.names.index(column)]
     rows = _streamed(
         path,
         "csv",
@@ -187,7 +186,7 @@ def _spreadsheet(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
         na_filter=False,
     )
     for where, row in rows:
-        if field((cell := row[place[column]])[:200]) != column:
+        if field((cell := row[key])[:200]) != column:
             yield where, _from_cell(cell, column, f"{path}, {where}")
 
 

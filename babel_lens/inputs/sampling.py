@@ -31,7 +31,7 @@ def beginning(documents: Iterable[str]) -> Iterator[str]:
 
 def keep(regimes: dict[str, Iterator[str]], seed: int) -> dict[str, tuple[str, list[str], int]]:
     """Each regime's text, its chats, and how many repeated documents were dropped."""
-    kept, seen = {}, set[str]()
+    kept, seen = dict[str, tuple[str, list[str], int]](), set[str]()
     for name, documents in regimes.items():
         counts, is_sample = _count(documents, seed)
         new = [document for document in counts if document not in seen]

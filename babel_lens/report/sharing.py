@@ -54,9 +54,11 @@ def card(bound: BoundCodec, folder: Path, name: str) -> str:
         return indent(str(result), "    ")  # as code, in which users' text stays text
 
     model, accounts = bound.host.name, map(Account.load, sorted(folder.glob("account-*.json")))
-    base = {"base_model": model, "base_model_relation": "adapter"} if "/" in model else {}
+    metadata = ModelCardData(library_name="babel-lens", tags=["interpretability"])
+    if "/" in model:  # the hub refuses a base model that it does not know
+        metadata["base_model"], metadata["base_model_relation"] = model, "adapter"
     return CARD.format(
-        metadata=ModelCardData(library_name="babel-lens", tags=["interpretability"], **base),
+        metadata=metadata,
         model=model,
         name=name,
         boundary=bound.boundaries[len(bound.boundaries) // 2],

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
-from babel_lens.display.tables import Frame
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
 from babel_lens.inputs import documents, sampling
@@ -248,7 +248,7 @@ class Corpus:
         for name, rows in _named(texts if isinstance(texts, Mapping) else {"text": texts}).items():
             if isinstance(rows, str) or not isinstance(rows, Iterable):
                 raise BabelError("Give a list of texts, or a Dataset. For a path, use from_files.")
-            rows = rows.to_dict("records") if isinstance(rows, Frame) else rows
+            rows = rows.to_dict("records") if isinstance(rows, pd.DataFrame) else rows
             found = documents.read_rows(rows, _columns(column), f"Regime {name!r}")
             read[name] = found if isinstance(rows, Sized) else sampling.beginning(found)
         return cls("own", {name: OwnText(*k) for name, k in sampling.keep(read, seed).items()})

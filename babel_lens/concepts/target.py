@@ -97,6 +97,6 @@ def phrase_target(runner: Runner, phrase: str, against: list[str] | None) -> Tar
 
 
 def example_target(runner: Runner, examples: list[str], against: list[str] | None) -> Target:
-    ours, other = (within_texts(runner, some) for some in (examples, against or [*SENTENCES]))
+    ours, other = (within_texts(runner, some) for some in (examples, against or SENTENCES))
     # In another language all its tokens rise hugely, and the common ones are those that start it.
     return ours.beyond(other, runner.host, commonness=0.6, most=4.5)

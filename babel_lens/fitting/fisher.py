@@ -7,13 +7,13 @@ from torch import Tensor
 
 from babel_lens.codec.fisher import Fisher
 from babel_lens.fitting.draft import Draft
-from babel_lens.fitting.mix import BUILTIN_SPLITS, PIECE_TOKENS
+from babel_lens.fitting.mix import BUILTIN_SPLITS, PIECE_TOKENS, continued
 from babel_lens.host import Host, Model, Runner
 from babel_lens.inputs.corpora import Corpus, into_blocks, spread
 from babel_lens.jobs import storage
 from babel_lens.jobs.progress import track
 from babel_lens.maths.kernels import gram
-from babel_lens.maths.stats import derive_seed, generator
+from babel_lens.maths.stats import generator
 
 SHORT, LONG = 24, 96  # tokens per row
 ON_REQUEST = 4096  # tokens
@@ -49,18 +49,13 @@ def measure_fisher(model: Model, boundaries: Sequence[int], tokens: int) -> Fish
 def varied_text(host: Host, tokens: int) -> list[Tensor]:
     """Batches of the model's own short and longer samples after BOS, of code and of repetition."""
     tokenizer, short, long = host.tokenizer, min(SHORT, host.n_ctx), min(LONG, host.n_ctx)
-    bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
     def rows(share: float, length: int) -> int:
         return max(1, round(tokens * share / length))
 
     def sample(share: float, length: int) -> Tensor:
-        with torch.random.fork_rng():
-            torch.manual_seed(derive_seed("fisher", length))
-            starts = torch.full((rows(share, length), 1), bos, device=host.device)
-            return host.model.generate(
-                starts, max_new_tokens=length - 1, stop_at_eos=False, verbose=False
-            )
+        starts = torch.full((rows(share, length), 1), host.start_token)
+        return continued(host, starts, length, "fisher", length)
 
     code = into_blocks(Corpus.builtin().regimes["code"].split(host, BUILTIN_SPLITS).fit, long)
     shape, rng = (rows(0.05, long), long // 4), generator("fisher")

@@ -36,9 +36,7 @@ def fit_codec(
     if recipe.paper and wanted != list(host.boundaries):
         raise BabelError("The paper recipe has one frame for all boundaries, so it fits them all.")
     if recipe.splits.bos is None and host.needs_bos:
-        recipe = recipe.model_copy(
-            update={"splits": recipe.splits.model_copy(update={"bos": True})}
-        )
+        recipe = recipe.changed("splits", bos=True)
     fitted = None
     if out is not None and Path(out, "codec.json").exists():
         fitted = load_codec(Path(out)).header.provenance.splits

@@ -11,7 +11,7 @@ from babel_lens.host import Host
 from babel_lens.inputs.corpora import Corpus, Splits, after_bos, apart_from, into_blocks
 from babel_lens.inputs.recipe import Recipe, SplitSettings
 from babel_lens.jobs.journal import Journal
-from babel_lens.maths.stats import derive_seed, generator
+from babel_lens.maths.stats import generator, seeded
 
 SAMPLE_LENGTH = 128  # many short samples cover more topics than a few long ones
 SAMPLE_BATCH = 128
@@ -72,34 +72,34 @@ def text_seen(sources: list[Source], splits: dict[str, Splits]) -> list[Tensor]:
 
 def sample_text(host: Host, tokens: int, recipe: Recipe, journal: Journal) -> Tensor:
     """Text that the model writes itself. Every second batch starts from the recipe's openings."""
-    length, bos = min(SAMPLE_LENGTH, host.n_ctx), host.tokenizer.bos_token_id
-    bos = host.tokenizer.eos_token_id if bos is None else bos
+    length = min(SAMPLE_LENGTH, host.n_ctx)
     rows = max(2, tokens // length)
     batches = 2 * -(-rows // (2 * SAMPLE_BATCH))
     rows = -(-rows // batches)
 
     def batch(number: int) -> dict[str, Tensor]:
-        prompts = torch.full((rows, 1), bos)
+        prompts = torch.full((rows, 1), host.start_token)
         if number % 2 and recipe.mix.openings:
             openings = [host.encode(text) for text in recipe.mix.openings]
             shortest = min(length // 2, *map(len, openings))
             prompts = torch.stack([openings[i % len(openings)][:shortest] for i in range(rows)])
             prompts = after_bos(host, prompts) if recipe.splits.bos else prompts
-        with torch.random.fork_rng():
-            torch.manual_seed(derive_seed(recipe.seed, "samples", number))
-            written = host.model.generate(
-                prompts.to(host.device),
-                max_new_tokens=length - prompts.shape[1],
-                stop_at_eos=False,
-                verbose=False,
-            )
-        return {"tokens": written.cpu()}
+        return {"tokens": continued(host, prompts, length, recipe.seed, "samples", number).cpu()}
 
     jobs = [partial(batch, number) for number in range(batches)]
     text = torch.cat([s["tokens"] for s in journal.tensor_steps("samples", jobs, "sampling text")])
     for number, row in enumerate(text[::WRAP_EVERY, int(bool(recipe.splits.bos)) :]):
         row[:] = hard_wrap(host, row, 60 + number % 20, INDENTS[number % len(INDENTS)])
     return text
+
+
+def continued(host: Host, prompts: Tensor, length: int, *labels: object) -> Tensor:
+    """The prompts, with the model's own samples after them, as rows of `length` tokens."""
+    count = length - prompts.shape[1]
+    with seeded(*labels):
+        return host.model.generate(
+            prompts.to(host.device), max_new_tokens=count, stop_at_eos=False, verbose=False
+        )
 
 
 def hard_wrap(host: Host, row: Tensor, width: int, indent: str) -> Tensor:

@@ -168,6 +168,12 @@ class Host:
             raise BabelError("This model has no tokenizer. Pass token ids instead of text.")
         return self.model.tokenizer
 
+    @property
+    def start_token(self) -> int:
+        """What comes before a text: BOS or, for a tokenizer with none, the end of another text."""
+        bos = self.tokenizer.bos_token_id
+        return self.tokenizer.eos_token_id if bos is None else bos
+
     def encode(self, text: str) -> Int[Tensor, "token"]:
         """A long stream of ids, with no special token added."""
         if broken := re.search("[\ud800-\udfff]", text):

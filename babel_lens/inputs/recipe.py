@@ -139,6 +139,9 @@ class Recipe(Section):
         later = {"naming", "speak"} - set(stages)
         return self.model_dump(mode="json", exclude=later, exclude_none=True)
 
+    def changed(self, section: str, **keys: object) -> "Recipe":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
+
     @classmethod
     def load(cls, source: RecipeSource) -> "Recipe":
         """A shipped recipe by name, a TOML file, or the same keys as a dictionary."""

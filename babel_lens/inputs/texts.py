@@ -33,11 +33,9 @@ def windows(host: Host, texts: Texts, width: int = WINDOW) -> Iterator[Int[Tenso
 
     Position 0 is unlike any other, so each row begins with BOS, and no token of a text is there.
     """
-    tokenizer = host.tokenizer
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     for text in checked(texts, "texts"):
         for part in host.encode(text).split(min(width, host.n_ctx) - 1):
-            yield torch.cat([torch.tensor([start]), part])
+            yield torch.cat([torch.tensor([host.start_token]), part])
 
 
 def padded(rows: Sequence[Tensor]) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:

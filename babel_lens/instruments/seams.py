@@ -21,7 +21,7 @@ from babel_lens.instruments.common import (
 )
 from babel_lens.maths.algebra import solve
 from babel_lens.maths.kernels import full_precision
-from babel_lens.maths.stats import derive_seed, generator
+from babel_lens.maths.stats import generator, seeded
 from babel_lens.measure.meter import Meter
 
 JITTER = 0.05  # of each read vector's length
@@ -125,8 +125,7 @@ def fit_mlp(inputs: Tensor, targets: Tensor, seed: int) -> Predictor:
     x, y = inputs.flatten(0, -2), targets.flatten(0, -2)
     mean, scale, size, cut = x.mean(0), x.std(0), y.std(), 4 * len(x) // 5
     x, y = (x - mean) / scale, y / size
-    with torch.random.fork_rng():
-        torch.manual_seed(derive_seed(seed, "mlp"))
+    with seeded(seed, "mlp"):
         hidden = torch.nn.Linear(x.shape[1], MLP_WIDTH)
         output = torch.nn.Linear(MLP_WIDTH, y.shape[1])
         torch.nn.init.zeros_(output.weight)

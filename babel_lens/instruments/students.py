@@ -21,7 +21,7 @@ from babel_lens.instruments.common import Predictor, fit_linear, require_apart
 from babel_lens.instruments.networks import Attention, mlp, train
 from babel_lens.jobs.progress import track
 from babel_lens.maths.kernels import full_precision
-from babel_lens.maths.stats import Estimate, block_mean, derive_seed
+from babel_lens.maths.stats import Estimate, block_mean, seeded
 from babel_lens.measure.meter import Meter
 from babel_lens.measure.readout import Readout
 
@@ -133,8 +133,7 @@ def students(
 
     results, clean = {}, copying([])
     for name in track(["linear", *NETWORKS], "students"):
-        with torch.random.fork_rng():
-            torch.manual_seed(derive_seed(seed, "students", name))
+        with seeded(seed, "students", name):
             shuffled = targets.flatten(0, 1)[torch.randperm(counted.numel())].view_as(targets)
             (student, parameters), (twin, _) = teach(name, targets), teach(name, shuffled)
         seen, unseen = (

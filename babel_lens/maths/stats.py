@@ -1,7 +1,8 @@
 """Seeds, intervals and p-values: arrays in, numbers out."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +48,14 @@ def derive_seed(*labels: object) -> int:
 
 def generator(*labels: object) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*labels))
+
+
+@contextmanager
+def seeded(*labels: object) -> Iterator[None]:
+    """For code that takes no generator. The caller's own random state comes back afterwards."""
+    with torch.random.fork_rng():
+        torch.manual_seed(derive_seed(*labels))
+        yield
 
 
 def bootstrap(statistic: Callable[..., ArrayLike], *blocks: ArrayLike) -> Estimate:

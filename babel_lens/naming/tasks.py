@@ -23,8 +23,7 @@ def name_tasks(bound: BoundCodec, corpus: Corpus, source: RecipeSource | None) -
     if (tasks := bound.tasks) is None:
         raise BabelError("This lens has no task channels. Use the lens that `widen` returns.")
     recipe, splits = bound.recipe("naming", source), bound.splits(corpus)
-    own_text = recipe.mix.model_copy(update={"sampled": 0, "builtin": 0})
-    recipe = recipe.model_copy(update={"mix": own_text})
+    recipe = recipe.changed("mix", sampled=0, builtin=0)
     maps = {b: axes.alone(bound.codec.boundaries[b]) for b, axes in tasks.axes.items()}
     alone = _TasksAlone(bound.codec.header, maps)
     naming = Naming(Runner(bound.model), alone, corpus, splits, recipe, Journal(), sorted(maps))

@@ -99,10 +99,7 @@ class Trial:
         self.splits = {
             name: Splits(*map(splice.rows, vars(split).values())) for name, split in splits.items()
         }
-        # Only the corpus's own text, in the SAE's own rows.
-        own = recipe.model_copy(
-            update={"mix": recipe.mix.model_copy(update={"sampled": 0, "builtin": 0})}
-        )
+        own = recipe.changed("mix", sampled=0, builtin=0)  # only the corpus's own text
         self.texts = Texts(runner, corpus, self.splits, own, Journal())
         self.states = {
             name: torch.cat(

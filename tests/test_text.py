@@ -78,3 +78,18 @@ def test_generation_can_stop_at_the_end_of_a_turn(chatty):
 def test_bad_prompts_are_explained(lens, prompt, message):
     with pytest.raises(bl.BabelError, match=message):
         lens.read(prompt)
+
+
+@pytest.mark.parametrize(
+    ("slip", "advice"),
+    [
+        (lambda lens: bl.BabelLens(lens.model, "compact"), "from_pretrained"),
+        (lambda lens: bl.load_model(lens.model), "needs no loading"),
+        (lambda lens: bl.generate(lens, "w1"), "lens.model"),
+        (lambda lens: bl.generate(lens.model, "w1", lens.lexicon[0]), "lens.steer"),
+        (lambda lens: bl.Meter(lens.model, "w1").kl(lens), "lens.steer"),
+    ],
+)
+def test_one_object_in_anothers_place_gets_advice(lens, slip, advice):
+    with pytest.raises(bl.BabelError, match=advice):
+        slip(lens)

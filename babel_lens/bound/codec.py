@@ -39,6 +39,8 @@ class BoundCodec:
     """Where it is named, its `maps` give the lexicon's channels; elsewhere, plain coordinates."""
 
     def __init__(self, model: Model, codec: Codec) -> None:
+        if not isinstance(codec, Codec):
+            raise BabelError("To open a lens, use BabelLens.from_pretrained(model, source).")
         self.model, self.host, self.codec = model, Host(model), codec
         codec.require_fitted_on(self.host)
         self.named: Named | None = None

@@ -45,7 +45,7 @@ def stack(*parts: Table | Group | str) -> Group:
 def _cell(value: object) -> Text:
     if isinstance(value, Text):
         return value
-    return Text(f"{value:.3f}" if isinstance(value, float) else visible(str(value)))
+    return Text(f"{value:z.3f}" if isinstance(value, float) else visible(str(value)))
 
 
 def frame(rows: Iterable[object], columns: Sequence[str] = ()) -> Frame:

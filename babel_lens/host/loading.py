@@ -12,6 +12,8 @@ from babel_lens.host.model import Model
 
 def load_model(name: str, *, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Model:
     """Load `name`, a hub name or a local folder, on `device`, with raw weights in `dtype`."""
+    if not isinstance(name, str | Path):
+        raise BabelError("Give a model's name or folder. A model that is loaded needs no loading.")
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:

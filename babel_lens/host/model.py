@@ -60,7 +60,7 @@ class Host:
         if not (hasattr(model, "run_with_hooks") and hasattr(model, "blocks")):
             raise BabelError(
                 f"Expected a decoder-only TransformerLens model, not {type(model).__name__}. "
-                "Use babel_lens.load_model(name)."
+                "Use babel_lens.load_model(name), or lens.model."
             )
         self.model = model
         self.is_bridge = hasattr(model, "original_model")

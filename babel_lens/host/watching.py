@@ -28,9 +28,12 @@ class Tap:
 def resolve(points: Mapping[str, Any], hooks: Iterable[tuple[Any, Callable[..., Any]]]) -> Hooks:
     """Check names, and spell out name filters."""
     resolved: Hooks = []
-    for entry in hooks:
+    for entry in hooks if isinstance(hooks, Iterable) else [hooks]:
         if not (isinstance(entry, tuple | list) and len(entry) == 2 and callable(entry[1])):
-            raise BabelError("Hooks must be a list of (hook name, function) pairs.")
+            raise BabelError(
+                "Hooks must be a list of (hook name, function) pairs, as from lens.steer(...) or "
+                "a concept's .hooks()."
+            )
         name, function = entry
         wanted = name if callable(name) else lambda other, name=name: other == name
         found = {point: key for key, point in points.items() if wanted(key)}

@@ -6,8 +6,8 @@ from babel_lens.instruments.inverse import off_span, round_trip
 from babel_lens.instruments.listening import listeners
 from babel_lens.instruments.narration import narrate
 from babel_lens.instruments.pushing import battery
+from babel_lens.instruments.rungs import students
 from babel_lens.instruments.seams import seam
-from babel_lens.instruments.students import students
 
 __all__ = [
     "battery",

@@ -81,7 +81,7 @@ class Entries(tables.Shown):
         nearest = ranked(self._host, list(self), name)[:3]
         near = "; ".join(f"{entry.id} ({entry.label})" for entry, _ in nearest)
         advice = (
-            f"Did you mean {near}?"
+            f"Did you mean {near}? To steer by a topic, use bl.concept."
             if near
             else "Ids look like 'b6.17'; search the lexicon for one."
         )

@@ -93,7 +93,8 @@ def test_a_reading_leads_with_what_is_particular_to_each_token(labelled):
     # Programs read the data, which lists the highest channels as it always has.
     active = [token["boundaries"][0]["active"] for token in gloss.to_dict()["tokens"]]
     assert [[c["z"] for c in active[position]] for position in (2, 4)] == [[9, 3], [9]]
-    assert list(bl.Gloss.from_text(gloss.to_text()).plot().data[0].text[0][1:3]) == ["b2.2", "b2.0"]
+    bare = bl.Gloss.from_text(gloss.to_text()).plot()
+    assert list(bare.data[0].text[0][1:3]) == ["b2.2", "b2.0"] and "?" not in bare.layout.title.text
 
 
 def test_a_reading_is_drawn_alike_with_padding_and_with_one_token(lens):

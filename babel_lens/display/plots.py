@@ -20,6 +20,8 @@ __all__ = ["Figure"]
 # Each colour has one meaning. All are from Okabe and Ito's or Tol's colour-blind-safe palettes.
 LESS, MORE = "#56B4E9", "#E69F00"
 PASSED, FAILED, UNDECIDED = "#5AAE61", "#9970AB", "#DDDDDD"
+DIVERGING = [(0, LESS), (0.5, "#F7F7F7"), (1, MORE)]
+JUDGED = [(0, PASSED), (0.5, "#D9F0D3"), (0.5, "#D8BFDF"), (1, FAILED)]  # a near miss must show
 SERIES = ["#332288", "#777777", "#999933", "#000000", "#CC3311", "#44AA99", "#EE3377"]
 SYMBOLS = ["circle", "square", "diamond", "triangle-up", "x", "star", "cross"]
 TITLE_WIDTH, SOURCE_WIDTH = 64, 84  # characters, which fit a window of 600 pixels
@@ -114,6 +116,8 @@ def lines(
             mode="lines+markers" if joined else "markers",
             marker={"symbol": SYMBOLS[number % len(SYMBOLS)], "size": 8 if len(pairs) < 60 else 3},
         )
+    if len(places := {at for trace in figure.data for at in trace.x}) == 1:
+        figure.update_xaxes(tickvals=list(places))  # or a lone boundary gets ticks such as 5.5
     return _finish(figure, title, levels)
 
 
@@ -153,11 +157,10 @@ def heatmap(
 
     The colours run from less to more or, if the values are `judged`, from passed to failed.
     """
-    low, high = (PASSED, FAILED) if judged else (LESS, MORE)
     cells = go.Heatmap(
         z=z,
         y=list(map(label, y[1])),
-        colorscale=[(0, low), (0.5, "#F7F7F7"), (1, high)],
+        colorscale=JUDGED if judged else DIVERGING,
         colorbar={"title": {"text": label(scale), "side": "right"}, "thickness": 14},
         colorbar_ticksuffix="\N{NO-BREAK SPACE}",  # keeps the title off the numbers
         hoverongaps=False,

@@ -266,6 +266,7 @@ class Gloss(tables.Shown):
         boundaries = sorted(self.z, reverse=True)
         words = [self._word(int(self.tokens[row, column])) for column, _ in places]
         grid = [[self._particular(b, row, p, 5) for _, p in places] for b in boundaries]
+        guesses = any(_doubt(cell[0]) for cells in grid for cell in cells if cell)
 
         def brief(channel: dict[str, Any]) -> list[str]:
             name = "? " * bool(_doubt(channel)) + (_meaning(channel) or channel["id"])
@@ -276,8 +277,8 @@ class Gloss(tables.Shown):
             return [f"{word!r} at boundary {b}", *lines]
 
         return plots.heatmap(
-            "The channel that most sets each token apart from its neighbours. "
-            "A label with ? has not passed its test, and is a guess",
+            "The channel that most sets each token apart from its neighbours"
+            + ". A label with ? has not passed its test, and is a guess" * guesses,
             ("token", [textwrap.wrap(repr(word), 12) for word in words]),
             ("boundary (blocks passed)", list(map(str, boundaries))),
             "sigmas from its mean",

@@ -71,6 +71,9 @@ def test_figures_hold_the_results_numbers(results, labelled):
     )
     assert sorted(account.plot("ranks").data[2].y) == sorted(c.pca.mean for c in account.cells[:4])
     assert paper.plot("grains").data[0].text[0][1] == f"{paper.grains[1].ladder['mean']:.2f}"
+    for kind, tokens in [("ranks", 6 * 32), ("grains", 2 * 32)]:
+        source = replace(paper, ladder_blocks=2).plot(kind).layout.title.subtitle.text
+        assert f"on {tokens} held-out" in source.replace("<br>", " ")
     assert list(speak.plot("edits").data[0].z[0]) == speak.edits[0].row
     dose = labelled.lexicon["b1.0"].plot(labelled, random_tokens()).data[-1]
     assert dose.y[dose.x.index(-3)] < dose.y[dose.x.index(0)] == 0 < dose.y[dose.x.index(3)]

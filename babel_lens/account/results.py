@@ -98,12 +98,15 @@ class Account(tables.Shown, storage.Stored):
         if regime not in self.holdout_shape:
             raise BabelError(f"There is no regime {regime!r}, only {list(self.holdout_shape)}.")
         shown = self.holdout_shape if kind == "cells" else {regime: self.holdout_shape[regime]}
-        tokens = sum(blocks * length for blocks, length in shown.values())
+        tokens = sum(self._blocks(kind, blocks) * length for blocks, length in shown.values())
         return plots.sourced(
             plots.choose(kind, self._plots(regime)),
             f"Codec {self.codec_hash[:8]} of {self.provenance.model}, on {tokens:,} held-out "
             f"tokens of the {self.provenance.corpus} corpus",
         )
+
+    def _blocks(self, kind: str, held_out: int) -> int:
+        return held_out
 
     def _plots(self, regime: str) -> dict[str, Callable[[], plots.Figure]]:
         return {"cells": self._plot_cells, "ranks": lambda: self._plot_ranks(regime)}
@@ -244,6 +247,9 @@ class PaperAccount(Account):
             "passed_by_scale": {scale: self.passed_between(1, scale) for scale in SCALES},
         }
 
+    def _blocks(self, kind: str, held_out: int) -> int:
+        return min(self.ladder_blocks, held_out) if kind == "grains" else held_out
+
     def _plots(self, regime: str) -> dict[str, Callable[[], plots.Figure]]:
         return super()._plots(regime) | {"grains": lambda: self._plot_grains(regime)}
 
@@ -256,7 +262,7 @@ class PaperAccount(Account):
         steps = list(dict.fromkeys(grain for _, found in pairs for grain in found.ladder))
         rows = [[(found.ladder.get(step), cell) for cell, found in pairs] for step in steps]
         return plots.heatmap(
-            f"KL in nats at each grain, on {self.ladder_blocks} of the blocks of {regime}",
+            f"KL in nats at each grain, on {regime}",
             ("boundary", [str(cell.boundary) for cell, _ in pairs]),
             ("grain", steps),
             "KL / floor",

@@ -79,7 +79,8 @@ def _is_own(bound: BoundCodec, result: object) -> bool:
 def _stored(bound: BoundCodec, name: str) -> list[Result]:
     """A lens that was widened or named anew has outgrown some of its folder's results."""
     files = sorted(bound.home.glob(f"{name}-*.json")) if bound.home else []
-    return [result for result in map(FILES[name].load, files) if _is_own(bound, result)]
+    found: list[Result] = [FILES[name].load(file) for file in files]
+    return [result for result in found if _is_own(bound, result)]
 
 
 def _drawn(figure: plots.Figure, source: str = "") -> str:

@@ -14,6 +14,7 @@ import pytest
 from conftest import BRIDGE, RECIPE, tiny_model, tiny_sae, toy_text
 
 import babel_lens as bl
+from babel_lens.codec.codec import load_codec
 from babel_lens.inputs.corpora import Text
 from babel_lens.jobs import journal
 from babel_lens.jobs.folder import read_manifest
@@ -31,13 +32,17 @@ SMALL = RECIPE | {
 JOBS = {  # each takes a model, a folder with a named codec, a corpus, and where to write
     "fit": lambda model, home, text, out: bl.BabelLens.fit(model, text, SMALL, out=out),
     "account": lambda model, home, text, out: opened(model, home).account(text, out=out),
-    "name": lambda model, home, text, out: opened(model, home).name(text, out=out),
+    "name": lambda model, home, text, out: unnamed(model, home).name(text, out=out),
     "speak": lambda model, home, text, out: opened(model, home).speak(text, out=out),
     "compare": lambda model, home, text, out: bl.compare(
         opened(model, home), SAE, text, SMALL, sample=0, out=out
     ),
 }
 SAE, opened = tiny_sae(), bl.BabelLens.from_pretrained
+
+
+def unnamed(model, folder):
+    return bl.BabelLens(model, load_codec(folder))
 
 
 def contents(folder):

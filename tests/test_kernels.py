@@ -2,13 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from babel_lens.maths.kernels import Affine
+from babel_lens.maths.kernels import ACTIVATIONS, Affine
 
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01), (torch.int8, 0.02)]
 )
-def test_a_layer_and_its_gradient_are_right_in_every_precision(dtype, tolerance):
+@pytest.mark.parametrize("frugal", [False, True])
+def test_a_layer_and_its_gradient_are_right_in_every_precision(dtype, tolerance, frugal):
     if dtype == torch.int8 and not torch.cpu._is_vnni_supported():
         pytest.skip("8-bit products are only used where the processor has them")
     torch.manual_seed(0)
@@ -17,8 +18,18 @@ def test_a_layer_and_its_gradient_are_right_in_every_precision(dtype, tolerance)
     weight[:, 0] /= 500  # as in real models: a huge input that the weights all but ignore
     x[..., 0] *= 500
     kept, x = x.clone(), x.requires_grad_()
-    ours, exact = Affine(weight, bias, dtype)(x).float(), F.linear(x, weight, bias)
+    ours, exact = Affine(weight, bias, dtype, frugal=frugal)(x).float(), F.linear(x, weight, bias)
     gradients = [torch.autograd.grad(y, x, slope)[0] for y in (ours, exact)]
     for rough, right in [(ours, exact), gradients]:
         assert (rough - right).norm() < tolerance * right.norm()
     assert torch.equal(x, kept)
+
+
+@pytest.mark.parametrize("then", ACTIVATIONS)
+def test_a_fused_activation_is_the_plain_one(then):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(48, 64) / 4, torch.randn(48), torch.randn(2, 5, 64)
+    layer = Affine(weight, bias, torch.float32, then=then)
+    expected = ACTIVATIONS[then](F.linear(x, weight, bias))
+    assert torch.allclose(layer(x), expected, atol=1e-5)
+    assert torch.allclose(layer(x.requires_grad_()), expected, atol=1e-5)

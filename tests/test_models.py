@@ -108,10 +108,15 @@ def test_the_heads_gradients_are_autograds(family):
     edited, tokens = edited.requires_grad_(), torch.arange(5)
     log_clean, log_edited = (head.logits(z).log_softmax(-1) for z in (clean, edited))
     kl, own = (log_clean.exp() * (log_clean - log_edited)).sum(), log_edited.diagonal()
-    expected = [torch.autograd.grad(x, edited, retain_graph=True)[0] for x in (kl, own.sum())]
+    expected, *slopes = (
+        torch.autograd.grad(x, edited, retain_graph=True)[0] for x in (kl, *log_edited[0])
+    )
     with torch.no_grad():
-        assert torch.allclose(head.kl_slope(head.target(clean), edited), expected[0], atol=1e-4)
-        assert torch.allclose(head.log_prob_slope(edited, tokens), expected[1], atol=1e-4)
+        assert torch.allclose(head.kl_slope(head.target(clean), edited), expected, atol=1e-4)
+        slopes = torch.stack(slopes)[:, 0]
+        fisher = slopes.T * log_edited[0].exp() @ slopes
+        drawn = head.random_slope(edited[:1].expand(20_000, -1), torch.Generator().manual_seed(0))
+        assert (drawn.T @ drawn / len(drawn) - fisher).norm() < 0.05 * fisher.norm()
         assert torch.allclose(head.log_prob(edited, tokens), own, atol=1e-4)
 
 

@@ -28,7 +28,7 @@ class Draft:
             run = partial(reduce, lambda state, block: block(state), blocks, trace.states[0])
             if agrees(host, f"Running blocks in {name}", run, last, rough=True):
                 self._blocks = blocks
-        head, normed = runner.head.shortened(dtype), runner.head.norm(last)
+        head, normed = runner.head.shortened(dtype, host.is_large), runner.head.norm(last)
         run = partial(head.target, normed)
         if agrees(host, f"Running the head in {name}", run, runner.head.target(normed), rough=True):
             self._head = head
@@ -49,10 +49,10 @@ class Draft:
     def sampled_log_prob(
         self, last: Float[Tensor, "batch pos d_model"], rng: torch.Generator
     ) -> Tensor:
-        """A scalar with the gradient of the summed log-probability of sampled next tokens."""
+        """A scalar whose gradient varies as that of sampled next tokens' log-probability does."""
         normed = self._head.norm(last).flatten(0, 1)
         with torch.no_grad():
-            slope = self._head.log_prob_slope(normed, self._head.sample(normed, rng))
+            slope = self._head.random_slope(normed, rng)
         return (normed * slope).sum()
 
     @torch.no_grad()

@@ -49,14 +49,14 @@ def gather_moments(
     moments = StreamMoments(boundaries, host.d_model)
 
     def add(number: int) -> None:
-        first = boundaries[0]
-        trace = runner.record(pieces[number].tokens, stop=first)
+        first, last = boundaries[0], boundaries[-1]
+        trace = runner.record(pieces[number].tokens, stop=first, keep=())
         with torch.enable_grad():
             states = {first: trace.states[first].clone().requires_grad_()}
-            for index in range(first, host.n_layers):
+            for index in range(first, last):
                 states[index + 1] = runner.block(index, states[index], trace)
             rng = generator(seed, "fisher", number)
-            score = draft.sampled_log_prob(states[host.n_layers], rng)
+            score = draft.sampled_log_prob(draft.tail(states[last], last, trace), rng)
             gradients = torch.autograd.grad(score, [states[b] for b in boundaries])
         for boundary, state in states.items():
             require_finite(state, f"at {host.site(boundary)}")

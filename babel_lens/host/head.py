@@ -13,6 +13,7 @@ from babel_lens.maths.kernels import Affine, affine, linear, widened
 
 TILE = 1024  # tokens and vocabulary entries; a tile of logits then stays in the CPU's cache
 CHUNK_LOGITS = 2**22
+DRAWS = 8  # next tokens sampled at each position, for a Fisher matrix
 
 Normed = Float[Tensor, "... d_model"]
 
@@ -43,15 +44,19 @@ class Head:
     and a clean run is summed up by d_model-wide vectors. Products run in `dtype`.
     """
 
-    def __init__(self, norm: Norm, rows: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
-        self.norm, self.rows, self.bias = norm, rows, bias
+    def __init__(
+        self, norm: Norm, rows: Tensor, bias: Tensor, dtype: torch.dtype, frugal: bool = True
+    ) -> None:
+        self.norm, self.rows, self.bias, self.dtype = norm, rows, bias, dtype
         tiles = zip(rows.split(TILE), bias.split(TILE), strict=True)
-        self._tiles = [Affine(*tile, dtype) for tile in tiles]
+        self._tiles = [Affine(*tile, dtype, frugal=frugal) for tile in tiles]
 
-    def shortened(self, dtype: torch.dtype) -> "Head":
-        return Head(self.norm, self.rows, self.bias, dtype)
+    def shortened(self, dtype: torch.dtype, frugal: bool) -> "Head":
+        return Head(self.norm, self.rows, self.bias, dtype, frugal)
 
     def logits(self, normed: Normed) -> Float[Tensor, "... vocab"]:
+        if self.dtype != self.rows.dtype:
+            return torch.cat([tile(normed) for tile in self._tiles], -1).to(normed.dtype)
         return linear(normed, self.rows, self.bias).to(normed.dtype)
 
     def forecast(self, normed: Normed) -> Forecast:
@@ -73,23 +78,25 @@ class Head:
         assert found is not None
         return found.unflatten(0, normed[0].shape[:-1])
 
-    def sample(self, normed: Float[Tensor, "n d_model"], rng: torch.Generator) -> Int[Tensor, "n"]:
-        """One next token per state, drawn from the model's own distribution."""
+    def random_slope(self, normed: Float[Tensor, "n d_model"], rng: torch.Generator) -> Normed:
+        """A gradient with no mean, whose second moment is the Fisher matrix of the normed state.
+
+        That of a sampled token's log-probability is one, but needs a second pass for E_p[U].
+        Sampled logits with opposite signs do not, and several of them give a steadier estimate.
+        """
 
         def draw(logits: Tensor) -> Tensor:
-            mass = logits.softmax(-1).cumsum(-1)
-            level = torch.rand(len(mass), 1, generator=rng).to(mass) * mass[:, -1:]
-            return torch.searchsorted(mass, level)[:, 0]
+            mass = logits.softmax(-1).cumsum_(-1)
+            level = torch.rand(len(mass), DRAWS, generator=rng).to(mass) * mass[:, -1:]
+            return torch.searchsorted(mass, level)
 
-        return self.by_logits(draw, normed).clamp(max=len(self.rows) - 1)
+        tokens = self.by_logits(draw, normed).clamp(max=len(self.rows) - 1)
+        slopes = self._logit_slope(normed[:, None], tokens)
+        return (slopes[:, ::2] - slopes[:, 1::2]).sum(1) / DRAWS**0.5
 
     def log_prob(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Float[Tensor, "..."]:
         logit = (normed * self.rows[tokens]).sum(-1) + self.bias[tokens]
         return self._bend(logit) - self.by_logits(lambda logits: logits.logsumexp(-1), normed)
-
-    def log_prob_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
-        """The gradient of each token's log-probability."""
-        return self.rows[tokens] - self.forecast(normed).expected
 
     def target(self, normed: Normed) -> Normed:
         """What `kl_slope` needs to know of a clean pass."""
@@ -101,6 +108,9 @@ class Head:
 
     def _bend(self, logits: Tensor) -> Tensor:
         return logits
+
+    def _logit_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
+        return self.rows[tokens]
 
     def _sweep(self, normed: Tensor, *, expect: bool) -> tuple[Tensor, Tensor]:
         """A running softmax over the tiles: logsumexp and, if asked for, E_p[U]."""
@@ -114,7 +124,7 @@ class Head:
                 weights, shrink = logits.sub_(new_top).exp_(), (top - new_top).exp()
                 top, mass = new_top, mass * shrink + weights.sum(-1, keepdim=True)
                 if expect:
-                    mean.mul_(shrink).add_(tile.transposed(weights))
+                    mean.mul_(shrink).add_(tile.back(weights))
             totals.append(top + mass.log())
             means.append(mean / mass)
         return torch.cat(totals).view(normed.shape[:-1]), torch.cat(means).view(normed.shape)
@@ -126,7 +136,7 @@ class CappedHead(Head):
     def __init__(self, norm: Norm, rows: Tensor, bias: Tensor, cap: float) -> None:
         self.norm, self.rows, self.bias, self.cap = norm, rows, bias, cap
 
-    def shortened(self, dtype: torch.dtype) -> Head:
+    def shortened(self, dtype: torch.dtype, frugal: bool) -> Head:
         return self
 
     def logits(self, normed: Normed) -> Float[Tensor, "... vocab"]:
@@ -138,10 +148,9 @@ class CappedHead(Head):
     def kl(self, *, clean: Forecast, edited: Normed) -> Float[Tensor, "..."]:
         return self.by_logits(logit_kl, clean.normed, edited)
 
-    def log_prob_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
+    def _logit_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
         own = self._bend((normed * self.rows[tokens]).sum(-1) + self.bias[tokens])
-        usual = self.by_logits(lambda z: z.softmax(-1) * self._slope(z) @ self.rows, normed)
-        return self._slope(own)[..., None] * self.rows[tokens] - usual
+        return self._slope(own)[..., None] * self.rows[tokens]
 
     def target(self, normed: Normed) -> Normed:
         return normed
@@ -171,5 +180,5 @@ def head_of(host: Host, last: Tensor, logits: Tensor) -> Head:
         1 if torch.equal(plain, logits) else float((logits * plain).sum() / plain.square().sum())
     )
     # Softmax ignores a shift that all logits share; left in, it would eat float32's digits.
-    rows, bias = (rows - rows.mean(0)).mul_(scale).contiguous(), (bias - bias.mean()) * scale
-    return Head(norm, rows, bias, rows.dtype)
+    rows = torch.sub(rows, rows.mean(0), out=rows.new_empty(rows.shape)).mul_(scale)
+    return Head(norm, rows, (bias - bias.mean()) * scale, rows.dtype)

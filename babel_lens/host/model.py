@@ -26,6 +26,7 @@ Boundaries: TypeAlias = int | Iterable[int] | None
 Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
 
 EMBED_SITE = "hook_embed"
+LARGE_BYTES = 2**31
 LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before it is tokenised
 
 
@@ -86,6 +87,15 @@ class Host:
     @property
     def dtype(self) -> torch.dtype:
         return self.model.W_E.dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum({w.data_ptr(): w.nbytes for w in self.model.parameters()}.values())
+
+    @property
+    def is_large(self) -> bool:
+        """Too large for faster copies of its weights to be worth their memory."""
+        return self.weight_bytes > LARGE_BYTES
 
     @property
     def config(self) -> Any:

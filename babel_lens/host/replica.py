@@ -23,13 +23,13 @@ WriteEdit = Callable[[str, Tensor], Tensor]  # (hook name, what a module writes)
 
 FAMILIES = ("gpt2", "gptneox", "llama", "")  # the last is a HookedTransformer built by hand
 STRETCHED = ("use_dynamic_ntk_rope", "use_NTK_by_parts_rope", "use_yarn_rope")
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "gelu_fast": partial(F.gelu, approximate="tanh"),
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "silu": F.silu,
+ACTIVATIONS = {
+    "gelu": "gelu/none",
+    "gelu_new": "gelu/tanh",
+    "gelu_fast": "gelu/tanh",
+    "gelu_pytorch_tanh": "gelu/tanh",
+    "relu": "relu",
+    "silu": "swish",
 }
 
 
@@ -66,31 +66,25 @@ class Rotary:
 class Block:
     """One block. Products run in `dtype`; the stream keeps its own."""
 
-    def __init__(self, host: Host, index: int, dtype: torch.dtype) -> None:
+    def __init__(self, host: Host, index: int, dtype: torch.dtype, frugal: bool) -> None:
         cfg, source = host.model.cfg, host.model.blocks[index]
         attn, mlp = source.attn, source.mlp
         self.sites = write_sites(index)
         self.parallel = bool(cfg.parallel_attn_mlp)
         self.rotary = Rotary.of(host)
-        self.activation = ACTIVATIONS[cfg.act_fn]
         self.norm_attn, self.norm_mlp = (
             Norm.of(host, ln, host.device) for ln in (source.ln1, source.ln2)
         )
-        weights, biases = [attn.W_Q, attn.W_K, attn.W_V], [attn.b_Q, attn.b_K, attn.b_V]
-        self.heads = [len(weight) for weight in weights]
-
-        def layer(weight: Tensor, bias: Tensor | None) -> Affine:
-            return Affine(weight.contiguous(), bias, dtype)
-
-        self.qkv = layer(
-            rearrange(torch.cat(weights), "head d_model d_head -> (head d_head) d_model"),
-            None if biases[0] is None else torch.cat(biases),
-        )
+        self.d_head, layer = cfg.d_head, partial(Affine, dtype=dtype, frugal=frugal)
+        self.qkv = [
+            layer(rearrange(weight, "head d_model d_head -> (head d_head) d_model"), bias)
+            for weight, bias in [(attn.W_Q, attn.b_Q), (attn.W_K, attn.b_K), (attn.W_V, attn.b_V)]
+        ]
         self.attn_out = layer(attn.W_O.flatten(0, 1).T, attn.b_O)
-        self.mlp_in = layer(mlp.W_in.T, mlp.b_in)
+        gate, activation = _parameter(mlp, "W_gate"), ACTIVATIONS[cfg.act_fn]
+        self.gate = None if gate is None else layer(gate.T, None, then=activation)
+        self.mlp_in = layer(mlp.W_in.T, mlp.b_in, then="none" if self.gate else activation)
         self.mlp_out = layer(mlp.W_out.T, mlp.b_out)
-        gate = _parameter(mlp, "W_gate")
-        self.gate = None if gate is None else layer(gate.T, None)
 
     def __call__(
         self,
@@ -130,11 +124,11 @@ class Block:
         return self._write(x, edit_write(write) if edit_write else write)
 
     def _project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        packed = self.qkv(self.norm_attn(x)).unflatten(-1, (sum(self.heads), -1))
-        q, k, v = packed.transpose(1, 2).split(self.heads, 1)
+        x = self.norm_attn(x)
+        q, k, v = (layer(x).unflatten(-1, (-1, self.d_head)).transpose(1, 2) for layer in self.qkv)
         if self.rotary:
             q, k = self.rotary(q, positions), self.rotary(k, positions)
-        if (group := self.heads[0] // self.heads[1]) > 1:
+        if (group := q.shape[1] // k.shape[1]) > 1:
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
         return q, k, v
 
@@ -142,10 +136,7 @@ class Block:
         middle = x + (edit(self.sites[0], attention) if edit else attention)
         normed = self.norm_mlp(x if self.parallel else middle)
         hidden = self.mlp_in(normed)
-        hidden = (
-            self.activation(self.gate(normed)) * hidden if self.gate else self.activation(hidden)
-        )
-        write = self.mlp_out(hidden)
+        write = self.mlp_out(self.gate(normed) * hidden if self.gate else hidden)
         return middle + (edit(self.sites[1], write) if edit else write)
 
 
@@ -161,6 +152,7 @@ def replicate(host: Host, dtype: torch.dtype) -> list[Block] | None:
         return None
     try:
         with torch.no_grad():
-            return [Block(host, index, dtype) for index in range(host.n_layers)]
+            frugal = host.is_large
+            return [Block(host, index, dtype, frugal) for index in range(host.n_layers)]
     except (AttributeError, KeyError, TypeError, RuntimeError):
         return None

@@ -6,10 +6,19 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
+
+ACTIVATIONS: dict[str, Product] = {  # by oneDNN's names
+    "none": lambda x: x,
+    "gelu/none": F.gelu,
+    "gelu/tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "swish": F.silu,
+}
 
 
 def _works(private_call: Callable[[], object]) -> bool:
@@ -20,12 +29,19 @@ def _works(private_call: Callable[[], object]) -> bool:
         return False
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, then: str = "none") -> Tensor:
+    name, _, variant = then.partition("/")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], variant)
+
+
+def _pack(weight: Tensor) -> Tensor:
+    """A copy, laid out as oneDNN would otherwise lay it out for every product."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
 
 
 # PyTorch sends float32 products to MKL, which on AMD processors runs at under half oneDNN's rate.
-ONEDNN = _works(lambda: _onednn(torch.eye(2, device="cpu"), torch.eye(2, device="cpu"), None))
+_EYE = torch.eye(2, device="cpu")
+ONEDNN = _works(lambda: [_onednn(_EYE, _pack(_EYE), None, then) for then in ACTIVATIONS])
 
 
 @contextmanager
@@ -103,22 +119,57 @@ def gram(left: Float[Tensor, "n a"], right: Float[Tensor, "n b"]) -> Float[Tenso
 
 
 class Affine:
-    """A layer with fixed weights, whose products run in `dtype`."""
+    """A layer with fixed weights, whose products run in `dtype`, and `then` an activation.
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.dtype, stored = dtype, weight.dtype if dtype == torch.int8 else dtype
-        self.weight = weight.detach().to(stored)
+    It makes faster copies of its weights when it first needs them, unless it must be `frugal`.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        *,
+        then: str = "none",
+        frugal: bool = False,
+    ) -> None:
+        self.weight, self.dtype, self.then, self.frugal = weight.detach(), dtype, then, frugal
+        stored = weight.dtype if dtype == torch.int8 else dtype
         self.bias = None if bias is None else bias.detach().flatten().to(stored)
-        self._rounded = _Int8(self.weight, self.bias) if dtype == torch.int8 else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._rounded:
-            return _Frozen.apply(x, self._rounded, lambda grad: self.transposed(grad))
-        return linear(x, self.weight, self.bias)
+        if x.requires_grad and torch.is_grad_enabled():
+            return ACTIVATIONS[self.then](_Frozen.apply(x, self._product, self.back))
+        return self._product(x, self.then)
+
+    def back(self, x: Tensor) -> Tensor:
+        """The product with the transposed weights."""
+        return self._transposed(x)
+
+    def _product(self, x: Tensor, then: str = "none") -> Tensor:
+        if ONEDNN and x.is_cpu and self.dtype == torch.float32 and x.numel():
+            weight = self.weight if self.frugal else self._packed
+            return _onednn(x.float().contiguous(), weight, self.bias, then)
+        if self.dtype == torch.int8:
+            return ACTIVATIONS[then](self._rounded(x))
+        return ACTIVATIONS[then](linear(x, self._stored.to(self.dtype), self.bias))
 
     @cached_property
-    def transposed(self) -> "Affine":
-        return Affine(self.weight.T, None, self.dtype)
+    def _packed(self) -> Tensor:
+        return _pack(self.weight)
+
+    @cached_property
+    def _rounded(self) -> "_Int8":
+        return _Int8(self.weight, self.bias)
+
+    @cached_property
+    def _stored(self) -> Tensor:
+        is_copied = not self.frugal and self.dtype != torch.int8
+        return self.weight.to(self.dtype) if is_copied else self.weight
+
+    @cached_property
+    def _transposed(self) -> "Affine":
+        return Affine(self._stored.T, None, self.dtype, frugal=True)
 
 
 class _Int8:

@@ -1,20 +1,17 @@
 """Readable axes. Any invertible mixing of a codec's coordinates reconstructs the same state, so we
 take the one whose coordinates are most independent, and so most often near zero."""
 
-import warnings
-
-import numpy as np
 import torch
 from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
-from sklearn.decomposition import FastICA
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from babel_lens.maths.algebra import damped, roots
+from babel_lens.maths.algebra import damped, orthonormal, roots
 from babel_lens.maths.kernels import gram, linear
+from babel_lens.maths.stats import generator
 
 ICA_STEPS = 40
+ICA_ROWS = 2048  # at a time
 SAME_AXIS = 0.9  # correlation
 
 
@@ -30,12 +27,7 @@ def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Te
     # Cut down to the usual length, a few outlying tokens cannot claim an axis of their own.
     rows = white.renorm(2, 0, len(scale) ** 0.5)
     rows = rows - rows.mean(0)
-    ica = FastICA(whiten=False, fun=_skew, max_iter=ICA_STEPS, random_state=seed)
-    with warnings.catch_warnings():
-        # Axes that are nearly Gaussian never settle. The second seed reports how many do.
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        # In float32, their tiny skewness makes FastICA's orthogonalisation overflow.
-        rotation = torch.from_numpy(ica.fit(rows.double().numpy()).components_).float()
+    rotation = _most_skewed(rows, generator(seed))
     skew = linear(white, rotation).pow(3).mean(0)
     rotation = (rotation * torch.where(skew < 0, -1, 1)[:, None])[
         skew.abs().argsort(descending=True, stable=True)
@@ -43,9 +35,18 @@ def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Te
     return rotation @ whitener / scale
 
 
-def _skew(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """FastICA's contrast and its mean slope. A feature is present or absent, so it has one tail."""
-    return values**2, 2 * values.mean(-1)
+def _most_skewed(rows: Float[Tensor, "token rank"], rng: torch.Generator) -> Tensor:
+    """FastICA (Hyvarinen 1999) on skewness: a feature is present or absent, so it has one tail.
+
+    Axes that are nearly Gaussian never settle. A second seed reports how many do.
+    """
+    parts = [(part, part.T.contiguous()) for part in rows.split(ICA_ROWS)]
+    rotation = orthonormal(torch.randn(rows.shape[1], rows.shape[1], generator=rng))
+    for _ in range(ICA_STEPS):
+        pull = sum(linear(linear(rotation, part).square_(), columns) for part, columns in parts)
+        left, _, right = torch.linalg.svd(pull)
+        rotation = left @ right
+    return rotation
 
 
 def axes_in_common(mixing: Float[Tensor, "rank rank"], other: Float[Tensor, "rank rank"]) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens.display import plots, tables
@@ -37,7 +37,7 @@ class Directions:
     def of(cls, readout: Readout, write: Tensor, read: Tensor) -> "Directions":
         return cls(write, read, readout.own_contrast(write))
 
-    def __getitem__(self, part: slice) -> "Directions":
+    def __getitem__(self, part: slice | Tensor) -> "Directions":
         return Directions(self.write[part], self.read[part], self.contrast[part])
 
 
@@ -58,6 +58,20 @@ class Response:
             (self.vocabulary - self.echo).mean(0).abs(),
         ]
         return torch.stack(columns, -1)
+
+    def at(self, ahead: Int[Tensor, "n"]) -> Float[Tensor, "context n"]:
+        return self.intermediate[:, torch.arange(len(ahead)), ahead]
+
+    def trend(self, ahead: Int[Tensor, "n"]) -> Float[Tensor, "n test"]:
+        """The sign of a response that is two standard errors from zero, and otherwise 0.
+
+        For the field it is 1 if pushes up and down have opposite responses.
+        """
+        signs = [
+            x.mean(0).sign() * (x.mean(0).abs() > 2 * x.std(0) / len(x) ** 0.5)
+            for x in (self.vocabulary, self.at(ahead))
+        ]
+        return torch.stack([*signs, F.cosine_similarity(self.field[0], self.field[1]) <= -0.5], -1)
 
 
 @dataclass(frozen=True)
@@ -113,24 +127,22 @@ class Battery:
         lengths = tested.write.norm(dim=-1)
         null = self.respond(nulls, lengths.median()).sizes()
         null = null.T * (lengths / lengths.median())[:, None, None]
-        first, second = self.respond(tested, lengths), self.respond(tested, 2 * lengths)
+        first = self.respond(tested, lengths)
         exact = p_value(first.sizes(), null)
         p, beats_null = exact.float().to(lengths.device), (exact <= LEVEL).to(lengths.device)
 
         peak = first.intermediate.mean(0).abs().argmax(-1)
-        ahead = [r.intermediate[:, torch.arange(len(peak)), peak] for r in (first, second)]
-        opposed = [F.cosine_similarity(r.field[0], r.field[1]) <= -0.5 for r in (first, second)]
-        steady = [
-            _steady(first.vocabulary, second.vocabulary),
-            _steady(*ahead),
-            opposed[0] & opposed[1],
-        ]
+        trend = first.trend(peak)
+        stable = beats_null[:, :3] & (trend != 0)
+        if (again := stable.any(1)).any():  # the second dose can only take a pass away
+            second = self.respond(tested[again], 2 * lengths[again])
+            stable[again] &= second.trend(peak[again]) == trend[again]
         return Outcome(
             value=torch.stack(
-                [first.vocabulary.mean(0), ahead[0].mean(0), first.sizes()[:, 2]], -1
+                [first.vocabulary.mean(0), first.at(peak).mean(0), first.sizes()[:, 2]], -1
             ),
             p=p[:, :3],
-            stable=torch.stack(steady, -1) & beats_null[:, :3],
+            stable=stable,
             echo=torch.stack([first.echo.mean(0), first.intermediate_echo.mean(0)], -1),
             computed_p=p[:, 3],
         )
@@ -168,12 +180,6 @@ class Battery:
         field = bank.host.centre(torch.stack([(r[1] - r[0] - written).mean(0) for r in (up, down)]))
         field = field - (field * unit).sum(-1, keepdim=True) * unit
         return vocabulary, echo, torch.stack(ahead, -1), carried, field
-
-
-def _steady(first: Float[Tensor, "context n"], second: Float[Tensor, "context n"]) -> Tensor:
-    """At least two standard errors from zero at both doses, and on the same side."""
-    clear = [x.mean(0).abs() > 2 * x.std(0) / len(x) ** 0.5 for x in (first, second)]
-    return clear[0] & clear[1] & (first.mean(0) * second.mean(0) > 0)
 
 
 def paper_verdict(stable: Bool[Tensor, "n regime test"]) -> Bool[Tensor, "n"]:

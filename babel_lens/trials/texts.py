@@ -104,12 +104,14 @@ class Texts:
         bank, lengths = self.banks[0], writes.norm(dim=1)
         contexts, width = bank.trace.tokens.shape
         rng, total = generator(self.seed, "effects"), torch.zeros_like(writes)
-        for position in torch.randint(1, width, (EFFECT_SITES, contexts, 1), generator=rng):
-            for sign in (1, -1):
-                amount = sign * lengths.expand(contexts, -1)
-                places = position.to(lengths.device).expand_as(amount)
-                pushes = Pushes(writes / lengths[:, None], places, amount)
-                for part in bank.batches(len(writes)):
-                    last = bank.run(boundary, pushes[part])[-1]
-                    total[part] += sign * self.readout.norm(last).mean(0)
-        return linear(total / (2 * EFFECT_SITES), self.readout.rows[self.vocabulary]).cpu()
+        positions = torch.randint(1, width, (EFFECT_SITES, contexts, 1), generator=rng)
+        # Half of the sites are pushed down, so that what does not depend on the sign cancels.
+        signs = (-1) ** torch.arange(positions.numel()).view_as(positions)
+        for position, sign in zip(*(x.to(lengths.device) for x in (positions, signs)), strict=True):
+            amount = sign * lengths
+            pushes = Pushes(writes / lengths[:, None], position.expand_as(amount), amount)
+            clean = self.readout.norm(bank.clean(bank.host.n_layers, position))
+            for part in bank.batches(len(writes)):
+                change = self.readout.norm(bank.run(boundary, pushes[part])[-1]) - clean
+                total[part] += (sign[..., None] * change).mean(0)
+        return linear(total / EFFECT_SITES, self.readout.rows[self.vocabulary]).cpu()

@@ -4,6 +4,7 @@ from . import hooks as hooks
 from . import instruments as instruments
 from .account.results import Account as Account
 from .account.verification import verify as verify
+from .bound.planning import plan as plan
 from .codec.boundary import BoundaryCodec as BoundaryCodec
 from .comparison.contest import compare as compare
 from .comparison.results import Comparison as Comparison

@@ -76,6 +76,13 @@ def test_rank_search_finds_the_smallest_that_passes(needed, start):
     assert found == min(99, -(-needed // 4) * 4)
 
 
+@pytest.mark.parametrize("needs", [(37, 10, 50), (50, 37), (10, 500), (1, 1)])
+def test_rank_search_satisfies_every_regime_whichever_comes_first(needs):
+    loads = [lambda rank, needed=needed: (needed / rank) ** 0.5 for needed in needs]
+    found = RankSearch(4, 4).smallest_for_all(loads, 1 / torch.arange(1.0, 100), 48)
+    assert found == min(99, -(-max(needs) // 4) * 4)
+
+
 def test_noise_search_hits_the_anchor_or_says_that_it_cannot():
     length, _ = solve_length(lambda m: Estimate(min(9, (m / 30) ** 3)), 0.01, 0.125, 0.01)
     assert length == pytest.approx(15, rel=0.005)

@@ -56,7 +56,7 @@ def test_scores_and_plants_equal_the_same_done_token_by_token(procedure):
         np.corrcoef(prediction, values[:, 0])[0, 1], abs=1e-4
     )
     planted = values[:, 0].numpy() + 3 * table[:, [5, 77]].sum(1)
-    score = glosses.score(signals.plant(torch.tensor([[5, 77]]), torch.tensor([3.0])))
+    score = glosses.score(*signals.plant(torch.tensor([[5, 77]]), torch.tensor([[3.0]])))
     assert score[0] == pytest.approx(np.corrcoef(prediction, planted)[0, 1], abs=1e-4)
 
 

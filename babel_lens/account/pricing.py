@@ -28,6 +28,7 @@ from babel_lens.measure.baselines import principal_axes
 from babel_lens.measure.floors import Floor, NoiseMeter, NoiseSize
 from babel_lens.measure.meter import Meter, Price
 from babel_lens.measure.rounding import rounding_cost
+from babel_lens.planning.plans import following, plan_for
 
 LADDER_BLOCKS = 2
 BASELINE_SHARE = 4  # baselines are far from the codec, so one block in this many prices them
@@ -111,13 +112,14 @@ class PaperPricer(Pricer):
 
 def price_cells(
     bound: BoundCodec,
+    runner: Runner,
     splits: dict[str, Splits],
     provenance: Provenance,
     boundaries: list[int],
     journal: Journal,
 ) -> Account:
     """One regime at a time, so that only its clean pass is held. The first sets the noise."""
-    runner, codec, recipe = Runner(bound.model), bound.codec, bound.recipe()
+    codec, recipe = bound.codec, bound.recipe()
     holdouts, anchor = [split.holdout for split in splits.values()], Estimate(recipe.floors.anchor)
     axes = partial(principal_axes, runner, splits, boundaries)
     (pca,) = journal.tensor_steps("pca", [axes], "baselines")
@@ -164,7 +166,9 @@ def draw_up(
     def compute(journal: Journal) -> Account:
         earlier = None if out is None else job.finished(Path(out))
         lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
-        priced = price_cells(bound, splits, provenance, lacking, journal)
+        runner, ranks = Runner(bound.model), {b: bound.maps(b).rank for b in lacking}
+        with following(plan_for(["account"], runner, bound.recipe(), splits, ranks)):
+            priced = price_cells(bound, runner, splits, provenance, lacking, journal)
         return joined([earlier, priced]) if earlier else priced
 
     def is_same(found: Account, path: Path) -> bool:

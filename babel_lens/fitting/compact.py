@@ -1,6 +1,6 @@
 """The compact recipe, from text to codec."""
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
 import torch
@@ -49,12 +49,12 @@ class CompactFit:
         self.sources = gather_sources(self.host, splits, recipe, journal)
         pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
         self.moments = gather_moments(self.draft, pieces, boundaries, recipe.seed, journal)
-        regimes = [
+        self.regimes = [
             NoiseMeter(runner, split.validation, recipe.seed, boundaries)
             for split in splits.values()
         ]
-        self.bars = measure_bars(regimes, recipe, journal)
-        self.meters = [regime.meter for regime in regimes]
+        self.bars = measure_bars(self.regimes, recipe, journal)
+        self.meters = [regime.meter for regime in self.regimes]
 
     @cached_property
     def pool(self) -> Pool:
@@ -84,29 +84,32 @@ class CompactFit:
         family = Family(basis, len(basis.cost) // 4, self.host.device)
         depth = (boundary + 1) / len(self.host.boundaries)
         rank = self.ranks.predict(basis.cost, int(len(basis.cost) * depth / 3), 1)  # a first guess
-        if self.recipe.refine.steps and (
+        is_refined = self.recipe.refine.steps and (
             rank > self.ranks.lowest or max(self.glance(boundary, family, rank)) > AMPLE
-        ):
+        )
+        if is_refined:
             family, rank = self.refine(boundary, family, rank)
 
-        bars, order = self.bars[boundary], list(range(len(self.meters)))
-        maps_of = cache(family.maps)
+        bars, regimes, maps_of = self.bars[boundary], range(len(self.meters)), cache(family.maps)
 
         @cache
-        def kl(rank: int, regime: int) -> float:
+        def kl(regime: int, rank: int) -> float:
             return self.meters[regime].kl(substitute(self.host, boundary, maps_of(rank))).mean
 
-        def load(rank: int) -> float:
-            for regime in order:
-                if kl(rank, regime) > bars[regime]:  # no need to ask the others
-                    order.sort(key=lambda other: other != regime)
-                    return kl(rank, regime) / bars[regime]
-            return max(kl(rank, regime) / bars[regime] for regime in order)
+        def load(regime: int, rank: int) -> float:
+            return kl(regime, rank) / bars[regime]
 
-        rank = self.ranks.smallest(load, basis.cost, rank)
+        # A few tokens say where to start, and which regime is likely to decide.
+        hooks = substitute(self.host, boundary, maps_of(rank))
+        rough = [
+            n.pilot.meter.kl(hooks).mean / bar for n, bar in zip(self.regimes, bars, strict=True)
+        ]
+        rank = rank if is_refined else self.ranks.predict(basis.cost, rank, max(rough))
+        loads = [partial(load, n) for n in sorted(regimes, key=lambda n: -rough[n])]
+        rank = self.ranks.smallest_for_all(loads, basis.cost, rank)
         packed = self.standardised(boundary, maps_of(rank)).pack()
         maps = {f"maps.{name}": tensor for name, tensor in packed.items()}
-        return maps | {"kl": torch.tensor([kl(rank, regime) for regime in sorted(order)])}
+        return maps | {"kl": torch.tensor([kl(regime, rank) for regime in regimes])}
 
     def standardised(self, boundary: int, maps: BoundaryCodec) -> BoundaryCodec:
         """So that its coordinates are z-scores even before it is named."""

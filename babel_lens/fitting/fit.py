@@ -24,6 +24,7 @@ from babel_lens.measure.meter import Meter
 from babel_lens.measure.pushes import Bank
 from babel_lens.measure.readout import Readout
 from babel_lens.measure.rounding import require_clear_of_rounding
+from babel_lens.planning.plans import following, plan_for
 
 
 @full_precision()
@@ -49,7 +50,8 @@ def fit_codec(
             return PaperFit(runner, splits, recipe, journal).run(provenance)
         earlier = None if out is None else stored(Path(out))
         lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
-        codec = CompactFit(runner, splits, recipe, journal, lacking).run(provenance)
+        with following(plan_for(["fit"], runner, recipe, splits, dict.fromkeys(lacking))):
+            codec = CompactFit(runner, splits, recipe, journal, lacking).run(provenance)
         return earlier.grown(codec) if isinstance(earlier, CompactCodec) else codec
 
     def finished(folder: Path) -> Codec | None:

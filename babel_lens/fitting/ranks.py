@@ -51,6 +51,15 @@ class RankSearch:
         steps = math.ceil(int((unread > allowed).sum()) / self.step)
         return min(len(cost), max(self.lowest, steps * self.step))
 
+    def smallest_for_all(
+        self, loads: list[Callable[[int], float]], cost: Tensor, start: int
+    ) -> int:
+        """Search on the first load alone. The others are only asked at the rank that it gives."""
+        rank = self.smallest(loads[0], cost, start)
+        while rank < len(cost) and (over := next((f for f in loads if f(rank) > 1), None)):
+            rank = self.smallest(over, cost, rank)
+        return rank
+
     def smallest(self, load: Callable[[int], float], cost: Tensor, start: int) -> int:
         """A rank whose load is at most 1, where the one below is over it."""
         load, step = cache(load), self.step

@@ -90,7 +90,8 @@ class Head:
             level = torch.rand(len(mass), DRAWS, generator=rng).to(mass) * mass[:, -1:]
             return torch.searchsorted(mass, level)
 
-        tokens = self.by_logits(draw, normed).clamp(max=len(self.rows) - 1)
+        chunks = normed.split(4 * chunk_rows(len(self.rows)))  # short types need many rows
+        tokens = torch.cat([draw(self.logits(z)) for z in chunks]).clamp(max=len(self.rows) - 1)
         slopes = self._logit_slope(normed[:, None], tokens)
         return (slopes[:, ::2] - slopes[:, 1::2]).sum(1) / DRAWS**0.5
 

@@ -1,19 +1,20 @@
 """The finished steps of a long job, and sharing its steps between workers."""
 
+import hashlib
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import safetensors.torch
-import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
 from babel_lens.jobs import workers
 from babel_lens.jobs.progress import track
-from babel_lens.jobs.storage import plain, sha256, tensor_bytes, write_bytes
+from babel_lens.jobs.storage import Bytes, plain, sha256, tensor_bytes, write_bytes
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -34,7 +35,8 @@ class Journal:
     def step(self, name: str, shape: type[T], compute: Callable[[], T]) -> T:
         if self.folder is None:
             return compute()
-        data = self._recall(name) or self._keep(name, json.dumps(plain(compute())).encode())
+        if not (data := self._recall(name)):
+            self._keep(name, data := json.dumps(plain(compute())).encode())
         return TypeAdapter(shape).validate_python(json.loads(data))
 
     def tensors(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
@@ -75,6 +77,7 @@ class Journal:
             for step in track(workers.own(steps), label):
                 step()
             workers.wait()
+            return [step() for step in steps]
         return [step() for step in track(steps, label)]
 
     def add_up(
@@ -85,36 +88,42 @@ class Journal:
         Each worker keeps its running sums, with the pieces that they hold. In a rerun the first
         worker goes on from all of them, so the number of workers may change.
         """
-        done = self._take_up(name, sums if workers.is_first() else {})
+        buffers = [total.numpy().data.cast("B") for total in sums.values() if total.numel()]
+        done = self._take_up(name, sums if workers.is_first() else {}, count)
         workers.wait()  # nobody writes before all have seen the same files
         own = workers.own([number for number in range(count) if number not in done])
-        held = sorted(done) if workers.is_first() else []
+        held = bytearray(number in done and workers.is_first() for number in range(count))
         for turn, number in enumerate(track(own, label), 1):
             add(number)
-            held.append(number)
+            held[number] = True
             if self.folder is not None and (turn % SAVE_EVERY == 0 or turn == len(own)):
-                self._keep(f"{name}-{own[0]}", tensor_bytes(sums | {"pieces": torch.tensor(held)}))
+                self._keep(f"{name}-{own[0]}", *buffers, held)  # their own memory, and no copy
         workers.add_up(list(sums.values()))
 
-    def _take_up(self, name: str, sums: Tensors) -> set[int]:
+    def _take_up(self, name: str, sums: Tensors, count: int) -> set[int]:
         """Add the kept sums to these. A later run's include an earlier one's, and so come first."""
         paths = sorted(self.folder.glob(f"{name}-*")) if self.folder else []
-        kept = (safetensors.torch.load(data) for p in paths if (data := self._recall(p.name)))
+        kept = [data for path in paths if (data := self._recall(path.name))]
         done: set[int] = set()
-        for saved in sorted(kept, key=lambda saved: -len(saved["pieces"])):
-            if done.isdisjoint(pieces := saved["pieces"].tolist()):
+        for data in sorted(kept, key=lambda data: -sum(data[-count:])):
+            if done.isdisjoint(pieces := np.flatnonzero(list(data[-count:])).tolist()):
                 done.update(pieces)
-                for key, total in sums.items():
-                    total += saved[key]
+                start = 0
+                for total in (tensor.numpy() for tensor in sums.values()):
+                    total += np.frombuffer(data, total.dtype, total.size, start).reshape(total.shape)
+                    start += total.nbytes
         return done
 
-    def _keep(self, name: str, data: bytes) -> bytes:
+    def _keep(self, name: str, *parts: Bytes) -> None:
         assert self.folder
-        write_bytes(self.folder / name, sha256(data).encode() + data)
-        return data
+        checksum = hashlib.sha256()
+        for part in parts:
+            checksum.update(part)
+        write_bytes(self.folder / name, checksum.hexdigest().encode(), *parts)
 
     def _recall(self, name: str) -> bytes | None:
         if self.folder is None or not (self.folder / name).exists():
             return None
-        stored = (self.folder / name).read_bytes()
-        return data if sha256(data := stored[64:]).encode() == stored[:64] else None
+        with (self.folder / name).open("rb") as file:
+            checksum, data = file.read(64), file.read()
+        return data if sha256(data).encode() == checksum else None

@@ -20,6 +20,7 @@ FORMAT = 1
 LATER_KEYS = ("identity", "kept", "rounding", "added", "naming_order", "baseline_blocks")
 
 T = TypeVar("T")
+Bytes = bytes | bytearray | memoryview
 Folder = str | os.PathLike[str]
 
 
@@ -54,7 +55,7 @@ def _without_unused(data: Any) -> Any:
     return {k: _without_unused(v) for k, v in data.items() if v is not None or k not in LATER_KEYS}
 
 
-def write_bytes(path: Path, data: bytes) -> None:
+def write_bytes(path: Path, *parts: Bytes) -> None:
     """A reader finds the old file or the whole new one, whenever the writer is killed."""
     if path.is_dir():
         raise BabelError(f"{path.resolve()} is a folder. Give the name of a file to write.")
@@ -62,7 +63,7 @@ def write_bytes(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -39,9 +39,13 @@ def _pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
 
 
+def _can_fuse(dtype: torch.dtype) -> bool:
+    eye = torch.eye(2, device="cpu", dtype=dtype)
+    return _works(lambda: [_onednn(eye, _pack(eye), None, then) for then in ACTIVATIONS])
+
+
 # PyTorch sends float32 products to MKL, which on AMD processors runs at under half oneDNN's rate.
-_EYE = torch.eye(2, device="cpu")
-ONEDNN = _works(lambda: [_onednn(_EYE, _pack(_EYE), None, then) for then in ACTIVATIONS])
+FUSED = set(filter(_can_fuse, (torch.float32, torch.bfloat16)))
 
 
 @contextmanager
@@ -104,8 +108,7 @@ def linear(
 ) -> Float[Tensor, "... d_out"]:
     """The same as `affine`, as fast as the processor allows. It is for loops, not for hooks."""
     x = x.to(weight.dtype)
-    plain = x.is_cpu and x.dtype == torch.float32 and not weight.requires_grad
-    if ONEDNN and plain and x.numel() and weight.numel():
+    if x.is_cpu and x.dtype in FUSED and not weight.requires_grad and x.numel() and weight.numel():
         x, product = x.contiguous(), partial(_onednn, weight=weight, bias=bias)
         if not torch.is_grad_enabled():
             return product(x)
@@ -147,29 +150,34 @@ class Affine:
         return self._transposed(x)
 
     def _product(self, x: Tensor, then: str = "none") -> Tensor:
-        if ONEDNN and x.is_cpu and self.dtype == torch.float32 and x.numel():
-            weight = self.weight if self.frugal else self._packed
-            return _onednn(x.float().contiguous(), weight, self.bias, then)
         if self.dtype == torch.int8:
             return ACTIVATIONS[then](self._rounded(x))
-        return ACTIVATIONS[then](linear(x, self._stored.to(self.dtype), self.bias))
+        is_fused = x.is_cpu and self.dtype in FUSED and x.numel()
+        if self.frugal:
+            weight = self.weight.to(self.dtype)
+        else:
+            weight = self._packed if is_fused else self._short
+        if is_fused:
+            return _onednn(x.to(self.dtype).contiguous(), weight, self.bias, then)
+        return ACTIVATIONS[then](affine(x, weight, self.bias))
 
     @cached_property
     def _packed(self) -> Tensor:
-        return _pack(self.weight)
+        return _pack(self.weight.to(self.dtype))
+
+    @cached_property
+    def _short(self) -> Tensor:
+        return self.weight.to(self.dtype)
 
     @cached_property
     def _rounded(self) -> "_Int8":
         return _Int8(self.weight, self.bias)
 
     @cached_property
-    def _stored(self) -> Tensor:
-        is_copied = not self.frugal and self.dtype != torch.int8
-        return self.weight.to(self.dtype) if is_copied else self.weight
-
-    @cached_property
     def _transposed(self) -> "Affine":
-        return Affine(self._stored.T, None, self.dtype, frugal=True)
+        return Affine(
+            self.weight.T, None, self.dtype, frugal=self.frugal or self.dtype.itemsize > 2
+        )
 
 
 class _Int8:

@@ -7,7 +7,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from babel_lens.maths.algebra import damped, orthonormal, roots
-from babel_lens.maths.kernels import gram, linear
+from babel_lens.maths.kernels import draft_dtype, gram, linear
 from babel_lens.maths.stats import generator
 
 ICA_STEPS = 40
@@ -40,10 +40,14 @@ def _most_skewed(rows: Float[Tensor, "token rank"], rng: torch.Generator) -> Ten
 
     Axes that are nearly Gaussian never settle. A second seed reports how many do.
     """
-    parts = [(part, part.T.contiguous()) for part in rows.split(ICA_ROWS)]
+    # The rounding of bfloat16 is far below the noise of the sample.
+    dtype = torch.bfloat16 if draft_dtype(rows.device) == torch.bfloat16 else rows.dtype
+    parts = [(part, part.T.contiguous()) for part in rows.to(dtype).split(ICA_ROWS)]
     rotation = orthonormal(torch.randn(rows.shape[1], rows.shape[1], generator=rng))
     for _ in range(ICA_STEPS):
-        pull = sum(linear(linear(rotation, part).square_(), columns) for part, columns in parts)
+        pull = torch.zeros_like(rotation)
+        for part, columns in parts:
+            pull += linear(linear(rotation, part).square_(), columns)
         left, _, right = torch.linalg.svd(pull)
         rotation = left @ right
     return rotation

@@ -26,6 +26,7 @@ from babel_lens.maths.stats import derive_seed, false_discovery, generator, holm
 from babel_lens.measure.readout import Readout
 from babel_lens.naming.axes import axes_in_common, readable_mixing
 from babel_lens.naming.survey import survey
+from babel_lens.planning.plans import following, plan_for
 from babel_lens.trials.adjudication import detectable
 from babel_lens.trials.battery import Directions
 from babel_lens.trials.procedure import Span, try_directions
@@ -144,8 +145,10 @@ def name_channels(
         if earlier and set(wanted) <= set(earlier.evidence):
             return earlier
         lacking = [b for b in wanted if not earlier or b not in earlier.evidence]
-        naming = Naming(runner, codec, corpus, splits, recipe, journal, lacking)
-        named = Named.of(host, *naming.run(provenance))
+        ranks = {b: codec.boundaries[b].rank for b in lacking}
+        with following(plan_for(["name"], runner, recipe, splits, ranks)):
+            naming = Naming(runner, codec, corpus, splits, recipe, journal, lacking)
+            named = Named.of(host, *naming.run(provenance))
         return earlier.grown(host, named) if earlier else named
 
     def is_alike(named: Named) -> bool:

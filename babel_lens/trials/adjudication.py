@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.maths.algebra import random_directions
-from babel_lens.trials.glossing import CHUNK, LIST_LENGTH, Glosses, Sample, Signals, make_glosses
+from babel_lens.trials.glossing import CHUNK, LIST_LENGTH, Glosses, Sample, make_glosses
 
 PLANT_SIZES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4)  # shares of a channel's variance
 PLANTS = 10  # per channel and size
@@ -43,6 +43,7 @@ class GlossTest:
         rank, cues = len(self.effects), self.making.cues
         making, unseen = (sample.along(torch.eye(rank)) for sample in (self.making, self.unseen))
         scores = torch.empty(rank, len(PLANT_SIZES), PLANTS)
+        sizes = torch.tensor(PLANT_SIZES)[:, None]
         for plant in range(PLANTS):
             triggers = (
                 torch.rand(rank, cues.words, generator=rng)
@@ -50,10 +51,10 @@ class GlossTest:
                 .indices
             )
             spread = cues.among(triggers).sum((1, 2))
-            for number, size in enumerate(PLANT_SIZES):
-                height = (size / (1 - size) * making.energy / spread).sqrt()
-                planted: list[Signals] = [s.plant(triggers, height) for s in (making, unseen)]
-                scores[:, number, plant] = make_glosses(planted[0], self.effects).score(planted[1])
+            heights = (sizes / (1 - sizes) * making.energy / spread).sqrt()
+            planted = zip(*(s.plant(triggers, heights) for s in (making, unseen)), strict=True)
+            for number, (made, tested) in enumerate(planted):
+                scores[:, number, plant] = make_glosses(made, self.effects).score(tested)
         return scores
 
 

@@ -5,6 +5,7 @@ and its score is the correlation of that prediction with the true value. Everyth
 in the values, so a direction costs a few small products and no pass over the text.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,12 +77,15 @@ class Signals:
     sums: Float[Tensor, "n cue"]  # of the values, over the tokens where a cue is present
     energy: Float[Tensor, "n"]  # their sum of squares
 
-    def plant(self, cues: Int[Tensor, "n cue"], height: Float[Tensor, "n"]) -> "Signals":
-        """The same values, raised by `height` wherever one of `cues` is present."""
+    def plant(
+        self, cues: Int[Tensor, "n cue"], heights: Float[Tensor, "size n"]
+    ) -> Iterator["Signals"]:
+        """The same values, raised by each of `heights` wherever one of `cues` is present."""
         overlap = torch.nn.functional.embedding_bag(cues, self.cues.gram, mode="sum")
         shared, own = (x.gather(1, cues).sum(1) for x in (self.sums, overlap))
-        energy = self.energy + 2 * height * shared + height**2 * own
-        return Signals(self.cues, self.sums + height[:, None] * overlap, energy)
+        for height in heights:
+            energy = self.energy + 2 * height * shared + height**2 * own
+            yield Signals(self.cues, self.sums.addcmul(height[:, None], overlap), energy)
 
 
 @dataclass(frozen=True)

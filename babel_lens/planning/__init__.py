@@ -1,0 +1,1 @@
+"""What a job will take in time, memory and disk."""

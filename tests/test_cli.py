@@ -130,3 +130,29 @@ def test_output_survives_a_console_with_few_characters(run, folder, lens, monkey
     assert run("steer", "w1 船", "--lens", folder, "--channel", "b1.0", "--sigmas", 3)[0] == 0
     print(lens.read("w1 ship"), flush=True)
     assert b"w1 \\u8239" in console.buffer.getvalue()
+
+
+def test_build_goes_from_a_model_to_a_report_and_a_dry_run_writes_nothing(
+    run, text_files, recipe, tmp_path
+):
+    out, text = tmp_path / "lens", next(iter(text_files.values()))
+    own = "--corpus", text, "--boundary", 2, "--json"
+    build = "build", "tiny", "--recipe", recipe, "--out", out, *own
+    assert list(json.loads(run(*build, "--dry-run")[1])["seconds"]) == ["fit", "account", "name"]
+    assert json.loads(run("fit", *build[1:], "--dry-run")[1])["memory"] > 0
+    assert not out.exists()
+    assert [cell["boundary"] for cell in json.loads(run(*build)[1])["cells"]] == [2]
+    assert "b2.0" in (out / "report.html").read_text("utf-8")
+    for job in ("account", "name"):
+        assert list(json.loads(run(job, out, *own, "--dry-run")[1])["seconds"]) == [job]
+
+
+@pytest.mark.parametrize("command", ["build", "fit"])
+def test_a_bad_recipe_or_corpus_is_refused_before_the_model_is_loaded(
+    command, run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(bl, "load_model", lambda name: pytest.fail("It was loaded."))
+    (tmp_path / "short.txt").write_text("Too short.")
+    start = command, "tiny", "--out", tmp_path / "out", "--corpus"
+    assert "no recipe" in run(*start, "builtin", "--recipe", "quik")[0]
+    assert "Add text" in run(*start, tmp_path / "short.txt")[0]

@@ -209,9 +209,9 @@ def test_the_demo_runs_at_tiny_size(gpt2, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(bl, "load_model", lambda name: gpt2, raising=False)
     app(["demo", "--out", str(tmp_path / "demo"), "--json"], standalone_mode=False)
     shown = json.loads(capsys.readouterr().out)
-    assert (
-        len(shown["account"]["cells"]) == 13 and shown["reading"]["tokens"][3]["text"] == " captain"
-    )
+    assert [cell["boundary"] for cell in shown["account"]["cells"]] == [6]
+    assert shown["reading"]["tokens"][3]["text"] == " captain" and shown["explanation"]
+    assert "wedding" in shown["steering"]["steered"]
     assert shown["steering"]["plain"] != shown["steering"]["steered"]
     assert {"report.html", "account-builtin.html"} <= {
         p.name for p in (tmp_path / "demo").iterdir()

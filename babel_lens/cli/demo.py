@@ -1,17 +1,38 @@
 """`babel-lens demo`."""
 
 import json
+import textwrap
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import babel_lens as bl
 from babel_lens.cli.common import load_on, save_heatmap, show, tell
 from babel_lens.cli.options import Device, Json, path_option
 
 RECIPE = "demo"
-DEMO_SENTENCE = "The old captain knew the storm would sink his"
-DEMO_PROMPT = "Yesterday we went to see the"
-DEMO_CHANNEL = "b6.112"  # the military
+BOUNDARY = 6
+SENTENCE = "The old captain knew the storm would sink his"
+QUESTION = "When Mary and John went to the store, {} gave a drink to"
+PROMPT, CONCEPT = "Yesterday I went to the", "weddings"
+
+READ = f"""1. What is in GPT-2's residual stream? These are the strongest channels, or directions,
+after {BOUNDARY} blocks. Look at ' storm': z is how many standard deviations its channel stands
+from its mean."""
+EXPLAIN = f"""2. Why does it follow "{QUESTION.format("John")}" with " Mary", and not " John"? The
+prompt is set against one in which Mary gives the drink. Look for the word ' Mary' among the causes,
+and at "patch": the share of the difference that the top items make when really patched in."""
+STEER = f"""3. Can I make it talk about {CONCEPT}? The push is made from that word alone. Look at the
+right-hand text: it has the same prompt and the same random numbers as the left."""
+FIT = f"""4. So far the channels came with the package. Now a toy-sized set is fitted at boundary
+{BOUNDARY}, and the stream is replaced by what they keep of it. Look at its KL, the change in the
+model's predictions: it passes if that is below the floor, which is what meaningless noise costs."""
+NEXT = """Open {report} to explore GPT-2's channels. Then try:
+  babel-lens read "Any sentence of yours"
+  babel-lens explain "The Eiffel Tower is in the city of"
+  babel-lens steer "My plan for today is" --concept "the ocean"
+  babel-lens build EleutherAI/pythia-70m --boundary 3 --corpus builtin --out my-lens"""
 
 
 def demo(
@@ -19,22 +40,42 @@ def demo(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Fit and price a small codec of GPT-2; then read and steer with the frozen one."""
-    from babel_lens.speak.side_by_side import side_by_side
+    """Read, explain and steer GPT-2; then fit and price one boundary, and write a report."""
+    from babel_lens.speak.side_by_side import continue_both
 
-    model, corpus = load_on("gpt2", device), bl.Corpus.builtin()
-    priced = bl.BabelLens.fit(model, corpus, RECIPE, out=out).account(corpus, out=out)
-    save_heatmap(priced, out)
+    def step(what: str, make: Callable[[], Any]) -> Any:
+        if not as_json:
+            print(f"\n{textwrap.fill(what, 100)}\n", flush=True)
+        result = make()
+        if not as_json:
+            show(result, as_json)
+        return result
+
+    def explain() -> "bl.Explanation":
+        prompt, baseline = (QUESTION.format(giver) for giver in ("John", "Mary"))
+        return lens.explain(prompt, " Mary", against=" John", baseline=baseline, boundary=10)
+
+    def steer() -> Any:
+        both = continue_both(model, PROMPT, bl.concept(lens, CONCEPT).hooks(), 30, 0.7, 0)
+        return replace(both, concept=CONCEPT)
+
+    def fit() -> "bl.Account":
+        corpus = bl.Corpus.builtin()
+        own = bl.BabelLens.fit(model, corpus, RECIPE, out=out, boundaries=BOUNDARY)
+        return own.account(corpus, out=out, boundaries=BOUNDARY)
+
+    out.mkdir(parents=True, exist_ok=True)
+    tell("Loading GPT-2. The first time, that downloads 550 MB.")
+    model = load_on("gpt2", device)
     lens = bl.BabelLens.from_pretrained(model)
-    tell(f"The frozen codec's report is in {lens.report(out / 'report.html')}")
     results = {
-        "account": priced,
-        "reading": lens.read(DEMO_SENTENCE, 6),
-        "steering": side_by_side(lens, DEMO_PROMPT, [DEMO_CHANNEL], 8, 24, 0.7, 0),
+        "reading": step(READ, lambda: lens.read(SENTENCE, BOUNDARY)),
+        "explanation": step(EXPLAIN, explain),
+        "steering": step(STEER, steer),
+        "account": step(FIT, fit),
     }
+    save_heatmap(results["account"], out)
+    ending = NEXT.format(report=lens.report(out / "report.html"))
     if as_json:
         print(json.dumps({key: result.to_dict() for key, result in results.items()}, indent=1))
-        return
-    for result in results.values():
-        show(result, as_json)
-        print()
+    (tell if as_json else print)(f"\n{ending}")

@@ -1,6 +1,7 @@
 """The commands that run a long job, or check what one made."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,17 @@ import typer
 
 import babel_lens as bl
 from babel_lens.cli import common, options
-from babel_lens.cli.options import Corpora, Data, Device, Json, LaterRecipe, Out, OwnModel, Source
+from babel_lens.cli.options import (
+    Column,
+    Corpora,
+    Data,
+    Device,
+    Json,
+    LaterRecipe,
+    Out,
+    OwnModel,
+    Source,
+)
 
 ModelName = Annotated[str, typer.Argument(help="Hub name or folder.")]
 NewFolder = Annotated[Path, options.path_option("Where to save. Run again to resume.")]
@@ -16,6 +27,20 @@ RecipeName = Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.
 Boundaries = Annotated[
     list[int] | None, typer.Option("--boundary", help="Repeat it for several. Default: all.")
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only estimate the time, memory and disk.")]
+
+
+def _check(text: "bl.Corpus", recipe: str | None, source: str | None = None) -> None:
+    """Refuse what can be refused before the model is loaded. A lens brings its own splits."""
+    from babel_lens.codec.codec import load_codec
+    from babel_lens.codec.places import locate
+    from babel_lens.inputs.corpora import check_corpus
+    from babel_lens.inputs.recipe import Recipe
+
+    settings = Recipe.load({} if recipe is None else recipe)
+    if source is not None:
+        settings = Recipe.load(load_codec(locate(source)).header.provenance.recipe)
+    check_corpus(text, settings.splits)
 
 
 def build(
@@ -24,16 +49,28 @@ def build(
     out: NewFolder,
     boundary: Boundaries = None,
     recipe: RecipeName = "quick",
+    column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Fit, price and name a codec, and write its report."""
-    text, wanted = common.corpus_of(corpus, data), boundary or None
+    from babel_lens.inputs.recipe import Recipe
+    from babel_lens.planning.plans import following
+
+    text, wanted = common.corpus_of(corpus, data, column), boundary or None
+    _check(text, recipe)
     loaded = common.load_on(model, device)
-    lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
-    priced = lens.account(text, out=out, boundaries=wanted)
-    lens.name(text, recipe, out=out, boundaries=wanted)
+    if dry_run:
+        return common.show(bl.plan(loaded, text, recipe, boundaries=wanted), as_json)
+    has_plan = Recipe.load(recipe).paper is None
+    with following(bl.plan(loaded, text, recipe, boundaries=wanted)) if has_plan else nullcontext():
+        lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
+        priced = lens.account(text, out=out, boundaries=wanted)
+        lexicon = lens.name(text, recipe, out=out, boundaries=wanted)
+    if not as_json:
+        common.show(lexicon.overview(), as_json)
     common.show(priced, as_json)
     if common.is_first():
         common.tell(f"The report is in {lens.report(out / 'report.html')}")
@@ -45,15 +82,19 @@ def fit(
     out: NewFolder,
     boundary: Boundaries = None,
     recipe: RecipeName = "compact",
+    column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Fit a codec."""
-    text = common.corpus_of(corpus, data)
-    lens = bl.BabelLens.fit(
-        common.load_on(model, device), text, recipe, out=out, boundaries=boundary or None
-    )
+    text, wanted = common.corpus_of(corpus, data, column), boundary or None
+    _check(text, recipe)
+    loaded = common.load_on(model, device)
+    if dry_run:
+        return common.show(bl.plan(loaded, text, recipe, boundaries=wanted, jobs="fit"), as_json)
+    lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
     ranks = list(map(lens.rank, lens.boundaries))
     if common.is_first():
         saved = {"out": str(out), "ranks": ranks, "boundaries": list(lens.boundaries)}
@@ -66,15 +107,19 @@ def account(
     boundary: Boundaries = None,
     out: Out = None,
     model: OwnModel = None,
+    column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Price every cell of a codec against its floors and baselines."""
-    text, out = common.corpus_of(corpus, data), common.destination(source, out)
-    result = common.open_lens(source, model, device).account(
-        text, out=out, boundaries=boundary or None
-    )
+    text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
+    _check(text, None, source)
+    lens, wanted = common.open_lens(source, model, device), boundary or None
+    if dry_run:
+        return common.show(bl.plan(lens, text, boundaries=wanted, jobs="account"), as_json)
+    result = lens.account(text, out=out, boundaries=wanted)
     common.save_heatmap(result, out)
     common.show(result, as_json)
 
@@ -89,19 +134,24 @@ def name(
     ] = None,
     out: Out = None,
     model: OwnModel = None,
+    column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Find a codec's readable channels, gloss them and test the glosses."""
-    text, out, lens = (
-        common.corpus_of(corpus, data),
-        common.destination(source, out),
-        common.open_lens(source, model, device),
-    )
-    lexicon = lens.name(text, recipe, out=out, boundaries=boundary or None)
+    from babel_lens.inputs.labels import read_labels
+
+    text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
+    _check(text, recipe, source)
+    own_labels = read_labels(labels) if labels else {}
+    lens, wanted = common.open_lens(source, model, device), boundary or None
+    if dry_run:
+        return common.show(bl.plan(lens, text, recipe, boundaries=wanted, jobs="name"), as_json)
+    lexicon = lens.name(text, recipe, out=out, boundaries=wanted)
     if labels and common.is_first():
-        lexicon.relabel(labels)
+        lexicon.relabel(own_labels)
         lens.save(out)
     common.show(lexicon.overview(), as_json)
 
@@ -112,12 +162,14 @@ def speak(
     recipe: LaterRecipe = None,
     out: Out = None,
     model: OwnModel = None,
+    column: Column = None,
     data: Data = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Run the three tiers: write states from text, transplant them, and steer."""
-    text, out = common.corpus_of(corpus, data), common.destination(source, out)
+    text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
+    _check(text, recipe, source)
     common.show(common.open_lens(source, model, device).speak(text, recipe, out=out), as_json)
 
 
@@ -141,12 +193,14 @@ def compare(
     ] = None,
     out: Annotated[Path, options.path_option("Where to save.")] = Path("babel-compare"),
     model: OwnModel = None,
+    column: Column = None,
     data: Data = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Set an SAE beside codecs and PCA: on one meter, and through the same tests."""
-    text, sources = common.corpus_of(corpus, data), sources or ["compact"]
+    text, sources = common.corpus_of(corpus, data, column), sources or ["compact"]
+    _check(text, recipe)
     given = None if pairs is None else _pairs_of(pairs)
     loaded = common.model_for(sources[0], model, device)
     # The result may be shared, so it names a lens by its folder alone, if that tells them apart.
@@ -165,12 +219,13 @@ def verify(
     source: Source = "compact",
     corpus: Annotated[list[str] | None, typer.Option(help=options.CORPUS_HELP)] = None,
     model: OwnModel = None,
+    column: Column = None,
     data: Data = None,
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Check a codec's files, and replay its stored figures."""
-    text = common.corpus_of(corpus or [], data) if corpus or data else None
+    text = common.corpus_of(corpus or [], data, column) if corpus or data else None
     result = bl.verify(
         source,
         model=common.model_for(source, model, device) if model or device != "cpu" else None,

@@ -110,7 +110,9 @@ class Journal:
                 done.update(pieces)
                 start = 0
                 for total in (tensor.numpy() for tensor in sums.values()):
-                    total += np.frombuffer(data, total.dtype, total.size, start).reshape(total.shape)
+                    total += np.frombuffer(data, total.dtype, total.size, start).reshape(
+                        total.shape
+                    )
                     start += total.nbytes
         return done
 

@@ -23,8 +23,8 @@ from its mean."""
 EXPLAIN = f"""2. Why does it follow "{QUESTION.format("John")}" with " Mary", and not " John"? The
 prompt is set against one in which Mary gives the drink. Look for the word ' Mary' among the causes,
 and at "patch": the share of the difference that the top items make when really patched in."""
-STEER = f"""3. Can I make it talk about {CONCEPT}? The push is made from that word alone. Look at the
-right-hand text: it has the same prompt and the same random numbers as the left."""
+STEER = f"""3. Can I make it talk about {CONCEPT}? The push is made from that word alone. Look at
+the right-hand text: it has the same prompt and the same random numbers as the left."""
 FIT = f"""4. So far the channels came with the package. Now a toy-sized set is fitted at boundary
 {BOUNDARY}, and the stream is replaced by what they keep of it. Look at its KL, the change in the
 model's predictions: it passes if that is below the floor, which is what meaningless noise costs."""

@@ -3,7 +3,7 @@
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -43,6 +43,11 @@ def _check(text: "bl.Corpus", recipe: str | None, source: str | None = None) -> 
     check_corpus(text, settings.splits)
 
 
+def _stop_at(plan: object, as_json: bool) -> NoReturn:
+    common.show(plan, as_json)
+    raise typer.Exit
+
+
 def build(
     model: ModelName,
     corpus: Corpora,
@@ -63,7 +68,7 @@ def build(
     _check(text, recipe)
     loaded = common.load_on(model, device)
     if dry_run:
-        return common.show(bl.plan(loaded, text, recipe, boundaries=wanted), as_json)
+        _stop_at(bl.plan(loaded, text, recipe, boundaries=wanted), as_json)
     has_plan = Recipe.load(recipe).paper is None
     with following(bl.plan(loaded, text, recipe, boundaries=wanted)) if has_plan else nullcontext():
         lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
@@ -93,7 +98,7 @@ def fit(
     _check(text, recipe)
     loaded = common.load_on(model, device)
     if dry_run:
-        return common.show(bl.plan(loaded, text, recipe, boundaries=wanted, jobs="fit"), as_json)
+        _stop_at(bl.plan(loaded, text, recipe, boundaries=wanted, jobs="fit"), as_json)
     lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
     ranks = list(map(lens.rank, lens.boundaries))
     if common.is_first():
@@ -118,7 +123,7 @@ def account(
     _check(text, None, source)
     lens, wanted = common.open_lens(source, model, device), boundary or None
     if dry_run:
-        return common.show(bl.plan(lens, text, boundaries=wanted, jobs="account"), as_json)
+        _stop_at(bl.plan(lens, text, boundaries=wanted, jobs="account"), as_json)
     result = lens.account(text, out=out, boundaries=wanted)
     common.save_heatmap(result, out)
     common.show(result, as_json)
@@ -148,7 +153,7 @@ def name(
     own_labels = read_labels(labels) if labels else {}
     lens, wanted = common.open_lens(source, model, device), boundary or None
     if dry_run:
-        return common.show(bl.plan(lens, text, recipe, boundaries=wanted, jobs="name"), as_json)
+        _stop_at(bl.plan(lens, text, recipe, boundaries=wanted, jobs="name"), as_json)
     lexicon = lens.name(text, recipe, out=out, boundaries=wanted)
     if labels and common.is_first():
         lexicon.relabel(own_labels)

@@ -83,6 +83,7 @@ def test_splits_tile_the_text_in_order(model, tmp_path):
         ("list.json", "\ufeff" + json.dumps([{"text": text} for text in DOCUMENTS], indent=1)),
         ("part [1].parquet", pd.DataFrame({"n": range(20), "text": DOCUMENTS}).to_parquet()),
         ("clean.csv", table()),
+        ("typed.csv", table().replace(",", ", ")),
         ("tabs.tsv.gz", gzip.compress(table(delimiter="\t").encode())),
         ("crlf.csv", table(lineterminator="\n").replace("\n", "\r\n")),
         ("excel.CSV", "\ufeffText;\r\n;\r\n" + table(["ID", " TEXT"], delimiter=";") + ";\r\n"),

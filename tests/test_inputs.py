@@ -38,6 +38,11 @@ def test_a_bad_line_of_labels_is_named(tmp_path, text):
         read_labels(saved(tmp_path, "a.csv", text))
 
 
+def test_a_sheet_with_no_labels_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="holds no labels"):
+        assert read_labels(saved(tmp_path, "a.csv", "id,label\nb1.0,")) == {}
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -70,6 +75,9 @@ def test_a_recipe_overrides_only_what_it_names(tmp_path):
     [
         ("[floors]\nanker = 1", "'floors.anker' is unknown.*anchor"),
         ("[flors]\nanchor = 1", "'flors' is unknown.*floors"),
+        ("[Floors]\nanchor = 1", "'Floors' is unknown.*floors"),
+        ("My recipe\n[floors]\nanchor = 1", "not valid TOML.*line 1"),
+        ("[floors]\nanchor = 0,3", "not valid TOML.*line 2"),
         ("[floors]\nanchor = -1", "floors.anchor.*greater than 0"),
         ("[floors]\nanchor = nan", "floors.anchor"),
         ("[mix]\nothers = 0.9", "less than 1"),

@@ -93,3 +93,10 @@ def test_the_builtin_parts_share_their_families_and_no_template_name_or_noun():
         assert words[0] & words[1] <= set(SHARED.split())
         forms = [{t for ts in suite[p]["templates"].values() for t in ts} for p in (one, other)]
         assert not forms[0] & forms[1]
+
+
+def test_a_familys_case_does_not_matter_and_korean_answers_get_their_space(tmp_path):
+    rows = [HEADER, "고양이가,개가,운다,짖는다,Sound", "猫が,犬が,鳴く,吠える,SOUND"]
+    (tmp_path / "a.csv").write_text("\n".join(rows), encoding="utf-8")
+    pairs = bl.Pairs.load(tmp_path / "a.csv")
+    assert pairs.families == ["Sound"] and [pair.answer for pair in pairs] == [" 운다", "鳴く"]

@@ -184,6 +184,7 @@ def _spreadsheet(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
         names=keys,
         features=datasets.Features(dict.fromkeys(keys, datasets.Value("string"))),
         na_filter=False,
+        skipinitialspace=True,
     )
     for where, row in rows:
         if field((cell := row[key])[:200]) != column:

@@ -1,6 +1,7 @@
 """Labels for channels, from a typed list or a spreadsheet."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def read_labels(path: Path) -> dict[str, str]:
         if not re.fullmatch(ID, key) or key in labels:
             raise BabelError(f"{path}, line {line}: expected a new channel id. {ADVICE}")
         labels[key] = label.strip()
+    if not labels:
+        warnings.warn(f"{path} holds no labels. {ADVICE}", stacklevel=3)
     return labels
 
 

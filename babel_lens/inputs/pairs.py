@@ -121,7 +121,8 @@ class Pairs(Sequence[Pair]):
 def spaced(prompt: str, answer: str) -> str:
     """The answer with a space before it, if without one it would run into the prompt's end."""
     joint = prompt[-1:] + answer[:1]
-    unspaced_script = any(unicodedata.east_asian_width(c) in "WF" for c in joint)
+    wide = [c for c in joint if unicodedata.east_asian_width(c) in "WF"]
+    unspaced_script = any("HANGUL" not in unicodedata.name(c, "") for c in wide)
     return f" {answer}" if re.fullmatch(r"[\w.,:;!?)]\w", joint) and not unspaced_script else answer
 
 
@@ -146,7 +147,10 @@ def _table_rows(path: Path) -> Iterator[tuple[int, object]]:
     header = find_header(path, lambda names: names >= set(NEEDED))
     if header is None:
         raise BabelError(f"{path} has no header. Put {','.join(Pair._fields)} above the pairs.")
-    return ((line, _respaced(row)) for line, row in table_rows(path, header))
+    families: dict[str, str] = {}  # as each was first spelt
+    for line, row in table_rows(path, header):
+        family = row.get("family", "").strip()
+        yield line, _respaced(row) | {"family": families.setdefault(family.casefold(), family)}
 
 
 def _respaced(row: dict[str, str]) -> dict[str, str]:

@@ -101,9 +101,9 @@ class Text:
 
     def split(self, host: Host, settings: SplitSettings) -> Splits:
         """Tokenise the text for `host`, and cut it at the sizes in `settings`."""
-        pieces = range(0, len(self.text) + 1, ENCODE_CHARACTERS)
-        stream = torch.cat([host.encode(self.text[i : i + ENCODE_CHARACTERS]) for i in pieces])
-        return self.cut(stream, settings)
+        starts = range(0, len(self.text) + 1, ENCODE_CHARACTERS)
+        pieces = [host.encode(self.text[i : i + ENCODE_CHARACTERS]).int() for i in starts]
+        return self.cut(torch.cat(pieces).long(), settings)
 
     def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
         """Cut a `stream` of token ids into splits, at the sizes in `settings`."""

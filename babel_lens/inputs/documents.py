@@ -200,6 +200,13 @@ def _from_cell(cell: str, column: str, where: str) -> object:
         raise BabelError(f"{where}: the messages are not JSON. Save them as .jsonl.") from None
 
 
+def _parquet(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
+    from pyarrow.dataset import ParquetFragmentScanOptions
+
+    options = ParquetFragmentScanOptions(pre_buffer=False)  # or Arrow keeps all that it has read
+    return _streamed(path, "parquet", fragment_scan_options=options, batch_size=1000)
+
+
 def _streamed(path: Path, kind: str, **options: Any) -> Iterator[tuple[str, Any]]:
     import datasets
 
@@ -224,5 +231,5 @@ READERS = {
     ".csv": _spreadsheet,
     ".tsv": _spreadsheet,
     ".json": lambda path, columns: _streamed(path, "json"),
-    ".parquet": lambda path, columns: _streamed(path, "parquet"),
+    ".parquet": _parquet,
 }

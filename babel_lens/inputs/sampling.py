@@ -57,7 +57,8 @@ def without_repeated_paragraphs(text: str) -> tuple[str, int]:
     gap = "\n\n" if "\n\n" in text else "\n"
     parts = text.split(gap)
     kept = {part if len(part) >= SHORTEST_REPEAT else n: part for n, part in enumerate(parts)}
-    return gap.join(kept.values()), len(parts) - len(kept)
+    repeats = len(parts) - len(kept)
+    return gap.join(kept.values()) if repeats else text, repeats
 
 
 def _count(documents: Iterator[str], seed: int) -> tuple[Counter[str], bool]:

@@ -19,7 +19,9 @@ CARD = """\
 # A babel-lens codec of {model}
 
 A codec reads a language model's residual stream as a few linear channels, and writes it back.
-This one has {ranks}. Boundary b is the stream after b blocks.
+Boundary b is the stream after b blocks.
+
+{ranks}
 
 ```python
 import babel_lens as bl
@@ -62,7 +64,7 @@ def card(bound: BoundCodec, folder: Path, name: str) -> str:
         model=model,
         name=name,
         boundary=bound.boundaries[len(bound.boundaries) // 2],
-        ranks=", ".join(f"{bound.rank(b)} channels at boundary {b}" for b in bound.boundaries),
+        ranks="\n".join(f"- Boundary {b}: {bound.rank(b)} channels" for b in bound.boundaries),
         accounts="\n\n".join(map(block, accounts)) or "It has not been priced.",
         lexicon=block(bound.lexicon.overview()) if bound.named else "They have not been named.",
     )

@@ -150,13 +150,14 @@ def name(
 
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
     _check(text, recipe, source)
-    own_labels = read_labels(labels) if labels else {}
+    if labels:
+        read_labels(labels)  # a bad file is refused before the work
     lens, wanted = common.open_lens(source, model, device), boundary or None
     if dry_run:
         _stop_at(bl.plan(lens, text, recipe, boundaries=wanted, jobs="name"), as_json)
     lexicon = lens.name(text, recipe, out=out, boundaries=wanted)
     if labels and common.is_first():
-        lexicon.relabel(own_labels)
+        lexicon.relabel(labels)
         lens.save(out)
     common.show(lexicon.overview(), as_json)
 

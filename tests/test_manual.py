@@ -7,6 +7,7 @@ GPT-2 and its shipped codec are real. Long jobs get a tiny recipe, and other mod
 import ast
 import re
 import shlex
+import shutil
 import sys
 from functools import cache
 from pathlib import Path
@@ -23,13 +24,14 @@ from sae_lens.saes.sae import SAEMetadata
 
 import babel_lens as bl
 from babel_lens import cli
+from babel_lens.bound.codec import BoundCodec
 from babel_lens.inputs import recipe
 
 pytestmark = pytest.mark.skipif(not BRIDGE, reason="the manual is written for the default host")
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-TASKS = ["reading", "hooks", "extensions"]
+TASKS = ["reading", "hooks", "extensions", "pictures"]
 RUN = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in TASKS), *NOTEBOOKS]
 # CI itself starts with these, so a test cannot.
 OUTSIDE = ("make demo", "make test")
@@ -43,6 +45,7 @@ SMALL = {
     "naming": {"tokens": 2048, "gloss_nulls": 99, "push_nulls": 19, "sites": 2},
     "speak": {"channels": 1, "nulls": 19, "sampled_channels": 1},
 }
+PAIRS = "prompt,other prompt,answer,other answer\nThe cat by the sofa,The cats by the sofa,is,are\n"
 NUMBER = re.compile(r"([-+]?\d+\.\d+)")
 
 
@@ -107,7 +110,7 @@ def small_model(tmp_path_factory):
     """A tiny random model that reads real text."""
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("model")
-    config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, tie_word_embeddings=False)
+    config = transformers.GPT2Config(n_embd=64, n_layer=3, n_head=4, tie_word_embeddings=False)
     scramble(transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder)
     return bl.load_model(str(folder))
@@ -135,15 +138,32 @@ def small_sae():
     return sae
 
 
+@pytest.fixture(scope="module")
+def readers_files(tmp_path_factory):
+    folder, texts = tmp_path_factory.mktemp("files"), bl.Corpus.builtin().regimes
+    (folder / "chats").mkdir()
+    (folder / "news.txt").write_text(texts["prose"].text[:40_000], "utf-8")
+    (folder / "chats/monday.txt").write_text(texts["code"].text[:40_000], "utf-8")
+    (folder / "pairs.csv").write_text(PAIRS, "utf-8")
+    small_sae().save_model(folder / "my-sae")
+    return folder
+
+
 @pytest.fixture
-def desk(gpt2, small_model, concept, tmp_path, monkeypatch):
+def desk(gpt2, small_model, concept, readers_files, tmp_path, monkeypatch):
     """A reader's folder and downloads."""
-    read = recipe._read
-    models = {"gpt2": gpt2, "openai-community/gpt2": gpt2}
-    monkeypatch.chdir(tmp_path)
+    read, models = recipe._read, {"gpt2": gpt2, "openai-community/gpt2": gpt2}
+    splits = recipe.Recipe.load(SMALL).splits
+
+    def small_recipe(name):
+        keys = read(name)
+        return keys | {section: keys.get(section, {}) | SMALL[section] for section in SMALL}
+
+    monkeypatch.chdir(shutil.copytree(readers_files, tmp_path / "desk"))
     monkeypatch.setitem(vars(bl), "load_model", lambda name, **_: models.get(name, small_model))
     monkeypatch.setitem(vars(bl), "concept", concept)
-    monkeypatch.setattr(recipe, "_read", lambda name: SMALL if name == "quick" else read(name))
+    monkeypatch.setattr(recipe, "_read", small_recipe)
+    monkeypatch.setattr(BoundCodec, "splits", lambda self, text: text.split(self.host, splits))
     monkeypatch.setattr(SAE, "from_pretrained", lambda *_, **__: small_sae())
 
 

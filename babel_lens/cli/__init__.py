@@ -16,7 +16,7 @@ from babel_lens.cli.steering import steer
 from babel_lens.errors import BabelError
 
 app = typer.Typer(
-    help="Read, price and edit a language model's residual stream.",
+    help="Read, explain and steer a language model through its residual stream.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

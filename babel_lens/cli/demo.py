@@ -40,7 +40,7 @@ def demo(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Read, explain and steer GPT-2; then fit and price one boundary, and write a report."""
+    """Start here: read, explain and steer GPT-2, and get a report."""
     from babel_lens.speak.side_by_side import continue_both
 
     def step(what: str, make: Callable[[], Any]) -> Any:

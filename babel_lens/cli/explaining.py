@@ -33,7 +33,7 @@ def explain(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Show why the model gives an answer: each item's effect, by boundary and token."""
+    """Show why the model gives an answer."""
     why = open_lens(source, model, device).explain(
         prompt, answer, against=against, baseline=baseline, boundary=boundary or None, sae=sae
     )

@@ -60,7 +60,7 @@ def build(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Fit, price and name a codec, and write its report."""
+    """Make your own model readable: fit, account, name and report."""
     from babel_lens.inputs.recipe import Recipe
     from babel_lens.planning.plans import following
 
@@ -93,7 +93,7 @@ def fit(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Fit a codec."""
+    """Fit a codec: a few directions that can rebuild the stream."""
     text, wanted = common.corpus_of(corpus, data, column), boundary or None
     _check(text, recipe)
     loaded = common.load_on(model, device)
@@ -118,7 +118,7 @@ def account(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Price every cell of a codec against its floors and baselines."""
+    """Measure what a codec loses, beside noise and PCA."""
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
     _check(text, None, source)
     lens, wanted = common.open_lens(source, model, device), boundary or None
@@ -145,7 +145,7 @@ def name(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Find a codec's readable channels, gloss them and test the glosses."""
+    """Describe a codec's channels by tokens, and test that."""
     from babel_lens.inputs.labels import read_labels
 
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
@@ -173,7 +173,7 @@ def speak(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Run the three tiers: write states from text, transplant them, and steer."""
+    """Test whether what a codec reads can be written back."""
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
     _check(text, recipe, source)
     common.show(common.open_lens(source, model, device).speak(text, recipe, out=out), as_json)
@@ -204,7 +204,7 @@ def compare(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Set an SAE beside codecs and PCA: on one meter, and through the same tests."""
+    """Put an SAE, codecs and PCA through the same measurements."""
     text, sources = common.corpus_of(corpus, data, column), sources or ["compact"]
     _check(text, recipe)
     given = None if pairs is None else _pairs_of(pairs)

@@ -23,7 +23,7 @@ def read(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Show which channels are active at each token of a text, and what they mean."""
+    """Show what the stream holds at each token of a text."""
     lens = open_lens(source, model, device)
     own = lens.boundaries
     spaced = own if len(own) <= 3 else [own[round((len(own) - 1) * n / 4)] for n in (1, 2, 3)]
@@ -41,6 +41,6 @@ def report(
     model: OwnModel = None,
     as_json: Json = False,
 ) -> None:
-    """Write one offline HTML page: what passed, a codec's channels to explore, and the figures."""
+    """Write one offline page on which to explore a codec."""
     open_lens(source, model, "cpu").report(out, prompt=prompt, channel=channel)
     print(json.dumps({"out": str(out)}) if as_json else f"The report is in {out}")

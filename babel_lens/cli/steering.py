@@ -33,7 +33,7 @@ def steer(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, plain and steered, side by side."""
+    """Continue a prompt, plain and steered by a phrase or a channel."""
     if bool(concept) == bool(channel):
         raise BabelError("Give either --concept, as in --concept weddings, or --channel.")
     if sigmas is not None and (concept or nats is not None):

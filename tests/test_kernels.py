@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from babel_lens.maths.kernels import ACTIVATIONS, Affine
+from babel_lens.maths.kernels import ACTIVATIONS, Affine, _onednn
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,12 @@ def test_a_fused_activation_is_the_plain_one(then):
     expected = ACTIVATIONS[then](F.linear(x, weight, bias))
     assert torch.allclose(layer(x), expected, atol=1e-5)
     assert torch.allclose(layer(x.requires_grad_()), expected, atol=1e-5)
+
+
+def test_onednn_is_never_given_a_slice_with_gaps(monkeypatch):
+    """GPT-2's query, key and value weights are such slices."""
+    given, weight = [], torch.randn(8, 24)[:, :8]
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, w, *_: given.append(w))
+    for view in (weight, weight.T):
+        _onednn(torch.randn(2, 8), view, None)
+    assert [w.is_contiguous() for w in given] == [True, True] and torch.equal(given[1], weight.T)

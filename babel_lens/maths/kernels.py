@@ -30,6 +30,8 @@ def _works(private_call: Callable[[], object]) -> bool:
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, then: str = "none") -> Tensor:
+    if not (weight.is_mkldnn or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # on a slice with gaps, oneDNN is a thousand times slower
     name, _, variant = then.partition("/")
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, name, [], variant)
 

@@ -110,9 +110,7 @@ class Journal:
                 done.update(pieces)
                 start = 0
                 for total in (tensor.numpy() for tensor in sums.values()):
-                    total += np.frombuffer(data, total.dtype, total.size, start).reshape(
-                        total.shape
-                    )
+                    total += np.ndarray(total.shape, total.dtype, data, start)
                     start += total.nbytes
         return done
 

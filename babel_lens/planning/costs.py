@@ -47,15 +47,13 @@ class Costs:
             + 1.5 * (1 + 3 * count) * d**2 * t.product
         )
         searches = sum(map(self._price, self.ranks)) * tokens
-        clean, algebra = 1.1 * regimes * tokens * self._clean, count * 12 * d**3 * t.cube
+        clean = 1.1 * regimes * tokens * self._clean
+        bases = count * 12 * d**3 * t.cube + self._refining
         stages = [
             ("sampling text", self._sampling),
             ("moments", recipe.basis.tokens * moments),
             ("floors", (regimes > 1) * (clean + (1 + regimes) * searches)),
-            (
-                "ranks",
-                (regimes == 1) * clean + (2.5 + regimes) * searches + algebra + self._refining,
-            ),
+            ("ranks", (regimes == 1) * clean + (2.5 + regimes) * searches + bases),
         ]
         sums, pool = 8 * (1 + 3 * count) * d**2, recipe.refine.steps * recipe.refine.tokens
         graph = 60 * max(TOKENS, recipe.splits.block) * (t.layers - first) * d
@@ -90,9 +88,8 @@ class Costs:
             glosses = (naming.gloss_nulls + 60 * rank) * (1000 * cues + 5e6) * t.product
             nulls = naming.gloss_nulls * rank * (3 * cues + rows) * t.product
             contrasts = 2 * (rank + regimes * naming.push_nulls) * t.head
-            return (
-                1.1 * pushes * (t.layers - boundary) * t.block + axes + glosses + nulls + contrasts
-            )
+            battery = 1.1 * pushes * (t.layers - boundary) * t.block + contrasts
+            return battery + axes + glosses + nulls
 
         stages = [
             ("sampling text", self._sampling),
@@ -101,9 +98,7 @@ class Costs:
             ("channels", sum(channels(*pair) for pair in self.ranks.items())),
         ]
         surveys = (4 * rows + 16 * cues) * total
-        memory = (
-            surveys + 8 * cues**2 + 12 * contexts * t.layers * t.width + 24 * rows * t.width / 2
-        )
+        memory = surveys + 8 * cues**2 + 12 * t.width * (contexts * t.layers + rows)
         return Cost(stages, memory, total * (700 + 4 * total / len(self.ranks)), surveys)
 
     def _price(self, boundary: int) -> float:

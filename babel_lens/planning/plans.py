@@ -77,11 +77,8 @@ def plan_for(
 @contextmanager
 def following(plan: Plan) -> Iterator[None]:
     """Say what the work will take, and show one bar for it, unless it is part of a larger plan."""
-    if (
-        workers.is_first()
-        and not progress.is_planned()
-        and sum(plan.seconds.values()) > WORTH_SAYING
-    ):
+    is_long = sum(plan.seconds.values()) > WORTH_SAYING
+    if is_long and workers.is_first() and not progress.is_planned():
         print(plan, file=sys.stderr)
     with progress.overall(plan._stages):  # noqa: SLF001
         yield

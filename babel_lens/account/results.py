@@ -163,21 +163,19 @@ class Account(tables.Shown, storage.Stored):
             ]
             for cell in self.cells
         ]
+        blocks = f", on {self.baseline_blocks} blocks" if self.baseline_blocks else ""
         notes = [
-            f"{self.passed(kind)} of {len(self.cells)} cells pass the {name} floor, "
-            f"with {self.unexplained_nats(kind):.3f} nats unexplained."
-            for kind, name in zip(KINDS, ["norm-relative", "legacy"], strict=True)
+            f"{self.passed(kind)} of {len(self.cells)} rows pass {name}, "
+            f"and {self.unexplained_nats(kind):.3f} nats in all lie above it."
+            for kind, name in zip(KINDS, ["their floor", "the legacy floor"], strict=True)
         ]
         notes += [
             f"The codec uses {self.mean_rank:.0f} of {self.d_model} coordinates per token on "
-            f"average, the token's identity, and {self.parameters:,} parameters.",
-            "KL is in nats, with the state at boundary b replaced by its reconstruction.",
-            "A floor is what standard noise costs there. PCA and random have the same rank"
-            + (
-                f", and are priced on {self.baseline_blocks} blocks."
-                if self.baseline_blocks
-                else "."
-            ),
+            f"average, the token's identity, and {self.parameters:,} parameters.\n",
+            "regime  a kind of text; b is the boundary, and rank the number of channels there",
+            "KL      what replacing the stream by its reconstruction costs, in nats per token",
+            "floor   what noise costs that is scaled to this text; legacy is the same, not scaled",
+            f"PCA     what as many principal directions cost, and then random ones{blocks}",
         ]
         if self.rounding is not None:
             notes.append(

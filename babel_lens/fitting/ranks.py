@@ -1,7 +1,7 @@
 """Choosing a rank, on validation text."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -52,7 +52,7 @@ class RankSearch:
         return min(len(cost), max(self.lowest, steps * self.step))
 
     def smallest_for_all(
-        self, loads: list[Callable[[int], float]], cost: Tensor, start: int
+        self, loads: Sequence[Callable[[int], float]], cost: Tensor, start: int
     ) -> int:
         """Search on the first load alone. The others are only asked at the rank that it gives."""
         rank = self.smallest(loads[0], cost, start)

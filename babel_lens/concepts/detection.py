@@ -46,7 +46,7 @@ class Detection(tables.Shown):
 
 def detect(host: Host, name: str, boundary: int, vector: Tensor, text: Prompts) -> Detection:
     def along(tokens: Tensor, mask: Tensor | None = None) -> Tensor:
-        return (host.observe(host.tokens(tokens), mask)[1][boundary] @ vector).cpu()
+        return (host.observe(host.tokens(tokens), mask, boundary)[1][boundary] @ vector).cpu()
 
     tokens, _ = host.batch(text)
     if len(tokens) > 1:

@@ -94,7 +94,7 @@ def portray(subject: Subject, name: str, boundary: int, vector: Tensor) -> Portr
     host, bound, runner = subject.host, subject.bound, Runner(subject.model)
     clean, pushed = _expectations(runner, boundary, [None, vector])
     raised = pushed.beyond(clean, host).ids[:TOKENS].tolist()
-    maps, parts = bound.maps(boundary) if bound and bound.named else None, []
+    maps, parts = bound.maps(boundary) if bound and bound.is_named(boundary) else None, []
     if bound and maps:
         entries, sigmas = bound.lexicon.filter(boundary=boundary), (maps.read @ vector).tolist()
         parts = [Part(entry.id, entry.label, sigmas[entry.index]) for entry in entries]

@@ -3,7 +3,7 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.bound.codec import Lens, bound_of, fisher_of
+from babel_lens.bound.codec import Lens, bound_of
 from babel_lens.fitting.fisher import find_fisher
 from babel_lens.host import Host, Model, Runner
 
@@ -15,9 +15,9 @@ class Subject:
         self.model = self.host.model
 
     def fisher(self, boundary: int) -> Float[Tensor, "d_model d_model"]:
-        """A bare model's is measured once, and kept until its weights change."""
-        if self.bound:
-            return fisher_of(self.bound, boundary)
+        """One that no lens holds is measured once, and kept until the weights change."""
+        if self.bound and self.bound.fisher and boundary in self.bound.fisher:
+            return self.bound.fisher[boundary]
         found = Runner(self.model).once(
             f"Fisher at {boundary}", lambda: find_fisher(self.model, [boundary])
         )

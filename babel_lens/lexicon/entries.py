@@ -120,7 +120,7 @@ class Entry(tables.Shown):
         host, maps = Host(lens.model), lens.codec(self.boundary)
 
         def values(row: Tensor) -> Tensor:
-            state = host.observe(host.tokens(row))[1][self.boundary]
+            state = host.observe(host.tokens(row), stop=self.boundary)[1][self.boundary]
             return maps.encode(state[0].to(maps.mean))[:, index]
 
         return Passages(self.id, self.label, strongest(host, values, texts, count))

@@ -15,14 +15,14 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import transformers
-from steering_methods import METHODS, Methods
+from steering_methods import METHODS, UNDOSED, Methods
 
 import babel_lens as bl
 from babel_lens.host import Host, Runner
 from babel_lens.maths.stats import block_mean, ratio_of_sums
 
 JUDGE = "sentence-transformers/all-MiniLM-L6-v2"
-SAMPLING = {"temperature": 0.7, "top_k": 40}
+TEMPERATURE, TOP_K = 0.7, 40
 REQUESTS = [
     "Tell me a story.",
     "What did you do today?",
@@ -30,7 +30,7 @@ REQUESTS = [
     "Tell me something interesting.",
 ]
 LOOP = 0.25  # a sample loops if more than this share of its pairs of tokens are repeats
-ROWS = 128  # generated at a time
+ROWS = 256  # generated at a time
 BASELINE = "difference of means"
 
 parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
@@ -67,7 +67,7 @@ class Bench:
         self.prompts = REQUESTS if options.chat else spec["prompts"]
         self.model, self.judge = bl.load_model(options.model), Judge()
         self.host, self.runner = Host(self.model), Runner(self.model)
-        self.methods = Methods(self.runner, self.concepts, spec["plain"], options)
+        self.methods = Methods(self.runner, self.concepts, spec, options)
         self.meanings = {
             name: F.normalize(self.judge.embed(concept.get("judge", [name])).mean(0), dim=0)
             for name, concept in self.concepts.items()
@@ -104,8 +104,9 @@ class Bench:
             # Where concepts get fewer samples than there are prompts, they take turns at them.
             prompts = [self.prompts[row % len(self.prompts)] for row in rows]
             tokens, mask = self.batch([prefixes[r] + p for r, p in zip(rows, prompts, strict=True)])
-            settings = {"mask": mask, "max_new_tokens": count, "seed": int(rows[0]), **SAMPLING}
-            new.append(bl.generate(self.model, tokens, hooks_for(rows), **settings)[:, -count:])
+            hooks = [*hooks_for(rows), ("unembed.hook_out", draw)]
+            settings = {"mask": mask, "max_new_tokens": count, "seed": int(rows[0])}
+            new.append(bl.generate(self.model, tokens, hooks, **settings)[:, -count:])
             tokens, mask = self.batch(prompts)
             seen = torch.cat([tokens, new[-1][:, :-1]], 1), F.pad(mask, (0, count - 1), value=True)
             normed = head.norm(self.runner.record(*seen).states[-1][:, -count:])
@@ -159,7 +160,7 @@ class Bench:
     def run(self) -> None:
         for nats in self.options.nats:
             for method in self.options.methods:
-                dose = 0 if method == "prompting" else nats
+                dose = 0 if method in UNDOSED else nats
                 self.kept(f"{dose} {method}", lambda m=method, d=dose: self.steered(m, d))
 
     def gains(self, result: dict, how: str = "whole") -> torch.Tensor:
@@ -199,8 +200,8 @@ class Bench:
         """Intervals resample the concepts."""
         print(f"\nAt {ours['nats']} nats, ours against the {BASELINE}")
         print(f"  ratio of gains: {ratio_of_sums(self.gains(ours), self.gains(other))}")
-        for key in ("surprisal", "repeats"):
-            a, b = (torch.tensor(r[key]).view(len(self.concepts), -1) for r in (ours, other))
+        for key in ("surprisal", "repeats", "loops"):
+            a, b = (by_sample(r, key).view(len(self.concepts), -1) for r in (ours, other))
             print(f"  {key}, the difference: {block_mean(a.mean(1) - b.mean(1))}")
         kinds = [concept["kind"] for concept in self.concepts.values()]
         for kind in dict.fromkeys(kinds):
@@ -210,13 +211,27 @@ class Bench:
             print(f"  {kind}: {a:.3f} against {b:.3f}; {shown}")
 
 
+def draw(logits: torch.Tensor, hook) -> torch.Tensor:
+    """Puts a sampled token on top. The host would draw a random number for every token."""
+    top = logits[:, -1].topk(TOP_K)
+    drawn = top.indices.gather(1, torch.multinomial((top.values / TEMPERATURE).softmax(1), 1))
+    logits[:, -1].scatter_(1, drawn, top.values[:, :1] + 1)
+    return logits
+
+
 def mean(values: list[float]) -> float:
     return sum(values) / len(values)
 
 
+def by_sample(result: dict, key: str) -> torch.Tensor:
+    if key == "loops":
+        return (by_sample(result, "repeats") > LOOP).float()
+    return torch.tensor(result[key])
+
+
 def fluency(result: dict) -> str:
-    loops = mean([share > LOOP for share in result["repeats"]])
-    return f"{mean(result['surprisal']):.2f} | {mean(result['repeats']):.1%} | {loops:.1%}"
+    values = (by_sample(result, key).mean() for key in ("surprisal", "repeats", "loops"))
+    return "{:.2f} | {:.1%} | {:.1%}".format(*values)
 
 
 if __name__ == "__main__":

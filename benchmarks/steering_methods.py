@@ -1,7 +1,7 @@
 """The methods that steering.py compares. Each gives a direction, which is then scaled to a KL."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,6 @@ from babel_lens.concepts.target import NO_PHRASE, example_target, phrase_target
 from babel_lens.hooks.positions import AFTER_FIRST
 from babel_lens.hooks.sae import Splice
 from babel_lens.host import Runner
-from babel_lens.inputs.neutral import ARTICLES, PASSAGES
 from babel_lens.inputs.texts import padded, windows
 from babel_lens.maths.stats import generator
 from babel_lens.measure.floors import nearest_length
@@ -28,18 +27,22 @@ METHODS = [
     "logit bias",
     "random push",
     "prompting",
+    "ours, default dose",
 ]
+UNDOSED = METHODS[-2:]
 TOLERANCE = 0.1  # on each push's KL; the tables give the mean that was reached
 Push = tuple[int, Tensor]  # a boundary and a vector
 
 
 class Methods:
-    def __init__(self, runner: Runner, concepts: dict, plain: list[str], options) -> None:
+    def __init__(self, runner: Runner, concepts: dict, spec: dict, options) -> None:
         self.runner, self.host, self.model = runner, runner.host, runner.host.model
-        self.concepts, self.plain, self.options = concepts, plain, options
-        self.text = torch.stack([next(windows(self.host, text, 24)) for text in PASSAGES])
-        if options.chat:  # the KL is measured on rows about as long as the samples
-            self.text = torch.stack([next(windows(self.host, text, 64)) for text in ARTICLES])
+        self.concepts, self.plain, self.options = concepts, spec["plain"], options
+        texts, width = spec["passages"], 24
+        if options.chat:  # the template makes the samples longer
+            texts, width = map(" ".join, zip(texts[::2], texts[1::2], strict=True)), 56
+        self.text = torch.stack([next(windows(self.host, text, width)) for text in texts])
+        self.found: dict[tuple[str, str], tuple[float, float]] = {}  # a size, and its KL
         self.directions: dict[str, Callable[[str], Push]] = {
             "ours": self.ours,
             "difference of means": self.difference_of_means,
@@ -134,22 +137,36 @@ class Methods:
     def meter(self) -> bl.Meter:
         return bl.Meter(self.runner, self.text)
 
-    def dosed(self, method: str, nats: float) -> tuple[list[Push], float]:
-        pushes, costs, length = [], [], None
+    def push(self, method: str, name: str) -> Push:
+        return self.kept(method, name, lambda: self.directions[method](name))
+
+    def dosed(self, method: str, nats: float) -> Iterator[tuple[bl.Hooks, float]]:
+        """Each concept's hooks, of one size at all positions, and their KL."""
+        length = None
         for name in self.concepts:
-            b, vector = self.kept(method, name, lambda name=name: self.directions[method](name))
+            b, vector = self.push(method, name)
             unit = F.normalize(vector, dim=0)
+
+            def hooks(size: float, b: int = b, unit: Tensor = unit) -> bl.Hooks:
+                return bl.hooks.add(self.model, b, size * unit, positions=AFTER_FIRST)
+
             # The search starts from what was found before, to save passes.
-            guess = float(vector.norm()) * (nats / 0.3) ** 0.3 if method == "ours" else length
+            if method == "ours" or not length:
+                length = float(vector.norm())
+            size, kl = self.found.get((method, name), (length, nats))
+            length, cost = nearest_length(
+                lambda size: self.meter.kl(hooks(size)).estimate,
+                size * (nats / kl) ** 0.4,
+                nats,
+                TOLERANCE,
+            )
+            self.found[method, name] = length, cost.mean
+            yield hooks(length), cost.mean
 
-            def cost(size: float, b: int = b, unit: Tensor = unit) -> bl.Estimate:
-                hooks = bl.hooks.add(self.model, b, size * unit, positions=AFTER_FIRST)
-                return self.meter.kl(hooks).estimate
-
-            length, kl = nearest_length(cost, guess or float(vector.norm()), nats, TOLERANCE)
-            pushes.append((b, length * unit))
-            costs.append(kl.mean)
-        return pushes, sum(costs) / len(costs)
+    def as_shipped(self) -> Iterator[tuple[bl.Hooks, float]]:
+        for name in self.concepts:
+            hooks = bl.Concept(self.model, name, *self.push("ours", name)).hooks()
+            yield hooks, self.meter.kl(hooks).mean
 
     def biases(self, nats: float) -> Tensor:
         """One bias on each concept's target tokens. Its KL follows from their total probability."""
@@ -173,18 +190,24 @@ class Methods:
         if method == "logit bias":
             biases = self.biases(nats)[:, None]
             return prefixes, lambda r: [("unembed.hook_out", lambda x, hook: x + biases[r])], nats
-        pushes, kl = self.dosed(method, nats)
+        found = self.as_shipped() if method in UNDOSED else self.dosed(method, nats)
+        each, costs = zip(*found, strict=True)
 
         def hooks_for(rows: Tensor) -> bl.Hooks:
-            hooks = []
-            for boundary in sorted({b for b, _ in pushes}):
-                here = torch.stack([vector * (b == boundary) for b, vector in pushes])
-                hooks += bl.hooks.add(self.model, boundary, here[rows, None], positions=AFTER_FIRST)
-            return hooks
+            return [
+                (site, partial(in_rows, rows == number, function))
+                for number in rows.unique()
+                for site, function in each[number]
+            ]
 
-        return prefixes, hooks_for, kl
+        return prefixes, hooks_for, sum(costs) / len(costs)
 
     def prefix(self, name: str) -> str:
         if examples := self.examples(name):
             return f"{examples[0]} {examples[1]} "
         return f"This is a story about {name}. "
+
+
+def in_rows(chosen: Tensor, function: Callable, state: Tensor, hook) -> Tensor:
+    """So that one batch holds several concepts."""
+    return torch.where(chosen[:, None, None], function(state, hook), state)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from conftest import (
     BRIDGE,
+    RECIPE,
     D,
     left_padded,
     random_tokens,
@@ -18,10 +19,12 @@ from conftest import (
 
 import babel_lens as bl
 from babel_lens import cli
+from babel_lens.concepts import ascent
 from babel_lens.concepts.target import example_target, phrase_target
 from babel_lens.host import Runner
 from babel_lens.inputs.neutral import OPENINGS
-from babel_lens.measure.dose import EARLY, Dose
+from babel_lens.inputs.texts import windows
+from babel_lens.measure.dose import RAMP, Dose
 
 TEXT = random_tokens(8, 16)
 FIXTURE = Path(__file__).parent / "fixtures/format-1/concept.json"
@@ -81,19 +84,59 @@ def test_hooks_add_the_push_at_the_chosen_real_tokens(model, idea):
             state_under(model, tokens, idea.boundary, hooks, attention_mask=mask)
             for hooks in ([], idea.hooks(0.1, positions=positions, mask=mask))
         )
-        size = (pushed - clean).norm(dim=-1).max() / idea.vector.norm()
-        wanted = size * torch.tensor(expected)[..., None] * idea.vector
-        assert size > 0.1 and torch.allclose(pushed - clean, wanted, atol=1e-5)
+        sizes = (pushed - clean).norm(dim=-1, keepdim=True) / idea.vector.norm()
+        assert (sizes[..., 0] > 0.1).tolist() == expected
+        assert torch.allclose(pushed - clean, sizes * idea.vector, atol=1e-5)
 
 
-def test_later_positions_have_their_own_size_with_or_without_a_cache(model, idea):
-    pushes, prompt = {idea.boundary: idea.vector}, random_tokens(2, EARLY - 2)
-    hooks = Dose(0, 9).hooks(Runner(model).host, pushes)
-    plain, steered = (bl.generate(model, prompt, h, max_new_tokens=8) for h in ([], hooks))
-    assert torch.equal(plain[:, : EARLY + 1], steered[:, : EARLY + 1])
-    assert not torch.equal(plain, steered)
+def test_a_push_falls_over_the_first_positions_with_or_without_a_cache(model, idea):
+    hooks = Dose(2, fall=3).hooks(Runner(model).host, {idea.boundary: idea.vector})
+    steered = bl.generate(model, random_tokens(2, RAMP - 6), hooks, max_new_tokens=12)
     whole = model.run_with_hooks(steered, fwd_hooks=hooks).argmax(-1)
-    assert torch.equal(whole[:, -9:-1], steered[:, -8:])
+    assert torch.equal(whole[:, -13:-1], steered[:, -12:])
+    pushed, clean = (state_under(model, steered, idea.boundary, h)[0] for h in (hooks, []))
+    sizes = (pushed - clean).norm(dim=-1) / idea.vector.norm()
+    assert sizes[[0, RAMP // 2, RAMP, -1]].tolist() == pytest.approx([0, 4, 2, 2], abs=1e-3)
+
+
+def test_the_echo_makes_a_model_slower_to_copy_and_examples_become_likelier(model, monkeypatch):
+    lines, host = toy_text(3, words=40).split("\n"), Runner(model).host
+    rows = torch.cat([ascent.openings(host, batch) for batch in range(ascent.BATCHES)])
+    texts = torch.cat([rows, rows[:, ascent.ECHO]], 1), torch.stack(list(windows(host, lines)))
+
+    def losses(echo, own):
+        monkeypatch.setattr(ascent, "ECHO_WEIGHT", echo)
+        monkeypatch.setattr(ascent, "EXAMPLES_WEIGHT", own)
+        with model.hooks(fwd_hooks=bl.concept(model, examples=lines).hooks(0.3, text=TEXT)):
+            copies, shown = (
+                model(text)[:, :-1].log_softmax(-1).gather(2, text[:, 1:, None]) for text in texts
+            )
+        return -copies[:, -3:].mean(), -shown.mean()
+
+    neither = losses(0, 0)
+    assert losses(20, 0)[0] > neither[0] and losses(0, 20)[1] < neither[1]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_lens_of_one_boundary_steers_there_and_elsewhere(model, corpus, named):
+    part = bl.BabelLens.fit(model, corpus, RECIPE, boundaries=1)
+    if named:
+        part.name(corpus, RECIPE)
+    here, elsewhere = (bl.concept(part, "w10 w11", boundary=b) for b in (1, 2))
+    assert bool(here.portrait.channels) == named and not elsewhere.portrait.channels
+    assert torch.allclose(elsewhere.vector, bl.concept(model, "w10 w11", boundary=2).vector)
+    for hooks in (here.hooks(0.1, text=TEXT), part.steer("b1.0", nats=0.1, text=TEXT)):
+        assert reference_kl(model, TEXT, hooks).mean() == pytest.approx(0.1, rel=0.05)
+    if not named:
+        with pytest.raises(bl.BabelError, match="no names yet"):
+            part.lexicon.search("w10")
+        return
+    entry, reached = part.lexicon.search("w10")[0], []
+    with model.hooks(fwd_hooks=[("blocks.2.hook_resid_post", lambda x, hook: reached.append(1))]):
+        assert entry.examples(part, "w1 w10 w2") and len(here.detect("w1 w10").scores) > 1
+        assert entry.boundary == 1 and not reached  # their passes end at the boundary
+        model(TEXT)
+    assert reached
 
 
 def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(model):
@@ -105,7 +148,8 @@ def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(m
     ids = example_target(Runner(model), ours, theirs).ids[:10]
     raised, other = (mass(model, ids, one.hooks(0.1, text=TEXT)) for one in (idea, reverse))
     assert raised > max(other, mass(model, ids, []))
-    assert not set(idea.portrait.tokens[:5]) & set(reverse.portrait.tokens[:5])
+    for one, own in [(idea, "w10"), (reverse, "w20")]:
+        assert {"w10", "w20"} & set(one.portrait.tokens[:5]) == {own}
 
 
 def test_concepts_add_negate_and_take_weights(lens, idea):
@@ -199,7 +243,7 @@ def test_gpt2_talks_about_volcanoes_at_the_dose_that_was_asked_for(gpt2, monkeyp
     monkeypatch.setattr("babel_lens.concepts.ascent.OPENINGS", OPENINGS)
     idea, stored = bl.concept(gpt2, "volcanoes"), bl.Concept.load(FIXTURE, gpt2)
     assert (stored.name, stored.boundary) == ("volcanoes", 4)
-    assert torch.cosine_similarity(idea.vector, stored.vector, dim=0) > 0.5
+    assert any("volcan" in token for token in stored.portrait.tokens[:5])
     hooks, prompts = idea.hooks(), gpt2.to_tokens("We talked about").expand(6, -1)
 
     def mentions(hooks):

@@ -1,44 +1,47 @@
-"""The push that buys the most of some tokens for its KL: natural gradient ascent at a fixed dose.
+"""The push that buys the most of a target for its KL: natural gradient ascent at a fixed dose.
 
 The first step is F^-1 g, which is best for a very small push (FishBack, arXiv 2605.17231). At a
 useful dose the model is far from linear, so each further step takes the gradient under the push.
 """
 
-from itertools import cycle, islice
+import math
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens.concepts.target import Target
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
-from babel_lens.host import Runner, Trace
+from babel_lens.host import Host, Runner, Trace
 from babel_lens.inputs.neutral import OPENINGS
 from babel_lens.inputs.texts import padded, windows
 from babel_lens.maths.algebra import damped
 
 FITTED_NATS = 0.3
-STEPS = 4  # after the first; more give more of the concept, in less fluent text
+STEPS = 5
 BATCHES = 4
-WIDTH = 15  # tokens per opening
+WIDTH = 13  # tokens per opening
+ECHO = slice(4, 8)  # these tokens of an opening come again after it, as when a text loops
+ECHO_WEIGHT = 1.3  # more gives less repetition, and less of the concept
+EXAMPLES_WEIGHT = 2
+EXAMPLE_ROWS = 6  # per step
 DAMPING = 0.3
 FIRST_LENGTH = 0.25  # of a typical state's
-FIRST_TURN = 0.5  # in radians, roughly
+TURN = 1  # step n turns the push by about TURN / (n + 1) radians
 
 
-def neutral_trace(runner: Runner, batch: int = 0) -> Trace:
-    rows = [next(windows(runner.host, text, WIDTH)) for text in OPENINGS[batch::BATCHES]]
-    return runner.record(*padded(rows))
+def openings(host: Host, batch: int = 0) -> Int[Tensor, "row pos"]:
+    rows = [next(windows(host, text, WIDTH)) for text in OPENINGS[batch % BATCHES :: BATCHES]]
+    return torch.stack([row[: min(map(len, rows))] for row in rows])
 
 
-def last_states(
-    runner: Runner, trace: Trace, boundary: int, push: Tensor | None
-) -> Float[Tensor, "place d_model"]:
-    """At each real token after the first, under any push."""
-    hooks = [] if push is None else add(runner.host.model, boundary, push, positions=AFTER_FIRST)
-    return runner.resume(trace, hooks)[:, 1:][trace.mask[:, 1:]]
+def pushed_states(
+    runner: Runner, trace: Trace, boundary: int, push: Tensor
+) -> Float[Tensor, "row pos d_model"]:
+    return runner.resume(trace, add(runner.host.model, boundary, push, positions=AFTER_FIRST))
 
 
 def presence(log_probs: Float[Tensor, "place vocab"], target: Target) -> Tensor:
@@ -51,44 +54,57 @@ def presence(log_probs: Float[Tensor, "place vocab"], target: Target) -> Tensor:
 
 
 @torch.enable_grad()
+def _slope(
+    runner: Runner, boundary: int, target: Target, push: Tensor, step: int
+) -> tuple[Float[Tensor, "d_model"], float]:
+    """On one batch: the gradient of the gain less the KL's price, and the KL."""
+    push, head, rows = push.float().requires_grad_(), runner.head, openings(runner.host, step)
+    trace, width = runner.record(torch.cat([rows, rows[:, ECHO]], 1)), rows.shape[1]
+
+    def logits(states: Tensor) -> Tensor:
+        return head.logits(head.norm(states.flatten(0, -2)))
+
+    # A push that makes the model slower to copy its context keeps it out of loops.
+    states = pushed_states(runner, trace, boundary, push)
+    echo = F.cross_entropy(logits(states[:, width:-1]), trace.tokens[:, width + 1 :].flatten())
+    gain = ECHO_WEIGHT * echo
+    if target.examples:
+        parts = math.ceil(len(target.examples) / EXAMPLE_ROWS)
+        own = runner.record(*padded(target.examples[step % parts :: parts]))
+        before = pushed_states(runner, own, boundary, push)[:, 1:-1][own.mask[:, 2:]]
+        losses = F.cross_entropy(logits(before), own.tokens[:, 2:][own.mask[:, 2:]])
+        gain = gain - EXAMPLES_WEIGHT * losses
+
+    pushed = logits(states[:, 1:width])
+    log_probs, kl = pushed.log_softmax(-1), 0.0
+    (slope,) = torch.autograd.grad(presence(log_probs, target), pushed)
+    if step:  # The KL's slope is given the price at which pushing harder would gain nothing.
+        clean = logits(trace.states[-1][:, 1:width]).log_softmax(-1)
+        change, cost = log_probs.detach() - clean, log_probs.detach().exp() - clean.exp()
+        slope -= cost * (slope * change).sum() / (cost * change).sum().clamp(min=1e-9)
+        kl = float(-(clean.exp() * change).sum(-1).mean())
+    return torch.autograd.grad(gain + (pushed * slope).sum(), push)[0].double(), kl
+
+
 def ascend(
     runner: Runner, boundary: int, target: Target, fisher: Float[Tensor, "d_model d_model"]
 ) -> Float[Tensor, "d_model"]:
-    host, head = runner.host, runner.head
-    metric = damped(fisher.double(), DAMPING)
-    factor = torch.linalg.cholesky(metric)
-
-    def logits(trace: Trace, push: Tensor | None = None) -> Tensor:
-        return head.logits(head.norm(last_states(runner, trace, boundary, push)))
-
-    def natural(gradient: Tensor) -> Tensor:
-        return torch.cholesky_solve(gradient.double()[:, None], factor)[:, 0]
+    host, metric = runner.host, damped(fisher.double(), DAMPING)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(metric))
 
     def unit(vector: Tensor) -> Tensor:
         return vector / (vector @ metric @ vector).sqrt().clamp(min=1e-30)
 
-    traces = [neutral_trace(runner, batch) for batch in range(BATCHES)]
-    push = torch.zeros(host.d_model, requires_grad=True)
-    (gradient,) = torch.autograd.grad(
-        presence(logits(traces[0], push).log_softmax(-1), target), push
-    )
+    gradient, _ = _slope(runner, boundary, target, torch.zeros(host.d_model), 0)
     if not gradient.any():
         raise BabelError(f"A push at boundary {boundary} moves nothing. Choose another boundary.")
-    direction = unit(natural(gradient))
-    typical = host.centre(traces[0].states[boundary][:, 1:]).norm(dim=-1).median()
-    size = FIRST_LENGTH * float(typical) / float(direction.norm())
-
-    for step, trace in enumerate(islice(cycle(traces), 1, 1 + STEPS)):
-        push = (size * direction).float().requires_grad_()
-        pushed, clean = logits(trace, push), logits(trace).detach().log_softmax(-1)
-        log_probs = pushed.log_softmax(-1)
-        (gain,) = torch.autograd.grad(presence(log_probs, target), pushed)
-        # The KL's slope is given the price at which pushing harder would gain nothing.
-        change, cost = log_probs.detach() - clean, log_probs.detach().exp() - clean.exp()
-        price = (gain * change).sum() / (cost * change).sum().clamp(min=1e-9)
-        (gradient,) = torch.autograd.grad(pushed, push, gain - price * cost)
-        sideways = natural(gradient) - direction * (gradient.double() @ direction)
-        direction = unit(direction + FIRST_TURN / (1 + step / 2) * unit(sideways))
-        kl = float(-(clean.exp() * change).sum(-1).mean())
+    direction = unit(inverse @ gradient)
+    states = runner.record(openings(host)[:2], stop=boundary).states[-1]
+    size = FIRST_LENGTH * float(host.centre(states[:, 1:]).norm(dim=-1).median())
+    size /= float(direction.norm())
+    for step in range(1, STEPS):
+        gradient, kl = _slope(runner, boundary, target, size * direction, step)
+        sideways = inverse @ gradient - direction * (gradient @ direction)
+        direction = unit(direction + TURN / (step + 1) * unit(sideways))
         size *= min(1.5, max(0.6, (FITTED_NATS / max(kl, 1e-9)) ** 0.35))
     return host.centre(size * direction).float().to(host.device)

@@ -14,7 +14,7 @@ from babel_lens.errors import BabelError
 from babel_lens.host import Host, Model, Runner
 from babel_lens.inputs.texts import Texts, checked
 
-DEPTH = 1 / 3  # later, a push acts like a bias on the logits, and the text repeats its tokens
+DEPTH = 1 / 2  # later, a push acts like a bias on the logits, and the text repeats its tokens
 
 
 @torch.inference_mode(False)
@@ -30,7 +30,7 @@ def concept(
 
     `source` is a lens or a bare model. `against` holds phrases to tell the phrase from, or texts to
     tell the examples from. Beside examples, a phrase is only the concept's name. The `boundary` is
-    by default a third of the way through the model.
+    by default halfway through the model.
     """
     subject = Subject(source)
     host = subject.host

@@ -8,14 +8,15 @@ from rich.table import Table
 from torch import Tensor
 
 from babel_lens.codec.words import WordReader, token_directions
-from babel_lens.concepts.ascent import last_states, neutral_trace
+from babel_lens.concepts.ascent import openings, pushed_states
 from babel_lens.concepts.subject import Subject
 from babel_lens.concepts.target import Expectation
 from babel_lens.display import plots, tables
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
 from babel_lens.host import Host, Runner
-from babel_lens.measure.dose import short_meter
+from babel_lens.measure.dose import neutral_rows
+from babel_lens.measure.meter import Meter
 
 TOKENS, CHANNELS = 20, 5
 SIZES = (0.25, 0.5, 0.75, 1, 1.25, 1.5)
@@ -92,7 +93,7 @@ class DoseCurve(tables.Shown):
 @torch.no_grad()
 def portray(subject: Subject, name: str, boundary: int, vector: Tensor) -> Portrait:
     host, bound, runner = subject.host, subject.bound, Runner(subject.model)
-    clean, pushed = _expectations(runner, boundary, [None, vector])
+    clean, pushed = _expectations(runner, boundary, [0 * vector, vector])
     raised = pushed.beyond(clean, host).ids[:TOKENS].tolist()
     maps, parts = bound.maps(boundary) if bound and bound.is_named(boundary) else None, []
     if bound and maps:
@@ -111,14 +112,15 @@ def portray(subject: Subject, name: str, boundary: int, vector: Tensor) -> Portr
 
 @torch.no_grad()
 def dose_curve(host: Host, portrait: Portrait, vector: Tensor) -> DoseCurve:
-    meter, b = short_meter(host), portrait.boundary
+    meter, b = Meter(host.model, neutral_rows(host)), portrait.boundary
     pushes = [size * vector for size in SIZES]
     nats = [meter.kl(add(host.model, b, push, positions=AFTER_FIRST)).mean for push in pushes]
-    expected = _expectations(Runner(host.model), b, [None, *pushes])
+    expected = _expectations(Runner(host.model), b, [0 * vector, *pushes])
     totals = [float(one.prob[portrait.token_ids].sum()) for one in expected]
     return DoseCurve(portrait.name, [0.0, *map(float, SIZES)], [0.0, *nats], totals)
 
 
-def _expectations(runner: Runner, boundary: int, pushes: list[Tensor | None]) -> list[Expectation]:
-    trace = neutral_trace(runner)
-    return [Expectation.at(runner, last_states(runner, trace, boundary, push)) for push in pushes]
+def _expectations(runner: Runner, boundary: int, pushes: list[Tensor]) -> list[Expectation]:
+    trace = runner.record(openings(runner.host))
+    states = (pushed_states(runner, trace, boundary, push)[:, 1:] for push in pushes)
+    return [Expectation.at(runner, some.flatten(0, 1)) for some in states]

@@ -1,5 +1,7 @@
 """The tokens that stand for a concept: those that the model expects more once it has met it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,16 +24,19 @@ FRAMES = (
 )
 NO_PHRASE = "something"
 TOKENS = 40
+OWN_WEIGHT = 0.35  # of the phrase's own words, among its tokens
 CANDIDATES = 1000
 TEMPERATURE = 1.1  # of the tokens' weights; lower gives more of the concept, and more repetition
 LEAST_RISE = 0.05  # in log-probability
-ROWS = 8  # of text at a time
+ROWS, WIDTH = 16, 32  # of text at a time
+MOST_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Target:
     ids: Int[Tensor, "token"]
     weights: Float[Tensor, "token"]  # they add up to 1
+    examples: Sequence[Int[Tensor, "pos"]] = ()  # text that the push should make likelier
 
 
 @dataclass(frozen=True)
@@ -82,21 +87,31 @@ def after_phrases(runner: Runner, phrases: list[str]) -> Expectation:
     return Expectation.at(runner, trace.states[-1][range(len(rows)), trace.mask.sum(1) - 1])
 
 
-def within_texts(runner: Runner, texts: list[str]) -> Expectation:
-    """The tokens that the texts do hold count as likely, whatever the model expected."""
-    rows = sorted(windows(runner.host, [f" {text.strip()}" for text in texts]), key=len)
+def within_rows(runner: Runner, rows: list[Tensor]) -> Expectation:
+    """The tokens that the rows do hold count as likely, whatever the model expected."""
     traces = (runner.record(*padded(rows[i : i + ROWS])) for i in range(0, len(rows), ROWS))
     found = Expectation.at(runner, torch.cat([t.states[-1][:, 1:][t.mask[:, 1:]] for t in traces]))
     held = torch.cat([row[1:] for row in rows]).bincount(minlength=len(found.prob))
     return replace(found, prob=(found.prob + held / held.sum()) / 2)
 
 
+def _rows(host: Host, texts: Sequence[str]) -> list[Tensor]:
+    """Of much text, an even sample."""
+    rows = list(windows(host, [f" {text.strip()}" for text in texts], WIDTH))
+    return rows[:: math.ceil(len(rows) / MOST_ROWS)]
+
+
 def phrase_target(runner: Runner, phrase: str, against: list[str] | None) -> Target:
     ours, other = (after_phrases(runner, some) for some in ([phrase], against or [NO_PHRASE]))
-    return ours.beyond(other, runner.host)
+    found = ours.beyond(other, runner.host)
+    own = torch.isin(found.ids, runner.host.encode(f" {phrase}"))
+    weights = (1 - OWN_WEIGHT) * found.weights + OWN_WEIGHT * own / own.sum().clamp(min=1)
+    return Target(found.ids, weights / weights.sum())
 
 
 def example_target(runner: Runner, examples: list[str], against: list[str] | None) -> Target:
-    ours, other = (within_texts(runner, some) for some in (examples, against or SENTENCES))
+    rows, others = (_rows(runner.host, some) for some in (examples, against or SENTENCES))
+    ours, other = within_rows(runner, rows), within_rows(runner, others)
     # In another language all its tokens rise hugely, and the common ones are those that start it.
-    return ours.beyond(other, runner.host, commonness=0.6, most=4.5)
+    found = ours.beyond(other, runner.host, commonness=0.6, most=4.5)
+    return replace(found, examples=[row for row in rows if len(row) > 2])

@@ -6,4 +6,4 @@ from pathlib import Path
 _TEXTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 
 OPENINGS, SENTENCES, ORDINARY = _TEXTS["openings"], _TEXTS["sentences"], _TEXTS["ordinary"]
-PASSAGES, ARTICLES = _TEXTS["passages"], _TEXTS["articles"]
+PASSAGES = _TEXTS["passages"]

@@ -1,26 +1,27 @@
 """Doses: how far to push, so that the push costs a given KL."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import edit
 from babel_lens.hooks.positions import AFTER_FIRST, Place, Positions
 from babel_lens.host import Hooks, Host, Prompts
-from babel_lens.inputs.neutral import ARTICLES, PASSAGES
-from babel_lens.inputs.texts import padded, windows
+from babel_lens.inputs.neutral import PASSAGES
+from babel_lens.inputs.texts import windows
 from babel_lens.maths.stats import Estimate
-from babel_lens.measure.floors import nearest_length
+from babel_lens.measure.floors import SLOPE, nearest_length
 from babel_lens.measure.meter import Meter
 
 NATS = 0.5  # the default dose
-EARLY, LONG = 32, 128  # tokens
-LATE_GUESS = 0.62  # of the early size
+RAMP, WIDTH = 24, 44  # tokens
+USUAL_FALL, MOST_FALL = 1.5, 2.5  # the first size over the last
 TOLERANCE = 0.04
 
 Pushes = Mapping[int, Tensor]  # a vector for each of some boundaries
@@ -28,21 +29,21 @@ Pushes = Mapping[int, Tensor]  # a vector for each of some boundaries
 
 @dataclass(frozen=True)
 class Dose:
-    """The size of a push at the first `EARLY` positions, and its size after them.
+    """The `size` of a push. It starts `fall` times as large, and falls over `RAMP` positions.
 
     Pushed tokens add up in what later ones attend to. One size for all would cost about twice as
     much on a long text as on a short one.
     """
 
-    early: float
-    late: float
+    size: float
+    fall: float = 1
 
     def hooks(
         self, host: Host, pushes: Pushes, positions: Positions = None, mask: Tensor | None = None
     ) -> Hooks:
         def at(boundary: int, vector: Tensor) -> Hooks:
             def change(state: Tensor, place: Place) -> Tensor:
-                sizes = torch.where(place.index < EARLY, self.early, self.late)
+                sizes = self.size * (1 + (self.fall - 1) * (1 - place.index / RAMP).clamp(min=0))
                 return sizes.to(vector)[..., None] * vector
 
             return edit(
@@ -58,38 +59,40 @@ def checked_nats(nats: float) -> float:
     return float(nats)
 
 
-def short_meter(host: Host) -> Meter:
-    """Half of its rows begin in mid-sentence, as blocks of a corpus do."""
-    starts = [next(windows(host, text, EARLY)) for text in PASSAGES]
-    middles = [part for text in ARTICLES for part in host.encode(text).split(EARLY)[1:4]]
-    tokens, mask = padded([row[: host.n_ctx] for row in starts + middles])
-    return Meter(host.model, tokens, mask=mask)
+def neutral_rows(host: Host) -> Int[Tensor, "row pos"]:
+    """Every other one begins in mid-sentence, as blocks of a corpus do."""
+    rows = [next(windows(host, text))[3 * (n % 2) :] for n, text in enumerate(PASSAGES)]
+    return torch.stack([row[: min(WIDTH, *map(len, rows))] for row in rows])
 
 
 def find_dose(host: Host, pushes: Pushes, nats: float, text: Prompts | None, guess: float) -> Dose:
     """The dose that costs `nats` per token. On the user's `text`, one size is made to fit it."""
     if nats == 0:
-        return Dose(0, 0)
-    meter = short_meter(host) if text is None else Meter(host.model, text)
-    early = _solve(lambda size: meter.kl(Dose(size, size).hooks(host, pushes)).mean, guess, nats)
-    if text is not None:
-        return Dose(early, early)
-    rows = [next(windows(host, article, LONG)) for article in ARTICLES]
-    if (width := min(map(len, rows))) <= EARLY:
-        return Dose(early, early)
-    longer = Meter(host.model, torch.stack([row[:width] for row in rows]))
+        return Dose(0)
+    meter = Meter(host.model, neutral_rows(host) if text is None else text, boundaries=list(pushes))
+    fall, tolerance = 1.0, TOLERANCE
+    if text is None:  # other text differs from ours by more than this
+        (guess, fall), tolerance = _sketch(meter, host, pushes, nats, guess), 2 * TOLERANCE
 
-    def later(size: float) -> float:
-        return float(longer.kl(Dose(early, size).hooks(host, pushes)).per_token[:, EARLY:].mean())
+    def cost(size: float) -> Estimate:
+        return meter.kl(Dose(size, fall).hooks(host, pushes)).estimate
 
-    return Dose(early, _solve(later, LATE_GUESS * early, nats))
-
-
-def _solve(cost: Callable[[float], float], guess: float, nats: float) -> float:
-    size, reached = nearest_length(lambda size: Estimate(cost(size)), guess, nats, TOLERANCE)
-    if abs(reached.mean / nats - 1) > TOLERANCE:
+    size, reached = nearest_length(cost, guess, nats, tolerance)
+    if abs(reached.mean / nats - 1) > tolerance:
         raise BabelError(
             f"No size of this push costs {nats:g} nats; the nearest cost {reached.mean:.3g}. "
             "Ask for a dose nearer to that."
         )
-    return size
+    return Dose(size, fall)
+
+
+def _sketch(
+    meter: Meter, host: Host, pushes: Pushes, nats: float, guess: float
+) -> tuple[float, float]:
+    """From one pass: a rough size, and the fall at which early and late tokens cost alike."""
+    size = guess / USUAL_FALL
+    trial = meter.kl(Dose(size, USUAL_FALL).hooks(host, pushes))
+    early, late = trial.per_token[:, : RAMP // 2].mean(), trial.per_token[:, RAMP:].mean()
+    fall = float((USUAL_FALL * (late / early) ** 0.65).nan_to_num(1).clamp(1, MOST_FALL))
+    shortfall = min(10, nats / max(trial.mean, 1e-9))
+    return size * shortfall ** (1 / SLOPE) * (USUAL_FALL / fall) ** 0.25, fall

@@ -62,7 +62,7 @@ def side_by_side(
     bound = bound_of(lens)
     if sigmas is None:
         pushes, dose = dosed(bound, channels, nats)
-        hooks, sigmas = dose.hooks(bound.host, pushes), dose.early
+        hooks, sigmas = dose.hooks(bound.host, pushes), dose.size
     else:
         hooks = steer(bound, channels, sigmas, None, None, None, None)
     both = continue_both(bound.model, prompt, hooks, count, temperature, seed)

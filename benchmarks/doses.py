@@ -1,9 +1,10 @@
-"""What a dose of 0.3 nats, set on the package's neutral text, costs on the paper's holdouts.
+"""What a dose of 0.3 nats costs GPT-2 on text that it was not set on: the paper's holdouts.
 
 python benchmarks/doses.py DATA
 """
 
 import sys
+from functools import partial
 
 import babel_lens as bl
 
@@ -15,15 +16,21 @@ splits = lens.splits(bl.Corpus.paper(sys.argv[1]))
 prose, code = splits["prose"].holdout, splits["code"].holdout
 texts = {
     "prose, 16 tokens": prose[:, 256:272],
-    "prose, 32": prose[:12, 128:160],
-    "prose, 128": prose[12:15, :128],
-    "prose, 512": prose[15:],
-    "code, 64": code[:3, :64],
+    "prose, 32": prose[:, 128:160],
+    "prose, 128": prose[10:14, :128],
+    "prose, 512": prose[14:],
+    "code, 64": code[::2, :64],
 }
+other_code = splits["code"].validation[::2, :64]
 meters = [bl.Meter(model, rows) for rows in texts.values()]
-pushes = {name: bl.concept(lens, name).hooks(NATS) for name in ("weddings", "the law")}
-pushes["channel b6.112"] = lens.steer("b6.112", nats=NATS)
+pushes = {name: bl.concept(lens, name).hooks for name in ("weddings", "the law")}
+pushes["channel b6.112"] = partial(lens.steer, "b6.112")
 
-print(f"| Push | {' | '.join(texts)} |\n|{' --- |' * (1 + len(texts))}")
-for name, hooks in pushes.items():
-    print(f"| {name} | {' | '.join(f'{meter.kl(hooks).mean:.2f}' for meter in meters)} |")
+print(f"| Push | {' | '.join(texts)} | code, 64, with `text=` |\n|{' --- |' * (2 + len(texts))}")
+for name, push in pushes.items():
+    hooks = push(nats=NATS)
+    costs = [
+        *(meter.kl(hooks) for meter in meters),
+        meters[-1].kl(push(nats=NATS, text=other_code)),
+    ]
+    print(f"| {name} | {' | '.join(f'{cost.mean:.2f}' for cost in costs)} |")

@@ -19,6 +19,7 @@ from steering_methods import METHODS, UNDOSED, Methods
 
 import babel_lens as bl
 from babel_lens.host import Host, Runner
+from babel_lens.maths.kernels import full_precision
 from babel_lens.maths.stats import block_mean, ratio_of_sums
 
 JUDGE = "sentence-transformers/all-MiniLM-L6-v2"
@@ -45,6 +46,7 @@ parser.add_argument("--samples", type=int, default=8, help="Per concept, method 
 parser.add_argument("--plain", type=int, default=96, help="Unsteered samples.")
 parser.add_argument("--tokens", type=int, default=24, help="New tokens per sample.")
 parser.add_argument("--depth", type=float, default=0.75, help="Of the difference of means.")
+parser.add_argument("--rough", action="store_true", help="Sample with products in bfloat16.")
 parser.add_argument("--sae", help="An SAE-Lens folder.")
 
 
@@ -106,7 +108,11 @@ class Bench:
             tokens, mask = self.batch([prefixes[r] + p for r, p in zip(rows, prompts, strict=True)])
             hooks = [*hooks_for(rows), ("unembed.hook_out", draw)]
             settings = {"mask": mask, "max_new_tokens": count, "seed": int(rows[0])}
-            new.append(bl.generate(self.model, tokens, hooks, **settings)[:, -count:])
+            with full_precision():  # which puts the setting back
+                torch.backends.mkldnn.matmul.fp32_precision = (
+                    "bf16" if self.options.rough else "ieee"
+                )
+                new.append(bl.generate(self.model, tokens, hooks, **settings)[:, -count:])
             tokens, mask = self.batch(prompts)
             seen = torch.cat([tokens, new[-1][:, :-1]], 1), F.pad(mask, (0, count - 1), value=True)
             normed = head.norm(self.runner.record(*seen).states[-1][:, -count:])

@@ -30,7 +30,7 @@ METHODS = [
     "ours, default dose",
 ]
 UNDOSED = METHODS[-2:]
-TOLERANCE = 0.1  # on each push's KL; the tables give the mean that was reached
+TOLERANCE = 0.15  # on each push's KL; the tables give the mean that was reached
 Push = tuple[int, Tensor]  # a boundary and a vector
 
 

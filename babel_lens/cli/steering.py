@@ -47,12 +47,9 @@ def steer(
         lens = open_lens(source, model, device)
         show(side_by_side(lens, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
         return
-    # A concept needs no codec, so another model is taken bare unless a lens is named too.
-    subject = (
-        load_on(model, device)
-        if model and source == "compact"
-        else open_lens(source, model, device)
-    )
+    # A concept needs no codec, so the model is taken bare unless a lens is named.
+    is_bare = source == "compact"
+    subject = load_on(model or "gpt2", device) if is_bare else open_lens(source, model, device)
     first, *others = (bl.concept(subject, phrase) for phrase in concept or [])
     idea = sum(others, first)
     both = continue_both(idea.model, prompt, idea.hooks(nats), tokens, temperature, seed)

@@ -1,4 +1,4 @@
-"""Make the frozen codec's task channels, in a copy of its folder: widen.py OUT [PAPER_DATA]"""
+"""Make the frozen codec's task channels, in a copy of its folder: task_channels.py OUT [DATA]"""
 
 import sys
 

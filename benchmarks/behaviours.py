@@ -1,6 +1,7 @@
 """What GPT-2's full reading keeps: behaviours.py TABLE [ARGUMENT ...]
 
 kept OUT             every family at every boundary, with and without the full reading; saved in OUT
+fresh                the same for pairs that owe nothing to the builtin suite's templates
 left-out             each family, with task channels that were fitted without it
 together [DATA]      all boundaries replaced at once
 cells BLOCKS [DATA]  the KL on the first blocks of each holdout, beside the floors
@@ -51,6 +52,12 @@ def every_family(lens, out):
         print(result)
 
 
+def fresh(lens):
+    pairs = bl.Pairs.load(Path(__file__).with_name("fresh-pairs.jsonl"))
+    for full in (True, False):
+        print(lens.kept(pairs, range(2, 13, 2), full=full))
+
+
 def left_out(lens):
     bound, boundaries, test = bound_of(lens), [8, 10], some("test", 12)
     every, rows = widening.contrasts_of(bound, bl.Pairs.builtin("fit"), boundaries), []
@@ -95,5 +102,5 @@ def german(lens):
 
 
 if __name__ == "__main__":
-    tables = {"kept": every_family, "left-out": left_out, "together": together}
+    tables = {"kept": every_family, "fresh": fresh, "left-out": left_out, "together": together}
     (tables | {"cells": cells, "german": german})[sys.argv[1]](gpt2_lens(), *sys.argv[2:])

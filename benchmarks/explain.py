@@ -10,9 +10,9 @@ prompt, baseline = PROMPT.format("John quickly"), PROMPT.format("Mary quickly")
 
 
 def timed(what, function):
-    start = time.perf_counter()
+    start, used = time.perf_counter(), time.process_time()
     function()
-    print(f"{what}: {time.perf_counter() - start:.2f} s")
+    print(f"{what}: {time.perf_counter() - start:.2f} s ({time.process_time() - used:.2f} CPU-s)")
 
 
 def with_baseline():

@@ -17,12 +17,13 @@ from tqdm.auto import tqdm
 
 import babel_lens as bl
 from babel_lens.host import Runner
+from babel_lens.host.replica import replicate
 from babel_lens.maths.algebra import damped, roots
-from babel_lens.maths.kernels import linear
+from babel_lens.maths.kernels import Affine, draft_dtype, linear
 
 BOUNDARIES, LATENTS, ACTIVE, CONTEXT = (6, 10), 4096, 48, 128
-ROWS = {"prose": 1000, "code": 130, "repetition": 100}  # of the paper corpus's fit splits
-ENGLISH = {"abc/*.txt": 400, "webtext/[ops]*.txt": 200, "gutenberg/[ac]*.txt": 300}
+ROWS = {"prose": 1100, "code": 130, "repetition": 100}  # of the paper corpus's fit splits
+ENGLISH = {"abc/*.txt": 600, "webtext/[ops]*.txt": 300, "gutenberg/[ac]*.txt": 500}
 STEPS, BATCH, RATE = 800, 768, 3e-3
 
 
@@ -47,10 +48,11 @@ def train(x):
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min(1, (step + 1) / 30, 2 * (1 - step / STEPS))
     )
+    draft = draft_dtype(x.device)
     for step in tqdm(range(STEPS), "training"):
-        batch = x[torch.randint(len(x), (BATCH,))]
-        values, active = linear(batch, encoder.detach(), bias.detach()).relu_().topk(ACTIVE)
-        values.requires_grad_()
+        batch = x[torch.randint(len(x), (BATCH,))].float()
+        values, active = Affine(encoder, bias, draft)(batch).topk(ACTIVE, sorted=False)
+        values = values.float().relu_().requires_grad_()
         rebuilt = F.embedding_bag(active, decoder, per_sample_weights=values, mode="sum")
         loss = (rebuilt - batch).square().mean()
         loss.backward()
@@ -66,10 +68,11 @@ def train(x):
     return encoder.data, bias.data, decoder.data
 
 
-def fit_sae(states, fisher, boundary):
-    mean, (root, inverse) = states.mean(0), (m.float() for m in roots(damped(fisher.double(), 0.1)))
-    x = linear(states - mean, root)
-    scale = x.square().mean().sqrt()
+def fit_sae(chunks, fisher, boundary):
+    mean = torch.stack([chunk.float().mean(0) for chunk in chunks]).mean(0)
+    root, inverse = (m.float() for m in roots(damped(fisher.double(), 0.1)))
+    x = torch.cat([linear(chunk - mean, root).bfloat16() for chunk in chunks])
+    scale = x[::16].float().square().mean().sqrt()
     encoder, bias, decoder = train(x.div_(scale))
     metadata = SAEMetadata(
         model_name="gpt2",
@@ -85,19 +88,26 @@ def fit_sae(states, fisher, boundary):
     return sae
 
 
+@torch.no_grad()
 def gather_states(model, rows):
-    runner, found = Runner(model), []
+    """By boundary. Training can bear rounding, so the blocks run in the fastest type."""
+    runner, states = Runner(model), {b: [] for b in BOUNDARIES}
+    blocks = replicate(runner.host, draft_dtype(runner.host.device))[: max(BOUNDARIES)]
     for batch in tqdm(rows.split(8), "states"):
-        states = runner.record(batch, stop=max(BOUNDARIES)).states
-        found.append(torch.stack([runner.host.centre(states[b][:, 1:]) for b in BOUNDARIES]).half())
-    return torch.cat(found, 1).flatten(1, 2)
+        state = runner.start(batch).states[0]
+        for b, block in enumerate(blocks, 1):
+            state = block(state)
+            if b in states:
+                states[b].append(runner.host.centre(state[:, 1:]).flatten(0, 1).half())
+    return states
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     lens = bl.BabelLens.from_pretrained(bl.load_model("gpt2"))
     rows = text_rows(lens, Path(sys.argv[2]), bl.Corpus.paper(*sys.argv[3:]))
-    for b, states in zip(BOUNDARIES, gather_states(lens.model, rows), strict=True):
+    states = gather_states(lens.model, rows)
+    for b in BOUNDARIES:
         torch.manual_seed(b)
-        fit_sae(states.float(), lens.fisher(b), b).save_model(Path(sys.argv[1]) / f"b{b}")
-        print(f"Trained at boundary {b} on {len(states):,} tokens.")
+        fit_sae(states.pop(b), lens.fisher(b), b).save_model(Path(sys.argv[1]) / f"b{b}")
+        print(f"Trained at boundary {b} on {rows[:, 1:].numel():,} tokens.", flush=True)

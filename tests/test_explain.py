@@ -341,6 +341,36 @@ def test_other_families_are_explained_from_their_own_unnamed_fits(family, corpus
     )
 
 
+def test_a_lens_that_grows_a_boundary_at_a_time_explains_with_what_it_has(
+    model, corpus, lens, pairs, tmp_path
+):
+    first = bl.BabelLens.fit(model, corpus, RECIPE, out=tmp_path, boundaries=2).widen(pairs)
+    assert first.rank(2, full=True) == lens.widen(pairs).rank(2, full=True)
+    first.name(corpus, out=tmp_path)
+    first.save(tmp_path)
+    grown = bl.BabelLens.fit(model, corpus, RECIPE, out=tmp_path, boundaries=[1, 2])
+    why = grown.explain(PROMPT, " w7", baseline=BASELINE)
+    kinds = [{item.kind for item in why.top(b, None)} for b in why.balances]
+    assert ["task" in own for own in kinds] == [False, True]
+    assert {item.label for item in why.top(1, None) if item.kind == "channel"} == {"unnamed"}
+    before = first.explain(PROMPT, " w7", baseline=BASELINE)
+    assert [item.label for item in why.top(2)] == [item.label for item in before.top(2)]
+    assert "unnamed" in str(why) and why.plot() and str(grown.read(PROMPT, full=True))
+    assert [row.boundary for row in grown.kept(pairs, full=True, together=True).rows] == [None]
+    assert grown.widen(pairs).read(PROMPT, full=True).tasks[1].shape[-1] > 0
+    found = bl.compare(grown, tiny_sae(), corpus, RECIPE, sample=4, pairs=pairs)
+    assert found.nearest is None and found.kept.share("first", 1, "codec").mean > 0
+
+    for call in [
+        lambda: first.explain(PROMPT, boundary=1),
+        lambda: first.kept(pairs, 1),
+        lambda: lens.kept(pairs, 1, beside={"partial": first}),
+        lambda: bl.compare({"whole": lens, "partial": first}, tiny_sae(), corpus, RECIPE),
+    ]:
+        with pytest.raises(bl.BabelError, match="no boundary 1"):
+            call()
+
+
 def test_users_text_stays_text_in_the_table_and_the_picture(wide):
     why = wide.explain(PROMPT, " </b>", baseline=BASELINE)
     assert "[red]" in str(why) and "<script>" in str(why)

@@ -20,7 +20,7 @@ from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.lexicon.entries import Entry
 from babel_lens.lexicon.lexicon import Entries, Lexicon
 from babel_lens.lexicon.named import Named
-from babel_lens.lexicon.tasks import Tasks
+from babel_lens.lexicon.tasks import TaskAxes, Tasks
 
 Channels = str | Entry | Collection[str | Entry] | Entries
 
@@ -109,9 +109,13 @@ class BoundCodec:
     def maps(self, boundary: int) -> BoundaryCodec:
         return self._maps[self.boundary(boundary)]
 
+    def task_axes(self, boundary: int) -> TaskAxes | None:
+        """A boundary that was fitted after the lens was widened has none."""
+        return self.tasks.axes.get(int(boundary)) if self.tasks else None
+
     def widened(self, boundary: int) -> BoundaryCodec:
         """The channels' maps, with any task channels after them."""
-        maps, axes = self.maps(boundary), self.tasks and self.tasks.axes.get(int(boundary))
+        maps, axes = self.maps(boundary), self.task_axes(boundary)
         return axes.beside(maps) if axes else maps
 
     def full(self, boundary: int) -> FullCodec:

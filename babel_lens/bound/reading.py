@@ -59,9 +59,7 @@ def read(
         dict(zip(ids, host.spell(list(ids)), strict=True)),
         {b: {entry.index: entry for entry in bound.entries_at(b, full)} for b in boundaries},
         unread,
-        {b: axes.families for b, axes in bound.tasks.axes.items() if b in tasks}
-        if bound.tasks
-        else {},
+        {b: axes.families for b in tasks if (axes := bound.task_axes(b))},
     )
     return Gloss(tokens.cpu(), mask.cpu(), z, identity, notes, tasks=tasks, words=words)
 

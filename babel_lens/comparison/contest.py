@@ -71,6 +71,7 @@ class Contest:
         if pairs is not None:
             ask_pairs(self.runner.host, pairs)  # bad pairs are refused before the long work
         for bound in bounds.values():
+            bound.boundary(self.boundary)
             bound.require_unseen(corpus, self.splits)
 
     def inputs(self, sample: int) -> tuple[str, str]:
@@ -220,6 +221,7 @@ class Contest:
         sizes = {round(next(iter(c.active.values()))) for c in contenders} | {self.first.rank(b)}
         jobs = [partial(self.pca, axes, rank) for rank in sorted(sizes) if 0 < rank < host.d_model]
         contenders += journal.steps("pca", Contender, jobs, "PCA")
+        is_named = self.first.is_named(b)
         return Comparison(
             model=host.name,
             site=self.splice.site,
@@ -230,7 +232,7 @@ class Contest:
             floors=self.floors(),
             contenders=contenders,
             dark=None if self.splice.inside else self.dark_share(),
-            nearest=self.nearest() if self.sample and self.first.named else None,
+            nearest=self.nearest() if self.sample and is_named else None,
             kept=self.behaviours(self.pairs, axes) if self.pairs else None,
         )
 

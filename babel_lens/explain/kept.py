@@ -161,7 +161,7 @@ def _other_edits(bound: BoundCodec, other: Lens | Corpus | Sae, own: Edits) -> E
         return sae_edits(Splice(bound.host, other))
     if (theirs := bound_of(other)).model is not bound.model:
         raise BabelError("A lens in beside= must be loaded for the same model object.")
-    return codec_edits(theirs, list(own), full=False)
+    return codec_edits(theirs, theirs.choose(list(own)), full=False)
 
 
 @full_precision()

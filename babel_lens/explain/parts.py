@@ -47,17 +47,22 @@ class Parts:
 
 
 def _channel_names(bound: BoundCodec, b: int, full: bool) -> list[Name]:
-    rank, names = bound.rank(b), []
+    rank, axes = bound.rank(b), bound.task_axes(b) if full else None
     entries = {entry.index: entry for entry in bound.entries_at(b, full)}
-    for n in range(rank):
-        entry = entries.get(n)
-        label = entry.label if entry else "(no name)"
-        names.append(Name("channel", label, f"b{b}.{n}", not (entry and entry.named)))
-    for n, family in enumerate(bound.tasks.axes[b].families if full and bound.tasks else []):
-        entry = entries.get(rank + n)
-        doubtful = not (entry and entry.named)
-        names.append(Name("task", task_label(family, entry), task_id(b, n), doubtful))
-    return names
+    named = {index for index, entry in entries.items() if entry.named}
+    channels = [
+        Name(
+            "channel",
+            entries[n].label if entries.get(n) else "unnamed",
+            f"b{b}.{n}",
+            n not in named,
+        )
+        for n in range(rank)
+    ]
+    return channels + [
+        Name("task", task_label(family, entries.get(n)), task_id(b, n - rank), n not in named)
+        for n, family in enumerate(axes.families if axes else [], rank)
+    ]
 
 
 def codec_parts(

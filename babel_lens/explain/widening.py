@@ -1,7 +1,6 @@
 """Fitting task channels: the dark directions whose loss costs some behaviours most."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,6 +28,7 @@ ROTATION_STEPS = 200
 class Contrasts:
     """One row for each token of both prompts of each pair."""
 
+    boundaries: list[int]
     families: list[str]
     family: Int[Tensor, "row"]
     # 1 over its family's summed gap, and negative in the other prompt. It is 0 at position 0, and
@@ -39,25 +39,23 @@ class Contrasts:
     states: Float[Tensor, "row boundary d_model"]
     slopes: Float[Tensor, "row boundary d_model"]  # of the score
 
-    def without(self, family: str) -> "Contrasts":
-        return replace(self, weight=self.weight * (self.family != self.families.index(family)))
 
-
-def contrasts_of(bound: BoundCodec, pairs: Pairs) -> Contrasts:
+def contrasts_of(bound: BoundCodec, pairs: Pairs, boundaries: list[int]) -> Contrasts:
     runner, host = Runner(bound.model), bound.host
     runner.require_stepwise()
     questions = ask_pairs(host, pairs)
     lengths = torch.tensor([len(question.tokens) for question in questions])
     starts, owner = lengths.cumsum(0) - lengths, torch.repeat_interleave(lengths)
-    scores, shape = torch.zeros(len(questions)), (len(owner), len(host.boundaries), host.d_model)
+    scores, shape = torch.zeros(len(questions)), (len(owner), len(boundaries), host.d_model)
     tables = torch.zeros(len(owner), host.d_model), torch.zeros(shape), torch.zeros(shape)
     for numbers, tokens in track(list(batches(questions)), "pairs"):
-        trace = runner.start(tokens)
+        trace = runner.record(tokens, stop=(first := min(boundaries)))
         with torch.enable_grad():
-            states = [trace.states[0].clone().requires_grad_()]
-            for index in range(host.n_layers):
-                states.append(runner.block(index, states[-1], trace))
-            found = score(runner, states[-1][:, -1], [questions[n] for n in numbers])
+            every = {first: trace.states[-1].clone().requires_grad_()}
+            for index in range(first, host.n_layers):
+                every[index + 1] = runner.block(index, every[index], trace)
+            found = score(runner, every[host.n_layers][:, -1], [questions[n] for n in numbers])
+            states = [every[b] for b in boundaries]
             slopes = torch.autograd.grad(found.sum(), states)
         scores[numbers] = found.detach().cpu()
         parts = trace.embedding, torch.stack(states, 2).detach(), torch.stack(slopes, 2)
@@ -74,7 +72,8 @@ def contrasts_of(bound: BoundCodec, pairs: Pairs) -> Contrasts:
         starts[n ^ 1] + partners(question.tokens, questions[n ^ 1].tokens)
         for n, question in enumerate(questions)
     ]
-    return Contrasts(pairs.families, family[owner // 2], weight, torch.cat(partner), *tables)
+    rows = family[owner // 2], weight, torch.cat(partner), *tables
+    return Contrasts(boundaries, pairs.families, *rows)
 
 
 def fit_axes(
@@ -86,7 +85,7 @@ def fit_axes(
     a pair's prompts share their mean slope, and only the difference of their dark parts counts.
     The directions are orthogonal under the Fisher metric, so reading them should not raise a KL.
     """
-    states, slope = rows.states[:, boundary], rows.slopes[:, boundary]
+    states, slope = (x[:, rows.boundaries.index(boundary)] for x in (rows.states, rows.slopes))
     dark = states - maps.reconstruct(states, rows.embeddings)
     slope = slope * rows.weight[:, None]
     if paired:
@@ -142,30 +141,24 @@ def one_behaviour_each(
 def widen(bound: BoundCodec, pairs: Pairs, count: int, afresh: bool) -> BoundCodec:
     if not isinstance(count, int) or count < FEWEST:
         raise BabelError(f"channels must be a whole number, at least {FEWEST}.")
-    contrasts = contrasts_of(bound, pairs)
-    source = storage.digest([list(pairs), count])
-    return with_channels(bound, contrasts, count, afresh, source, bound.boundaries)
+    contrasts = contrasts_of(bound, pairs, bound.boundaries)
+    return with_channels(bound, contrasts, count, afresh, storage.digest([list(pairs), count]))
 
 
 def with_channels(
-    bound: BoundCodec,
-    contrasts: Contrasts,
-    count: int,
-    afresh: bool,
-    source: str,
-    boundaries: Sequence[int],
+    bound: BoundCodec, contrasts: Contrasts, count: int, afresh: bool, source: str
 ) -> BoundCodec:
     old = bound.tasks if bound.tasks and not afresh else Tasks(bound.codec.hash, [], {})
     axes = {}
-    for b in boundaries:
-        maps = (bound.widened(b) if old.axes else bound.maps(b)).to("cpu")
+    for b in contrasts.boundaries:
+        maps = (bound.widened(b) if b in old.axes else bound.maps(b)).to("cpu")
         fisher = fisher_of(bound, b)
         new = fit_axes(maps, fisher, contrasts, b, count - count // 4, paired=True)
         # Most channels carry what differs within a pair. Losing what its prompts share can still
         # make the model overreact to that difference, so the last quarter make up for it.
         if count // 4:
             new += fit_axes(new.beside(maps), fisher, contrasts, b, count // 4, paired=False)
-        axes[b] = old.axes[b] + new if old.axes else new
+        axes[b] = old.axes[b] + new if b in old.axes else new
     wider = copy.copy(bound)
     wider.take_tasks(replace(old, sources=[*old.sources, source], axes=axes))
     return wider

@@ -110,6 +110,22 @@ def test_planted_words_are_shown_and_those_of_a_rotated_vocabulary_are_not():
     assert rotated.shown[:, 0].float().mean() < 0.1
 
 
+def test_a_rotated_vocabulary_is_seldom_shown_however_uneven_the_metric():
+    torch.manual_seed(0)
+    fisher = torch.arange(1.0, 201).pow(-1.5).diag()
+    reader = WordReader(F.normalize(torch.randn(3000, 200)), fisher / fisher.diagonal().mean())
+    assert reader.read(torch.randn(400, 200)).shown.any(1).float().mean() < 0.1
+
+
+def test_words_get_their_least_squares_weights_even_if_some_are_the_same():
+    torch.manual_seed(0)
+    vocabulary, vector = F.normalize(torch.randn(5, 30)), torch.randn(30)
+    reader = WordReader(vocabulary.repeat(4, 1), torch.eye(30))
+    expected = vector @ vocabulary.pinverse() @ vocabulary
+    assert torch.allclose(reader.write(reader.read(vector)), expected, atol=1e-4)
+    assert not reader.read(torch.zeros(30)).weights.any()
+
+
 def test_the_rotation_finds_the_axes_that_each_serve_one_behaviour():
     truth = random_axes(4, 4, "test")
     shares = torch.tensor([[0.5, 0.2, 0, 0], [0, 0, 0.4, -0.3]])
@@ -424,7 +440,7 @@ def test_gpt2_moves_the_cause_to_the_last_token_and_then_spells_the_name(gpt2):
     early, late = (torch.tensor(why.by_position(b)) / why.balances[b].difference for b in (6, 10))
     assert early[10] > 0.8 and late[-1] > 0.8
     assert " Mary" in [item.label for item in why.top(10, 3)]
-    assert " Mary" not in [item.label for item in why.top(6, None)]
+    assert " Mary" not in [item.label for item in why.top(6, None) if item.position == 14]
 
 
 @pytest.mark.gpt2

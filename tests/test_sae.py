@@ -151,7 +151,7 @@ def test_axes_are_not_named_for_what_they_all_share(lens, corpus):
     torch.manual_seed(0)
     topic = Host(lens.model).centre(lens.model.W_E).detach()[10:15].mean(0)
     others = torch.nn.functional.normalize(torch.randn(16, D), dim=1) * topic.norm()
-    contest = Contest({"codec": bound_of(lens)}, tiny_sae(), corpus, Recipe.load(RECIPE), sample=16)
+    contest = Contest({"codec": bound_of(lens)}, tiny_sae(), corpus, Recipe.load(RECIPE), 16, None)
     alike, apart = topic + 0.1 * others, torch.cat([topic[None], others[1:]])
     assert contest.tested_linear("", alike, others).summary()["named"] == 0
     assert "0" in [c.id for c in contest.tested_linear("", apart, others).channels if c.named]

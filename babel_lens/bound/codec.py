@@ -11,7 +11,7 @@ from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec, Reconstruction
 from babel_lens.codec.codec import Codec
-from babel_lens.codec.words import FullCodec, WordReader, token_directions, word_count
+from babel_lens.codec.words import FullCodec, token_directions, word_count
 from babel_lens.errors import BabelError
 from babel_lens.fitting.fisher import find_fisher
 from babel_lens.host import Boundaries, Host, Model, Runner
@@ -121,7 +121,7 @@ class BoundCodec:
     def full(self, boundary: int) -> FullCodec:
         if (b := self.host.boundary(boundary)) not in self._full:
             maps, directions = self.widened(b), token_directions(Runner(self.model))
-            self._full[b] = FullCodec(maps, WordReader(directions, fisher_of(self, b), maps))
+            self._full[b] = FullCodec(maps, directions, fisher_of(self, b))
         return self._full[b]
 
     def entries_at(self, boundary: int, full: bool) -> list[Entry]:

@@ -18,6 +18,7 @@ WORDS = 32  # per token
 DAMPING = 0.1
 LEVEL = 0.05
 SHORTLIST = 128  # one pass over the vocabulary finds these, and the words are picked among them
+SPANNED = 1e-3  # a word with less of its squared length outside the others' would get a huge weight
 CHUNK = 128  # vectors at a time
 
 
@@ -65,18 +66,11 @@ class WordReader:
             self.dark -= linear(maps.write, maps.read.T)
         self.into = linear(whitener_of(fisher).to(self.dark), self.dark.T)
         self.back = self.into.T.contiguous()
-        self.room = d_model - rank - 1  # one dimension may be lost to centring
         self.count = word_count(d_model - rank)
-
-    @cached_property
-    def bars(self) -> list[float]:
-        """The squared cosine that a randomly rotated vocabulary's best word seldom reaches.
-
-        A rotated direction's has a beta law. Adding up its tail over the vocabulary bounds the
-        chance that any reaches the bar by LEVEL. Each pick leaves one dimension fewer.
-        """
-        others = [(self.room - picked - 1) / 2 for picked in range(self.count)]
-        return scipy.stats.beta.isf(LEVEL / len(self.directions), 0.5, others).tolist()
+        # A randomly rotated direction's squared cosine with any vector has a beta law, and the
+        # tail of that, times the vocabulary, bounds the best one's chance. Centring takes one axis.
+        cosine = scipy.stats.beta.isf(LEVEL / len(directions), 0.5, d_model / 2 - 1)
+        self.bar = float(cosine * (d_model - 1) / self.into.square().sum())
 
     def read(self, vectors: Float[Tensor, "... d_model"], *, strict: bool = False) -> Words:
         """If `strict`, only words that are shown get a weight. Gradients pass through weights."""
@@ -90,52 +84,63 @@ class WordReader:
             *(torch.cat(part)[copies].view(*vectors.shape[:-1], self.count) for part in parts)
         )
 
-    def vectors(self, ids: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
-        """What one unit of each word writes. It moves no channel."""
-        return linear(self.directions[ids], self.dark)
-
     def write(self, words: Words) -> Float[Tensor, "... d_model"]:
         ids, weights = words.ids.to(self.dark.device), words.weights.to(self.dark)
         return affine((weights[..., None, :] @ self.directions[ids])[..., 0, :], self.dark)
 
     def _pursue(self, target: Float[Tensor, "n d_model"], strict: bool) -> tuple[Tensor, ...]:
-        """Pick words one by one, each for what the others leave; then fit their weights jointly."""
-        n, each = len(target), torch.arange(len(target), device=target.device)
-        ids, shown = (target.new_zeros(n, self.count, dtype=t) for t in (torch.long, torch.bool))
-        basis = target.new_zeros(n, self.count, target.shape[1])
-        mix = target.new_zeros(n, self.count, self.count)  # of the words, in each basis vector
         with torch.no_grad():
-            left = target.detach().clone()
-            scores = linear(linear(left, self.back), self.directions)
+            vector = target.detach()
+            scores = linear(linear(vector, self.back), self.directions)
             listed = scores.abs_().topk(min(SHORTLIST, len(self.directions))).indices
-            candidates, free = self.directions[listed], torch.ones_like(listed, dtype=torch.bool)
-            for k, bar in enumerate(self.bars):
-                scores = (linear(left, self.back)[:, None] @ candidates.mT)[:, 0]
-                pick = scores.abs().where(free, -1).argmax(1)
-                ids[:, k], free[each, pick] = listed[each, pick], False
-                word = linear(candidates[each, pick], self.into)
-                shared = word[:, None] @ basis.mT
-                new = word - (shared @ basis)[:, 0]
-                taken = (left * F.normalize(new)).sum(1)
-                # A word that earlier ones already span would get a huge weight, so it gets none.
-                used = new.norm(dim=1) > 0.01 * word.norm(dim=1)
-                shown[:, k] = used & (taken.square() > bar * left.square().sum(1))
-                if strict and not (used := shown[:, k]).any():
-                    break
-                basis[:, k] = F.normalize(new) * used[:, None]
-                mix[:, k] = -(shared @ mix)[:, 0]
-                mix[:, k, k] = 1
-                mix[:, k] *= (used / new.norm(dim=1).clamp(min=1e-12))[:, None]
-                left -= taken[:, None] * basis[:, k]
-        return ids, (target[:, None] @ basis.mT @ mix)[:, 0], shown
+            picks, mix, basis = _select(
+                linear(self.directions[listed], self.into), vector, self.count
+            )
+            taken = basis @ vector[..., None]
+            left = vector[:, None] - (taken * basis).cumsum(1) + taken * basis  # before each pick
+            # A rotated word's fit grows with the length of what is left, taken back to the stream.
+            beats = taken[..., 0].square() > self.bar * linear(left, self.back).square().sum(-1)
+            shown = beats.cumprod(1).bool()
+        taken = target[:, None] @ basis.mT
+        weights = (taken * shown[:, None] if strict else taken) @ mix
+        return listed.gather(1, picks), weights[:, 0], shown
+
+
+def _select(
+    atoms: Float[Tensor, "n atom d"], target: Float[Tensor, "n d"], count: int
+) -> tuple[Int[Tensor, "n pick"], Float[Tensor, "n pick pick"], Float[Tensor, "n pick d"]]:
+    """Pick atoms one by one, each the best for what the others leave.
+
+    Returns the picks, the mixes of them that are orthonormal, and those mixes as vectors.
+    """
+    n, each = len(target), torch.arange(len(target), device=target.device)
+    gram, fits = atoms @ atoms.mT, (target[:, None] @ atoms.mT)[:, 0]
+    lengths = gram.diagonal(0, 1, 2)  # squared, of the part that no pick spans
+    least = SPANNED * lengths
+    picks, mix = target.new_zeros(n, count, dtype=torch.long), target.new_zeros(n, count, count)
+    overlaps = target.new_zeros(n, count, atoms.shape[1])  # of the basis with every atom
+    for k in range(count):
+        gain, pick = (fits.square() / lengths).where(lengths > least, 0).max(1)
+        scale = lengths[each, pick].rsqrt().where(gain > 0, 0)[:, None]
+        shared = overlaps[each, :, pick][:, None]
+        new = (gram[each, pick] - (shared @ overlaps)[:, 0]) * scale
+        picks[:, k], overlaps[:, k], mix[:, k] = pick, new, -(shared @ mix)[:, 0] * scale
+        mix[:, k, k] = scale[:, 0]
+        fits, lengths = fits - new * fits[each, pick, None] * scale, lengths - new.square()
+    return picks, mix, mix @ atoms[each[:, None], picks]
 
 
 class FullCodec:
     """One boundary's full reading: channels and task channels, then words for what they leave."""
 
-    def __init__(self, maps: BoundaryCodec, words: WordReader) -> None:
-        self.maps, self.words = maps, words
+    def __init__(self, maps: BoundaryCodec, directions: Tensor, fisher: Tensor) -> None:
+        self.maps, self.fisher, self.words = maps, fisher, WordReader(directions, fisher, maps)
         self.mean, self.read, self.write = maps.mean, maps.read, maps.write
+
+    @cached_property
+    def whole_words(self) -> WordReader:
+        """The same words, read from a whole vector and not only from its dark part."""
+        return WordReader(self.words.directions, self.fisher)
 
     def reconstruct(
         self, state: Float[Tensor, "... d_model"], embedding: Float[Tensor, "... d_model"]

@@ -35,7 +35,8 @@ class Ledger:
     """What the parts leave of the change is dark, so the effects add up to slope . change."""
 
     def __init__(self, boundary: int, parts: Parts, change: State, slope: State) -> None:
-        dark = Parts.by_position([Name("dark", "not read")] * len(change), change - parts.change)
+        rest = change - parts.change
+        dark = Parts([Name("dark", "not read")] * len(rest), rest.any(1).to(rest).diag(), rest)
         self.boundary, self.change, self.parts = boundary, change, parts + dark
         self.readable = len(parts.names)
         self.effects = (self.parts.amounts * linear(slope, self.parts.directions)).cpu()

@@ -8,7 +8,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec
+from babel_lens.codec.words import WordReader
+from babel_lens.explain.paths import State
 from babel_lens.hooks.sae import PER_TOKEN_NORMS, Splice
+from babel_lens.host import Host
 from babel_lens.lexicon.tasks import task_id, task_label
 from babel_lens.maths.kernels import linear
 
@@ -30,10 +33,6 @@ class Parts:
     names: list[Name]
     amounts: Float[Tensor, "pos part"]
     directions: Float[Tensor, "part d_model"]
-
-    @classmethod
-    def by_position(cls, names: list[Name], vectors: Float[Tensor, "pos d_model"]) -> "Parts":
-        return cls(names, vectors.any(1).to(vectors).diag(), vectors)
 
     def __add__(self, more: "Parts") -> "Parts":
         amounts = torch.cat([self.amounts, more.amounts], 1)
@@ -73,25 +72,45 @@ def codec_parts(
     embedding_change: Float[Tensor, "pos d_model"],
     full: bool,
 ) -> Parts:
-    """Channels and, if `full`, task channels, the token term, and the words that are shown."""
+    """Channels alone or, if `full`, words, then channels and task channels, then the token term.
+
+    Words come first because one word would otherwise be spread thinly over hundreds of channels.
+    They are sought in the dark part, where they stand out most, and then in the whole change.
+    """
     maps = bound.widened(boundary) if full else bound.maps(boundary)
-    parts = Parts(_channel_names(bound, boundary, full), linear(change, maps.read), maps.write.T)
+
+    def channels(change: Tensor) -> Parts:
+        return Parts(_channel_names(bound, boundary, full), linear(change, maps.read), maps.write.T)
+
     if not full:
-        return parts
-    reader, spell = bound.full(boundary).words, bound.host.spell
-    names = [
-        Name("word", f"the token {text!r} itself", TOKEN_TERM) for text in spell(tokens.tolist())
-    ]
-    parts += Parts.by_position(
-        names, linear(linear(embedding_change, maps.token_weight), reader.dark)
-    )
-    moved = change.any(1).nonzero()[:, 0]
-    words = reader.read((change - parts.change)[moved], strict=True)
-    ids, column = words.ids[words.shown].unique(return_inverse=True)
+        return channels(change)
+    codec = bound.full(boundary)
+    words = _word_parts([codec.words, codec.whole_words], change, bound.host)
+    rest = change - words.change
+    # The words may have taken some of the token term already, so its amount is fitted to the rest.
+    guess = linear(linear(embedding_change, maps.token_weight), codec.words.dark)
+    ours, wanted = linear(guess, codec.words.into), linear(rest, codec.words.into)
+    amounts = (ours * wanted).sum(1) / ours.square().sum(1).clamp(min=1e-12)
+    texts = bound.host.spell(tokens.tolist())
+    names = [Name("word", f"the token {text!r} itself", TOKEN_TERM) for text in texts]
+    return channels(rest) + words + Parts(names, amounts.diag(), guess)
+
+
+def _word_parts(readers: list[WordReader], change: State, host: Host) -> Parts:
+    """The words that each reader shows in what the ones before it leave, with whole directions."""
+    directions, moved = readers[0].directions, change.any(1).nonzero()[:, 0]
+    left, found = change[moved], []
+    for reader in readers:
+        words = reader.read(left, strict=True)
+        left = left - (words.weights[:, None] @ directions[words.ids])[:, 0]
+        rows = moved[words.shown.nonzero()[:, 0]]
+        found.append((rows, words.ids[words.shown], words.weights[words.shown]))
+    rows, ids, weights = map(torch.cat, zip(*found, strict=True))
+    ids, columns = ids.unique(return_inverse=True)
     amounts = change.new_zeros(len(change), len(ids))
-    amounts[moved[words.shown.nonzero()[:, 0]], column] = words.weights[words.shown]
-    return parts + Parts(
-        [Name("word", w) for w in spell(ids.tolist())], amounts, reader.vectors(ids)
+    amounts.index_put_((rows, columns), weights, accumulate=True)
+    return Parts(
+        [Name("word", text) for text in host.spell(ids.tolist())], amounts, directions[ids]
     )
 
 

@@ -2,7 +2,7 @@
 
 kept OUT             every family at every boundary, with and without the full reading; saved in OUT
 fresh                the same for pairs that owe nothing to the builtin suite's templates
-left-out             each family, with task channels that were fitted without it
+left-out [PART N...] each family, with N task channels that were fitted without it
 together [DATA]      all boundaries replaced at once
 cells BLOCKS [DATA]  the KL on the first blocks of each holdout, beside the floors
 german               the KL on a paragraph of German
@@ -58,15 +58,17 @@ def fresh(lens):
         print(lens.kept(pairs, range(2, 13, 2), full=full))
 
 
-def left_out(lens):
-    bound, boundaries, test = bound_of(lens), [8, 10], some("test", 12)
-    every, rows = widening.contrasts_of(bound, bl.Pairs.builtin("fit"), boundaries), []
+def left_out(lens, part="test", *channels):
+    bound, boundaries, pairs = bound_of(lens), [8, 10], some(part, 12)
+    every, rows = widening.contrasts_of(bound, some("fit", 48), boundaries), []
     for number, family in enumerate(every.families):
         others = replace(every, weight=every.weight * (every.family != number))
-        wide = widening.with_channels(bound, others, 16, afresh=True, source=family)
-        result = kept.measure_kept(wide, test[family], boundaries, True, False, None)
-        rows.append([family, *(result.share(family, b).mean for b in boundaries)])
-    show(["left out", *boundaries], rows)
+        rows.append([family])
+        for count in map(int, channels or [16]):
+            wide = widening.with_channels(bound, others, count, afresh=True, source=family)
+            result = kept.measure_kept(wide, pairs[family], boundaries, True, False, None)
+            rows[-1] += [result.share(family, b).mean for b in boundaries]
+    show(["left out", *boundaries * max(1, len(channels))], rows)
 
 
 def together(lens, *data):

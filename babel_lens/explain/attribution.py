@@ -61,8 +61,7 @@ class Contrast:
         if splice:
             parts = latent_parts(splice, path.state, self.starts[b], self.moved)
         else:
-            tokens = self.run.tokens
-            parts = codec_parts(self.bound, b, path.change, tokens, self.embedding_change, full)
+            parts = codec_parts(self.bound, b, path, self.run.tokens, self.embedding_change, full)
         return Ledger(b, parts, path.change, path.slope)
 
     def moved_by(self, vectors: dict[int, Tensor]) -> list[float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec
 from babel_lens.codec.words import WordReader
-from babel_lens.explain.paths import State
+from babel_lens.explain.paths import Path
 from babel_lens.hooks.sae import PER_TOKEN_NORMS, Splice
 from babel_lens.host import Host
 from babel_lens.lexicon.tasks import task_id, task_label
@@ -17,6 +17,7 @@ from babel_lens.maths.kernels import linear
 
 Kind = Literal["channel", "task", "word", "dark"]
 TOKEN_TERM = "token"  # the id of the word that is the token's own identity
+WORDY_TOKENS = 10  # words are dear to find, so only the tokens that can matter most get any
 
 
 class Name(NamedTuple):
@@ -67,7 +68,7 @@ def _channel_names(bound: BoundCodec, b: int, full: bool) -> list[Name]:
 def codec_parts(
     bound: BoundCodec,
     boundary: int,
-    change: Float[Tensor, "pos d_model"],
+    path: Path,
     tokens: Int[Tensor, "pos"],
     embedding_change: Float[Tensor, "pos d_model"],
     full: bool,
@@ -77,7 +78,7 @@ def codec_parts(
     Words come first because one word would otherwise be spread thinly over hundreds of channels.
     They are sought in the dark part, where they stand out most, and then in the whole change.
     """
-    maps = bound.widened(boundary) if full else bound.maps(boundary)
+    maps, change = bound.widened(boundary) if full else bound.maps(boundary), path.change
 
     def channels(change: Tensor) -> Parts:
         return Parts(_channel_names(bound, boundary, full), linear(change, maps.read), maps.write.T)
@@ -85,7 +86,7 @@ def codec_parts(
     if not full:
         return channels(change)
     codec = bound.full(boundary)
-    words = _word_parts([codec.words, codec.whole_words], change, bound.host)
+    words = _word_parts([codec.words, codec.whole_words], path, bound.host)
     rest = change - words.change
     # The words may have taken some of the token term already, so its amount is fitted to the rest.
     guess = linear(linear(embedding_change, maps.token_weight), codec.words.dark)
@@ -96,9 +97,11 @@ def codec_parts(
     return channels(rest) + words + Parts(names, amounts.diag(), guess)
 
 
-def _word_parts(readers: list[WordReader], change: State, host: Host) -> Parts:
+def _word_parts(readers: list[WordReader], path: Path, host: Host) -> Parts:
     """The words that each reader shows in what the ones before it leave, with whole directions."""
-    directions, moved = readers[0].directions, change.any(1).nonzero()[:, 0]
+    directions, change = readers[0].directions, path.change
+    stakes = change.norm(dim=1) * path.slope.norm(dim=1)
+    moved = stakes.argsort(descending=True)[: min(WORDY_TOKENS, int(stakes.count_nonzero()))]
     left, found = change[moved], []
     for reader in readers:
         words = reader.read(left, strict=True)

@@ -108,7 +108,7 @@ class Kept(tables.Shown, storage.Stored):
         def cell(share: Estimate) -> str:
             if share.low is None or share.high is None:
                 return f"{share.mean:.2f}"
-            return f"{share.mean:.2f}\N{NO-BREAK SPACE}±{(share.high - share.low) / 2:.2f}"
+            return f"{share.mean:.2f}±{(share.high - share.low) / 2:.2f}"
 
         def table(title: str, rows: list[KeptRow], columns: list[str]) -> Table:
             cells = [[name, *(cell(r.shares[name]) for r in rows)] for name in rows[0].shares]

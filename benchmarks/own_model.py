@@ -3,8 +3,10 @@
     own_model.py MODEL BOUNDARY [builtin | chats] [RECIPE] [FOLDER]
 
 `chats` are made from WikiText-2: a question about each article, answered by one of its paragraphs.
+It comes from the hub, or from the folder that BABEL_PAPER_DATA names.
 """
 
+import os
 import re
 import resource
 import sys
@@ -20,7 +22,8 @@ QUESTIONS = "Tell me about {}.", "What do you know of {}?", "Can you write a par
 
 
 def chats(bl):
-    prose, asked = bl.Corpus.paper().regimes["prose"].text, cycle(QUESTIONS)
+    paper, asked = bl.Corpus.paper(os.environ.get("BABEL_PAPER_DATA")), cycle(QUESTIONS)
+    prose = paper.regimes["prose"].text
     prose = re.sub(r" @(.)@ | ([,.;:)]|'s)|(\() ", r"\1\2\3", prose)  # WikiText spaces these out
     for line in filter(None, map(str.strip, prose.split("\n"))):
         if heading := re.fullmatch("= ([^=]+) =", line):

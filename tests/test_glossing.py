@@ -7,7 +7,7 @@ import torch
 from babel_lens.maths.stats import false_discovery, holm, p_value
 from babel_lens.naming.axes import axes_in_common, readable_mixing
 from babel_lens.trials.adjudication import GlossTest, detectable
-from babel_lens.trials.glossing import Cues, Sample
+from babel_lens.trials.glossing import LISTS, Cues, Sample, mechanical_label
 
 WORDS, RANK = 300, 24
 VOCABULARY = torch.arange(WORDS)
@@ -93,3 +93,11 @@ def test_sparse_sources_are_unmixed_the_same_under_any_seed_and_gaussian_ones_ar
     assert axes_in_common(mixing, readable_mixing(mixed, seed=1)) == 8
     noise = torch.randn(20000, 40)
     assert axes_in_common(readable_mixing(noise, 0), readable_mixing(noise, 1)) < 20
+
+
+def test_a_label_leaves_out_faint_triggers_unless_its_lexicon_is_older():
+    tokens = {name: [" two", " Brad", "2", " x", " y"] for name in LISTS}
+    shares, weights = dict.fromkeys(LISTS, 0.1) | {"after": 0.5}, [[1] * 5, [9, 1, 5, 0, -2]]
+    assert mechanical_label(tokens, shares, weights) == "after: two 2 -> two Brad 2"
+    assert mechanical_label(tokens, shares) == "after: two Brad 2 x -> two Brad 2"
+    assert mechanical_label(tokens, shares, [[-1] * 5] * 2) == mechanical_label(tokens, shares)

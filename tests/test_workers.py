@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from conftest import BRIDGE, RECIPE
 
@@ -55,13 +54,13 @@ def test_after_a_worker_is_killed_one_process_finishes_and_repeats_nothing(
 ):
     assert torchrun(tmp_path, text_files, "moments").returncode != 0
     out, added, update = tmp_path / "compact", [], moments.StreamMoments.update
-    kept = [path.read_bytes()[64:] for path in out.glob("partial/fit-*/moments-*")]
-    finished = sum(len(safetensors.torch.load(data)["pieces"]) for data in kept)
+    pieces = RECIPE["basis"]["tokens"] // 512  # a kept sum ends with a flag for each
+    finished = sum(sum(path.read_bytes()[-pieces:]) for path in out.glob("partial/fit-*/moments-*"))
     monkeypatch.setattr(moments.StreamMoments, "update", lambda *args: added.append(update(*args)))
     monkeypatch.setattr(model, "generate", lambda *_, **__: pytest.fail("sampled again"))
     lens = bl.BabelLens.fit(model, corpus, RECIPE, out=out)
     monkeypatch.undo()
-    assert finished >= 2 and finished + len(added) == RECIPE["basis"]["tokens"] // 512
+    assert finished >= 2 and finished + len(added) == pieces
     lens.account(corpus, out=out)
     lens.name(corpus, out=out)
     assert_same_results(model, out, folder)

@@ -62,7 +62,8 @@ def nearest_latents(trial: Trial, entries: list[Entry], seed: int) -> Iterator[F
     each = torch.eye(len(used))
     glosses = test.glosses(each)
     scores = glosses[places].score(span.unseen.along(directions))
-    labels = trial.labels(trial.texts.tokens_of(glosses), glosses.shares(test.making.along(each)))
+    shares = glosses.shares(test.making.along(each))
+    labels = trial.labels(trial.texts.tokens_of(glosses), shares, glosses.listed_weights)
     for n, entry in enumerate(entries):
         found = zip(trial.alive[nearest.indices[n]].tolist(), nearest.values[n], strict=True)
         notes = {

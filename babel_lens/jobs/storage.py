@@ -17,7 +17,10 @@ from babel_lens.errors import BabelError
 
 FORMAT = 1
 # Left out when unused, so that older files save unchanged.
-LATER_KEYS = ("identity", "kept", "rounding", "added", "naming_order", "baseline_blocks")
+LATER_KEYS = (
+    *("identity", "kept", "rounding", "added"),
+    *("naming_order", "short_labels", "baseline_blocks"),
+)
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview

@@ -83,6 +83,7 @@ class Entry(tables.Shown):
     battery: dict[str, PushResult] = field(repr=False)
     evidence_hash: str = field(repr=False)
     null: tuple[float, ...] = field(default=(), repr=False)  # percentiles of the null's scores
+    mechanical_label: str = field(default="", repr=False)  # stays a key under any other label
 
     def __hash__(self) -> int:
         return hash(self.evidence_hash)
@@ -91,11 +92,6 @@ class Entry(tables.Shown):
     def named(self) -> bool:
         """Whether its tokens predicted it on unseen text, better than chance."""
         return self.verdict == "named"
-
-    @property
-    def mechanical_label(self) -> str:
-        """The label that its tokens give. It stays a key of the lexicon under any other label."""
-        return mechanical_label(self.tokens, self.shares)
 
     def vector(self, lens: LensView) -> Float[Tensor, "d_model"]:
         """What one sigma of this channel of the `lens` adds to the stream at its boundary."""
@@ -172,9 +168,10 @@ def entries_of(
         tokens = {name: list(map(spell, items)) for name, items in ids.items()}
         powered = round(row["detectable"], 6) <= header.power
         battery = {regime: PushResult.of(row, n) for n, regime in enumerate(header.regimes)}
+        label = mechanical_label(tokens, shares, row["weights"] if header.short_labels else None)
         yield Entry(
             id=f"b{boundary}.{index}",
-            label=mechanical_label(tokens, shares),
+            label=label,
             label_source=MECHANICAL,
             verdict="named" if row["q"] <= header.q else "no gloss" if powered else "underpowered",
             score=row["score"],
@@ -191,4 +188,5 @@ def entries_of(
             battery=battery,
             evidence_hash=storage.digest([header.codec_hash, boundary, index, row]),
             null=null,
+            mechanical_label=label,
         )

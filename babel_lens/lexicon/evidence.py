@@ -30,6 +30,7 @@ class LexiconHeader:
     controls: int  # fresh random directions per boundary, glossed and tested like channels
     controls_passed: list[int]  # at p <= 0.05
     naming_order: list[int] | None = None  # the boundaries of those lists, unless 0, 1, 2 and so on
+    short_labels: bool | None = None  # an older lexicon keeps the labels that it had
 
     @property
     def boundaries(self) -> list[int]:

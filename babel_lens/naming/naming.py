@@ -88,6 +88,7 @@ class Naming:
             controls=CONTROLS,
             controls_passed=[int((result["control_p"] <= 0.05).sum()) for result in results],
             naming_order=None if boundaries == list(range(len(boundaries))) else boundaries,
+            short_labels=True,
         )
         return header, dict(zip(boundaries, evidence, strict=True))
 

@@ -193,13 +193,17 @@ class Trial:
             scores.append(self.gloss_test(sparse)[0].scores(torch.eye(len(counts))))
         return torch.cat(scores)
 
-    def labels(self, tokens: Tensor, shares: Tensor) -> list[tuple[str, dict[str, list[int]]]]:
+    def labels(
+        self, tokens: Tensor, shares: Tensor, weights: Tensor
+    ) -> list[tuple[str, dict[str, list[int]]]]:
         """Each gloss's mechanical label, and its token ids by list."""
         found = []
-        for lists, share in zip(tokens.tolist(), shares.tolist(), strict=True):
-            ids = dict(zip(LISTS, lists, strict=True))
+        for row, share, weight in zip(
+            *(x.tolist() for x in (tokens, shares, weights)), strict=True
+        ):
+            ids, parts = (dict(zip(LISTS, values, strict=True)) for values in (row, share))
             words = {name: self.host.spell(listed) for name, listed in ids.items()}
-            found.append((mechanical_label(words, dict(zip(LISTS, share, strict=True))), ids))
+            found.append((mechanical_label(words, parts, weight), ids))
         return found
 
     def run(self, found: Candidates, null: Float[Tensor, "draw"]) -> Tested:
@@ -212,7 +216,7 @@ class Trial:
         )
         verdicts = false_discovery(seen["p"]) <= recipe.naming.q, paper_verdict(seen["push_stable"])
         columns = zip(*(c.tolist() for c in (seen["score"], seen["p"], *verdicts)), strict=True)
-        labels = self.labels(seen["tokens"], seen["shares"])
+        labels = self.labels(seen["tokens"], seen["shares"], seen["weights"])
         tried = [
             Tried(found.ids[n], self.boundary, n, *labels[n], *row) for n, row in enumerate(columns)
         ]

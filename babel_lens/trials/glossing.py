@@ -28,6 +28,7 @@ VOCABULARY = 3000
 MIN_COUNT = 4
 SHRINK = 10  # a cue seen this often keeps half of its mean
 RIDGE = 5
+FAINT = 0.35  # of the largest weight in a list
 CHUNK = 512  # directions at a time
 
 
@@ -117,6 +118,10 @@ class Glosses:
     def __getitem__(self, chosen: Tensor) -> "Glosses":
         return Glosses(self.cues[chosen], self.weights[chosen])
 
+    @property
+    def listed_weights(self) -> Float[Tensor, "n list item"]:
+        return self.weights.unflatten(1, (len(LISTS), -1))
+
     def score(self, signals: Signals) -> Float[Tensor, "n"]:
         """The correlation of prediction and value; 0 where no cue occurs."""
         agreement = (self.weights * signals.sums.gather(1, self.cues)).sum(1)
@@ -144,12 +149,20 @@ def make_glosses(signals: Signals, effects: Float[Tensor, "n word"]) -> Glosses:
     return Glosses(chosen, weights[..., 0].float())
 
 
-def mechanical_label(tokens: dict[str, list[str]], shares: dict[str, float]) -> str:
-    """The strongest list of triggers, then what the channel promotes."""
+def mechanical_label(
+    tokens: dict[str, list[str]], shares: dict[str, float], weights: list[list[float]] | None = None
+) -> str:
+    """The strongest list of triggers, then what the channel promotes.
 
-    def some(name: str, count: int) -> str:
-        words = dict.fromkeys(tables.visible(t.strip(" ")) or "(space)" for t in tokens[name])
+    With the lists' `weights`, faint triggers are left out: a list is ten long even if one counts.
+    """
+
+    def some(listed: list[str], count: int) -> str:
+        words = dict.fromkeys(tables.visible(t.strip(" ")) or "(space)" for t in listed)
         return " ".join(list(words)[:count])
 
     role = max(("on", "after", "near"), key=shares.__getitem__)
-    return f"{role}: {some(role, 4)} -> {some('promotes', 3)}"
+    triggers = tokens[role]
+    if weights and (top := max(own := weights[LISTS[role]])) > 0:
+        triggers = [t for t, weight in zip(triggers, own, strict=True) if weight >= FAINT * top]
+    return f"{role}: {some(triggers, 4)} -> {some(tokens['promotes'], 3)}"

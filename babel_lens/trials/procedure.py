@@ -11,7 +11,6 @@ from babel_lens.maths.algebra import random_directions
 from babel_lens.maths.stats import p_value
 from babel_lens.trials.adjudication import GlossTest
 from babel_lens.trials.battery import Battery, Directions
-from babel_lens.trials.glossing import LISTS
 from babel_lens.trials.texts import Texts
 
 
@@ -47,7 +46,7 @@ def try_directions(
         outcomes.append(battery.run(tested, nulls))
     return {
         "tokens": texts.tokens_of(glosses).int(),
-        "weights": glosses.weights.unflatten(1, (len(LISTS), -1)),
+        "weights": glosses.listed_weights,
         "shares": glosses.shares(test.making.along(each)),
         "score": score,
         "p": p_value(score, null),

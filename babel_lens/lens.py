@@ -160,7 +160,7 @@ class BabelLens(Lens):
 
     def splits(self, corpus: Corpus) -> dict[str, Splits]:
         """The token ids of each regime of `corpus`, split as this codec's recipe splits them."""
-        return self._bound.splits(corpus)
+        return copy.deepcopy(self._bound.splits(corpus))
 
     def read(
         self,

@@ -274,3 +274,12 @@ def test_an_endless_stream_is_cut_off(small_limits):
     with pytest.warns(UserWarning, match="a sample"):
         corpus = bl.Corpus.from_texts(iter(lambda: str(random.random()), None))
     assert len(only(corpus).text) < 25_000
+
+
+def test_a_corpus_is_tokenised_once_and_its_splits_cannot_be_spoilt(lens, text_files, monkeypatch):
+    corpus = bl.Corpus.from_files(text_files)
+    first, *_ = lens.splits(corpus).values()
+    kept = first.fit.clone()
+    first.fit.zero_()
+    monkeypatch.setattr(Host, "encode", lambda *_: pytest.fail("It was tokenised again."))
+    assert torch.equal(next(iter(lens.splits(corpus).values())).fit, kept)

@@ -69,6 +69,16 @@ def test_too_little_unseen_text_is_underpowered(procedure):
     assert smallest(procedure) <= 0.2 < smallest(gloss_test(unseen_rows=1))
 
 
+def test_giving_up_on_small_plants_changes_no_verdict(procedure):
+    null = procedure.random_scores(499, torch.Generator().manual_seed(0))
+    whole, short = (
+        procedure.planted_scores(torch.Generator().manual_seed(1), least)
+        for least in (-1, float(null.quantile(0.9)))
+    )
+    assert (short == -1).any() and not (whole == -1).any()
+    assert torch.equal(*(detectable(p_value(scores, null), 0.05) for scores in (whole, short)))
+
+
 def test_p_values_and_holm():
     null, seen = torch.arange(1.0, 10), torch.tensor([0.0, 9, 10])
     assert (

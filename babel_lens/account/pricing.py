@@ -1,7 +1,8 @@
 """Drawing up an account."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
@@ -26,9 +27,11 @@ from babel_lens.maths.algebra import random_axes
 from babel_lens.maths.stats import Estimate
 from babel_lens.measure.baselines import principal_axes
 from babel_lens.measure.floors import Floor, NoiseMeter, NoiseSize
-from babel_lens.measure.meter import Meter, Price
+from babel_lens.measure.meter import Gate, Meter, Price
 from babel_lens.measure.rounding import rounding_cost
 from babel_lens.planning.plans import following, plan_for
+
+Gates = Callable[[int], Gate]  # by boundary: the hooks are the same on any text
 
 LADDER_BLOCKS = 2
 BASELINE_SHARE = 4  # baselines are far from the codec, so one block in this many prices them
@@ -48,10 +51,6 @@ class Pricer:
         self.runner, self.host, self.blocks = noisy.runner, noisy.host, noisy.blocks
 
     @cached_property
-    def gated(self) -> Meter:
-        return Meter(self.runner, self.blocks[:1, :GATE_TOKENS])
-
-    @cached_property
     def baselines(self) -> Meter:
         blocks = spread(self.blocks, baseline_blocks(len(self.blocks)))
         return Meter(self.runner, blocks, boundaries=self.noisy.boundaries)
@@ -59,9 +58,9 @@ class Pricer:
     def price(self, meter: Meter, b: int, how: Reconstruction) -> Price:
         return meter.kl(reconstruct(self.host, b, how))
 
-    def cell(self, b: int, floor: Floor, pca: dict[str, Tensor]) -> Cell:
+    def cell(self, b: int, floor: Floor, pca: dict[str, Tensor], gates: Gates) -> Cell:
         host, how = self.host, self.codec.reconstruction(b, self.regime, None)
-        kl, gate = self.price(self.noisy.meter, b, how), self.gated.identity_gate(b)
+        kl, gate = self.price(self.noisy.meter, b, how), gates(b)
         rank = how.maps.rank
         drawn = random_axes(rank, host.d_model, self.noisy.seed, "baseline", b)
         principal, random = (
@@ -123,6 +122,7 @@ def price_cells(
     holdouts, anchor = [split.holdout for split in splits.values()], Estimate(recipe.floors.anchor)
     axes = partial(principal_axes, runner, splits, boundaries)
     (pca,) = journal.tensor_steps("pca", [axes], "baselines")
+    gates = cache(Meter(runner, holdouts[0][:1, :GATE_TOKENS]).identity_gate)
     cells, grains = [], []
     for number, (regime, blocks) in enumerate(zip(splits, holdouts, strict=True)):
         noisy = NoiseMeter(runner, blocks, recipe.seed, boundaries)
@@ -134,7 +134,9 @@ def price_cells(
         else:
             draws = [partial(noisy.floor, *pair, recipe.floors.draws) for pair in sizes.items()]
             floors = journal.steps(f"floor-{number}", Floor, draws, "noise")
-        jobs = [partial(pricer.cell, *pair, pca) for pair in zip(boundaries, floors, strict=True)]
+        jobs = [
+            partial(pricer.cell, *one, pca, gates) for one in zip(boundaries, floors, strict=True)
+        ]
         cells += journal.steps(f"cell-{number}", Cell, jobs, "prices")
         if isinstance(pricer, PaperPricer):
             ladders = [partial(pricer.grains, *one) for one in zip(boundaries, floors, strict=True)]

@@ -6,7 +6,7 @@ import sysconfig
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -183,6 +183,7 @@ class Corpus:
 
     name: str
     regimes: Mapping[str, Text | Repetition]
+    _last: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __repr__(self) -> str:
         return f"Corpus({self.name!r}, regimes={list(self.regimes)})"
@@ -332,10 +333,25 @@ def splits_of(
 ) -> dict[str, Splits]:
     """A codec gives the hashes that it was `fitted` with, so that an old one keeps its splits."""
     check_corpus(corpus, settings)
+    # Each job asks again, and a large corpus takes a minute to tokenise.
+    reader = host.tokenizer, len(host.tokenizer), host.tokenizer.chat_template, host.n_ctx
+    key, last = (reader, list(corpus.regimes.items()), settings), corpus._last  # noqa: SLF001
+    if last.get("key") != key or (fitted and _hashes(last["splits"]) != fitted):
+        last.update(splits=_split(corpus, host, settings, fitted), key=key)
+    return dict(last["splits"])
+
+
+def _hashes(splits: dict[str, Splits]) -> dict[str, object]:
+    return {name: split.hashes() for name, split in splits.items()}
+
+
+def _split(
+    corpus: Corpus, host: Host, settings: SplitSettings, fitted: Mapping[str, object] | None
+) -> dict[str, Splits]:
     if fitted and list(fitted) == list(corpus.regimes) and (old := as_first_read(corpus)):
         with suppress(BabelError):
             splits = {name: split_regime(text, host, settings) for name, text in old.items()}
-            if {name: split.hashes() for name, split in splits.items()} == fitted:
+            if _hashes(splits) == fitted:
                 return splits
     return corpus.split(host, settings)
 

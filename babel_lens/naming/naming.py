@@ -117,10 +117,11 @@ class Naming:
         test = self.texts.gloss_test(boundary, samples, values, maps.write.T)
         rng = generator(seed, "glosses", boundary)
         null = test.random_scores(self.settings.gloss_nulls, rng)
+        least = float(null.quantile(max(0, 1 - 2 * self.settings.q)))  # no discovery scores lower
         controls = {
             "null": null.quantile(torch.linspace(0, 1, 101)),
             "control_p": p_value(test.random_scores(CONTROLS, rng), null),
-            "planted_p": p_value(test.planted_scores(rng), null),
+            "planted_p": p_value(test.planted_scores(rng, least), null),
         }
         tested = Directions.of(self.readout, maps.write.T, maps.read)
         span, rng = Span(maps.write.T, maps.read, maps.mean), generator(seed, "battery", boundary)

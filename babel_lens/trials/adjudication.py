@@ -38,11 +38,16 @@ class GlossTest:
     def random_scores(self, count: int, rng: torch.Generator) -> Float[Tensor, "count"]:
         return self.scores(self.orient(random_directions(count, len(self.effects), rng)))
 
-    def planted_scores(self, rng: torch.Generator) -> Float[Tensor, "rank size plant"]:
-        """Scores once ten random trigger tokens have been planted in each channel's own values."""
+    def planted_scores(
+        self, rng: torch.Generator, least: float = -1
+    ) -> Float[Tensor, "rank size plant"]:
+        """Scores once ten random trigger tokens have been planted in each channel's own values.
+
+        Where too many have scored under `least`, that size and smaller ones are given up, at -1.
+        """
         rank, cues = len(self.effects), self.making.cues
         making, unseen = (sample.along(torch.eye(rank)) for sample in (self.making, self.unseen))
-        scores = torch.empty(rank, len(PLANT_SIZES), PLANTS)
+        scores = torch.full((rank, len(PLANT_SIZES), PLANTS), -1.0)
         sizes = torch.tensor(PLANT_SIZES)[:, None]
         for plant in range(PLANTS):
             triggers = (
@@ -53,8 +58,12 @@ class GlossTest:
             spread = cues.among(triggers).sum((1, 2))
             heights = (sizes / (1 - sizes) * making.energy / spread).sqrt()
             planted = zip(*(s.plant(triggers, heights) for s in (making, unseen)), strict=True)
+            misses = (scores[..., :plant] < least).sum(-1).flip(1).cummax(1).values.flip(1)
+            hopeful = PLANTS - misses >= RECOVERY * PLANTS
             for number, (made, tested) in enumerate(planted):
-                scores[:, number, plant] = make_glosses(made, self.effects).score(tested)
+                some = hopeful[:, number]
+                glosses = make_glosses(made[some], self.effects[some])
+                scores[some, number, plant] = glosses.score(tested[some])
         return scores
 
 

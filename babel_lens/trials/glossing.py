@@ -47,7 +47,7 @@ class Cues:
         self.matrix = scipy.sparse.vstack([self._table(r, vocabulary) for r in rows]).tocsr()
         self.tokens = self.matrix.shape[0]
         self.count = torch.from_numpy(np.asarray(self.matrix.sum(0)).ravel())
-        together = torch.from_numpy((self.matrix.T @ self.matrix).toarray())
+        together = torch.from_numpy((self.matrix.T @ self.matrix).toarray(order="C"))
         self.gram = together.addr_(self.count, self.count, alpha=-1 / self.tokens)  # centred
 
     def _table(self, tokens: Tensor, vocabulary: Tensor) -> scipy.sparse.csr_array:
@@ -67,7 +67,8 @@ class Cues:
         return torch.from_numpy(self.matrix[start : start + len(values)].T @ values.numpy())
 
     def among(self, cues: Int[Tensor, "n cue"]) -> Float[Tensor, "n cue cue"]:
-        return self.gram[cues[:, :, None], cues[:, None, :]]
+        places = cues[:, :, None] * len(self.gram) + cues[:, None, :]
+        return self.gram.flatten().index_select(0, places.flatten()).view_as(places)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,9 @@ class Signals:
     cues: Cues
     sums: Float[Tensor, "n cue"]  # of the values, over the tokens where a cue is present
     energy: Float[Tensor, "n"]  # their sum of squares
+
+    def __getitem__(self, chosen: Tensor) -> "Signals":
+        return Signals(self.cues, self.sums[chosen], self.energy[chosen])
 
     def plant(
         self, cues: Int[Tensor, "n cue"], heights: Float[Tensor, "size n"]

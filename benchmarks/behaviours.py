@@ -6,6 +6,7 @@ left-out [PART N...] each family, with N task channels that were fitted without 
 together [DATA]      all boundaries replaced at once
 cells BLOCKS [DATA]  the KL on the first blocks of each holdout, beside the floors
 german               the KL on a paragraph of German
+sae SAE OUT [DATA]   an SAE beside the codecs and PCA, with behaviours; saved as the file OUT
 """
 
 import sys
@@ -103,6 +104,15 @@ def german(lens):
     show(["", *lens.boundaries], rows)
 
 
+def sae(lens, folder, out, *data):
+    lenses = {"compact": lens, "paper": bl.BabelLens.from_pretrained(lens.model, "paper")}
+    result = bl.compare(lenses, folder, bl.Corpus.paper(*data), sample=0, pairs=some("test", 8))
+    result.save(out)
+    print(result)
+
+
 if __name__ == "__main__":
     tables = {"kept": every_family, "fresh": fresh, "left-out": left_out, "together": together}
-    (tables | {"cells": cells, "german": german})[sys.argv[1]](gpt2_lens(), *sys.argv[2:])
+    (tables | {"cells": cells, "german": german, "sae": sae})[sys.argv[1]](
+        gpt2_lens(), *sys.argv[2:]
+    )

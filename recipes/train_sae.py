@@ -2,7 +2,7 @@
 
 Each is trained on the stream whitened by its Fisher matrix, so that its loss is close to a KL. The
 whitening is then folded into the weights, which leaves an ordinary SAE-Lens SAE in OUT/b6 and
-OUT/b10. NLTK_DATA is a folder of NLTK's data, for varied English. It takes about 20 minutes of one
+OUT/b10. NLTK_DATA is a folder of NLTK's data, for varied English. It takes about 6 minutes of one
 core, and sees some thousands of times less text than a published SAE.
 """
 

@@ -31,8 +31,8 @@ pytestmark = pytest.mark.skipif(not BRIDGE, reason="the manual is written for th
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-TASKS = ["reading", "hooks", "extensions", "pictures"]
-RUN = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in TASKS), *NOTEBOOKS]
+TASKS = "reading explaining steering fitting corpora saes sharing hooks extensions pictures"
+RUN = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in TASKS.split()), *NOTEBOOKS]
 # CI itself starts with these, so a test cannot.
 OUTSIDE = ("make demo", "make test")
 SMALL = {
@@ -110,7 +110,7 @@ def small_model(tmp_path_factory):
     """A tiny random model that reads real text."""
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("model")
-    config = transformers.GPT2Config(n_embd=64, n_layer=3, n_head=4, tie_word_embeddings=False)
+    config = transformers.GPT2Config(n_embd=64, n_layer=4, n_head=4, tie_word_embeddings=False)
     scramble(transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder)
     return bl.load_model(str(folder))
@@ -132,7 +132,7 @@ def concept():
 
 def small_sae():
     torch.manual_seed(0)
-    about = SAEMetadata(model_name="gpt2", hook_name="blocks.2.hook_resid_pre", context_size=16)
+    about = SAEMetadata(model_name="gpt2", hook_name="blocks.10.hook_resid_pre", context_size=16)
     sae = TopKSAE(TopKSAEConfig(768, 256, k=16, metadata=about))
     sae.W_enc.data = sae.W_dec.data.T.contiguous()
     return sae

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from babel_lens.cli import app
 from babel_lens.codec.codec import load_codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.words import WordReader
+from babel_lens.explain.parts import WORDY_TOKENS, Name, codec_parts
 from babel_lens.explain.questions import ask, partners
 from babel_lens.explain.widening import one_behaviour_each
 from babel_lens.fitting.fisher import measure_fisher
@@ -296,6 +298,17 @@ def test_a_planted_cause_is_found_and_an_idle_token_is_not(model, lens):
         why.tokens.index("<script>")
     ]
     assert [p for p, effect in enumerate(last) if effect] == [len(last) - 1]
+
+
+def test_a_planted_word_is_one_item_at_the_tokens_that_matter_most(model, lens):
+    bound, count = bound_of(lens), WORDY_TOKENS + 2
+    change = 3 * bound.full(1).words.directions[7].expand(count, -1)
+    path = SimpleNamespace(change=change, slope=torch.arange(1.0, count + 1)[:, None] * change)
+    parts = codec_parts(bound, 1, path, torch.arange(count), torch.zeros(count, D), full=True)
+    word = parts.amounts[:, parts.names.index(Name("word", Host(model).spell([7])[0]))]
+    assert word.tolist() == pytest.approx([0, 0, *[3] * WORDY_TOKENS], abs=1e-2)
+    channels = parts.amounts[:, : lens.rank(1)].norm(dim=1)
+    assert channels[2:].max() < 0.01 * channels[:2].min()
 
 
 def test_effects_are_those_of_many_steps(wide):

@@ -1,4 +1,4 @@
-"""What a dose of 0.3 nats costs GPT-2 on text that it was not set on: the paper's holdouts.
+"""What a dose of 0.3 nats costs GPT-2 on text that it was not set on, most of it the paper's holdouts.
 
 python benchmarks/doses.py DATA
 """
@@ -7,6 +7,7 @@ import sys
 from functools import partial
 
 import babel_lens as bl
+from babel_lens.inputs.neutral import ORDINARY
 
 NATS = 0.3
 
@@ -15,6 +16,7 @@ lens = bl.BabelLens.from_pretrained(model)
 splits = lens.splits(bl.Corpus.paper(sys.argv[1]))
 prose, code = splits["prose"].holdout, splits["code"].holdout
 texts = {
+    "everyday English, 40 tokens": [" ".join(ORDINARY[i : i + 2]) for i in range(0, 16, 2)],
     "prose, 16 tokens": prose[:, 256:272],
     "prose, 32": prose[:, 128:160],
     "prose, 128": prose[10:14, :128],

@@ -60,8 +60,8 @@ def checked_nats(nats: float) -> float:
 
 
 def neutral_rows(host: Host) -> Int[Tensor, "row pos"]:
-    """Every other one begins in mid-sentence, as blocks of a corpus do."""
-    rows = [next(windows(host, text))[3 * (n % 2) :] for n, text in enumerate(PASSAGES)]
+    """Those that begin in mid-sentence have no BOS."""
+    rows = [next(windows(host, text))[text[0].isspace() :] for text in PASSAGES]
     return torch.stack([row[: min(WIDTH, *map(len, rows))] for row in rows])
 
 
@@ -83,7 +83,7 @@ def find_dose(host: Host, pushes: Pushes, nats: float, text: Prompts | None, gue
             f"No size of this push costs {nats:g} nats; the nearest cost {reached.mean:.3g}. "
             "Ask for a dose nearer to that."
         )
-    return Dose(size, fall)
+    return Dose(size * (nats / reached.mean) ** (1 / SLOPE), fall)
 
 
 def _sketch(

@@ -1,4 +1,4 @@
-"""What a dose of 0.3 nats costs GPT-2 on text that it was not set on, most of it the paper's holdouts.
+"""What a dose of 0.3 nats costs GPT-2 on text that it was not set on.
 
 python benchmarks/doses.py DATA
 """

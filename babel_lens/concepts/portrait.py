@@ -112,7 +112,7 @@ def portray(subject: Subject, name: str, boundary: int, vector: Tensor) -> Portr
 
 @torch.no_grad()
 def dose_curve(host: Host, portrait: Portrait, vector: Tensor) -> DoseCurve:
-    meter, b = Meter(host.model, neutral_rows(host)), portrait.boundary
+    meter, b = Meter(host.model, neutral_rows(host)[:8]), portrait.boundary
     pushes = [size * vector for size in SIZES]
     nats = [meter.kl(add(host.model, b, push, positions=AFTER_FIRST)).mean for push in pushes]
     expected = _expectations(Runner(host.model), b, [0 * vector, *pushes])

@@ -20,7 +20,7 @@ from babel_lens.measure.floors import SLOPE, nearest_length
 from babel_lens.measure.meter import Meter
 
 NATS = 0.5  # the default dose
-RAMP, WIDTH = 24, 44  # tokens
+RAMP, WIDTH = 24, 40  # tokens
 USUAL_FALL, MOST_FALL = 1.5, 2.5  # the first size over the last
 TOLERANCE = 0.04
 

@@ -1,7 +1,7 @@
 """Fit, account and name, by the first release and by this checkout: release.py [MODEL] [RECIPE]
 
-RECIPE is a shipped name, whose text today is given to both, or a TOML file. Each runs in a process
-of its own, one after the other, on the builtin corpus and at every boundary.
+RECIPE is a shipped name, whose text today is given to both, or a TOML file. They run side by side,
+each on one thread, on the builtin corpus and at every boundary. Times are the processor's.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,8 +23,8 @@ def measure(name, recipe):
     model, corpus, seconds = bl.load_model(name), bl.Corpus.builtin(), {}
 
     def timed(job, *arguments):
-        start, result = time.perf_counter(), job(*arguments)
-        seconds[job.__name__] = time.perf_counter() - start
+        start, result = time.process_time(), job(*arguments)
+        seconds[job.__name__] = time.process_time() - start
         return result
 
     lens = timed(bl.BabelLens.fit, model, corpus, recipe)
@@ -38,16 +39,17 @@ def measure(name, recipe):
 
 def run(code, name, recipe):
     command = [sys.executable, __file__, "--measure", name, recipe]
-    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(code)})
+    own = {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output(command, env=os.environ | own)
     return json.loads(output.splitlines()[-1])
 
 
 def compare(name="gpt2", recipe="quick"):
     recipe = recipe if Path(recipe).is_file() else ROOT / "recipes" / f"{recipe}.toml"
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        old, new = (run(code, name, recipe) for code in (folder, ROOT))
+        old, new = pool.map(lambda code: run(code, name, recipe), (folder, ROOT))
     for job, then in old["seconds"].items():
         now = new["seconds"][job]
         print(f"{job:<9} {then:6.0f} s, now {now:5.0f} s: {then / now:.2f}x")

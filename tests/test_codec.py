@@ -65,7 +65,8 @@ def test_a_write_map_that_is_no_inverse_is_refused():
 
 @given(parts=st.lists(codecs, min_size=LAYERS + 1, max_size=LAYERS + 1))
 def test_saving_and_loading_is_exact(lens, tmp_path_factory, parts):
-    out, codec = tmp_path_factory.mktemp("saved"), CompactCodec(bound_of(lens).codec.header, parts)
+    out = tmp_path_factory.mktemp("saved")
+    codec = CompactCodec(bound_of(lens).codec.header, dict(enumerate(parts)))
     bl.BabelLens(lens.model, codec).save(out)
     assert (load_codec(out).hash, load_codec(out).header) == (codec.hash, codec.header)
 

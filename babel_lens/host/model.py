@@ -26,7 +26,7 @@ Boundaries: TypeAlias = int | Iterable[int] | None
 Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
 
 EMBED_SITE = "hook_embed"
-LARGE_BYTES = 2**31
+LARGE_BYTES = 2**30
 LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before it is tokenised
 
 

@@ -177,9 +177,7 @@ class Affine:
 
     @cached_property
     def _transposed(self) -> "Affine":
-        return Affine(
-            self.weight.T, None, self.dtype, frugal=self.frugal or self.dtype.itemsize > 2
-        )
+        return Affine(self.weight.T, None, self.dtype, frugal=self.frugal)
 
 
 class _Int8:

@@ -58,7 +58,7 @@ class Costs:
         sums, pool = 8 * (1 + 3 * count) * d**2, recipe.refine.steps * recipe.refine.tokens
         graph = 60 * max(TOKENS, recipe.splits.block) * (t.layers - first) * d
         states = 4 * d * (4 * pool + regimes * tokens * (count + 5))
-        drafts = t.has_copies * (self._block_bytes * (1 - first / t.layers) + self._head_bytes / 2)
+        drafts = t.has_copies * (self._block_bytes * (1.5 - first / t.layers) + self._head_bytes)
         codec = sum(8 * rank * d + 3 * d**2 for rank in self.ranks.values())
         return Cost(stages, sums + drafts + states + max(graph, 120 * d**2), codec, sums + codec)
 

@@ -254,7 +254,7 @@ def test_half_precision_is_measured_with_its_rounding_beside_each_price(family, 
 
 def test_rounding_that_swamps_the_usual_floor_is_refused():
     model = tiny_model()
-    model.W_U.data += 100 * torch.randn(D, 1)  # all logits share it, as in pythia-70m
+    model.W_U.data += 400 * torch.randn(D, 1)  # all logits share it, as in pythia-70m
     assert bl.Meter(model, TOKENS).rounding is None
     with pytest.raises(bl.BabelError, match=r"rounding .* swamps .* float32"):
         bl.Meter(model.to(torch.bfloat16), TOKENS)

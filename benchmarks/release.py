@@ -25,6 +25,7 @@ def measure(name, recipe):
     def timed(job, *arguments):
         start, result = time.process_time(), job(*arguments)
         seconds[job.__name__] = time.process_time() - start
+        print(bl.__path__[0], seconds, file=sys.stderr)  # in case a later job fails
         return result
 
     lens = timed(bl.BabelLens.fit, model, corpus, recipe)
@@ -44,7 +45,7 @@ def run(code, name, recipe):
     return json.loads(output.splitlines()[-1])
 
 
-def compare(name="gpt2", recipe="quick"):
+def compare(name="gpt2", recipe="demo"):
     recipe = recipe if Path(recipe).is_file() else ROOT / "recipes" / f"{recipe}.toml"
     with TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)

@@ -2,7 +2,7 @@
 
 Each is trained on the stream whitened by its Fisher matrix, so that its loss is close to a KL. The
 whitening is then folded into the weights, which leaves an ordinary SAE-Lens SAE in OUT/b6 and
-OUT/b10. NLTK_DATA is a folder of NLTK's data, for varied English. It takes about 6 minutes of one
+OUT/b10. NLTK_DATA is a folder of NLTK's data, for varied English. It takes about 12 minutes of one
 core, and sees some thousands of times less text than a published SAE.
 """
 
@@ -24,7 +24,7 @@ from babel_lens.maths.kernels import Affine, draft_dtype, linear
 BOUNDARIES, LATENTS, ACTIVE, CONTEXT = (6, 10), 4096, 48, 128
 ROWS = {"prose": 1100, "code": 130, "repetition": 100}  # of the paper corpus's fit splits
 ENGLISH = {"abc/*.txt": 600, "webtext/[ops]*.txt": 300, "gutenberg/[ac]*.txt": 500}
-STEPS, BATCH, RATE = 800, 768, 3e-3
+STEPS, BATCH, RATE = 2800, 768, 3e-3
 
 
 def text_rows(lens, nltk, corpus):

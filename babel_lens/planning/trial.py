@@ -55,7 +55,8 @@ class Trial:
 
         def sweep(dtype: torch.dtype) -> float:
             part = Head(head.norm, head.rows[:HEAD_ROWS], head.bias[:HEAD_ROWS], dtype, is_large)
-            both = seconds(lambda: part.target(head.norm(state)))
+            # Extreme logits would give subnormal probabilities, on which a processor is slow.
+            both = seconds(lambda: part.target(head.norm(state) / 100))
             return both / 2 / count * len(head.rows) / len(part.rows)
 
         return cls(

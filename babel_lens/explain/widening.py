@@ -49,11 +49,9 @@ def contrasts_of(bound: BoundCodec, pairs: Pairs, boundaries: list[int]) -> Cont
     scores, shape = torch.zeros(len(questions)), (len(owner), len(boundaries), host.d_model)
     tables = torch.zeros(len(owner), host.d_model), torch.zeros(shape), torch.zeros(shape)
     for numbers, tokens in track(list(batches(questions)), "pairs"):
-        trace = runner.record(tokens, stop=(first := min(boundaries)))
+        trace = runner.record(tokens, stop=min(boundaries))
         with torch.enable_grad():
-            every = {first: trace.states[-1].clone().requires_grad_()}
-            for index in range(first, host.n_layers):
-                every[index + 1] = runner.block(index, every[index], trace)
+            every = runner.differentiable(trace)
             found = score(runner, every[host.n_layers][:, -1], [questions[n] for n in numbers])
             states = [every[b] for b in boundaries]
             slopes = torch.autograd.grad(found.sum(), states)

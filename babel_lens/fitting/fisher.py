@@ -33,9 +33,7 @@ def measure_fisher(model: Model, boundaries: Sequence[int], tokens: int) -> Fish
     for number, piece in enumerate(track(varied_text(host, tokens), "Fisher matrices")):
         trace = runner.record(piece, stop=first)
         with torch.enable_grad():
-            states = {first: trace.states[-1].clone().requires_grad_()}
-            for index in range(first, host.n_layers):
-                states[index + 1] = runner.block(index, states[index], trace)
+            states = runner.differentiable(trace)
             score = draft.sampled_log_prob(states[host.n_layers], generator("fisher", number))
             gradients = torch.autograd.grad(score, [states[b] for b in sums])
         for total, gradient in zip(sums.values(), gradients, strict=True):

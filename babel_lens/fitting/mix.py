@@ -58,10 +58,8 @@ def gather_sources(
             rows = after_bos(host, rows) if bos else rows
             sources += [Source(rows, mix.builtin * part)] if len(rows) else []
     if mix.sampled:
-        tokens = max(recipe.basis.tokens, recipe.refine.steps * recipe.refine.tokens) * mix.sampled
-        sources.append(
-            Source(sample_text(host, int(tokens), recipe, journal), mix.sampled, running=False)
-        )
+        rows = sample_text(host, int(recipe.sampled_tokens), recipe, journal)
+        sources.append(Source(rows, mix.sampled, running=False))
     return sources
 
 

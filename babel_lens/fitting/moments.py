@@ -52,9 +52,7 @@ def gather_moments(
         first, last = boundaries[0], boundaries[-1]
         trace = runner.record(pieces[number].tokens, stop=first, keep=())
         with torch.enable_grad():
-            states = {first: trace.states[first].clone().requires_grad_()}
-            for index in range(first, last):
-                states[index + 1] = runner.block(index, states[index], trace)
+            states = runner.differentiable(trace, last)
             rng = generator(seed, "fisher", number)
             score = draft.sampled_log_prob(draft.tail(states[last], last, trace), rng)
             gradients = torch.autograd.grad(score, [states[b] for b in boundaries])

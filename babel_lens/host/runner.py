@@ -91,6 +91,15 @@ class Runner:
             require_finite(state[trace.mask], f"at {self.host.site(b)}")
         return trace
 
+    @torch.enable_grad()
+    def differentiable(self, trace: Trace, stop: int | None = None) -> dict[int, Tensor]:
+        """By boundary, the states from the trace's last one up to `stop`, as one graph."""
+        first = len(trace.states) - 1
+        states = {first: trace.states[first].clone().requires_grad_()}
+        for index in range(first, self.host.n_layers if stop is None else stop):
+            states[index + 1] = self.block(index, states[index], trace)
+        return states
+
     def block(self, index: int, state: Tensor, trace: Trace) -> Tensor:
         if self.replica is None:
             return self._own_block(index, state, trace)

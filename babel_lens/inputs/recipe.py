@@ -139,6 +139,11 @@ class Recipe(Section):
         later = {"naming", "speak"} - set(stages)
         return self.model_dump(mode="json", exclude=later, exclude_none=True)
 
+    @property
+    def sampled_tokens(self) -> float:
+        """How much text the model writes for a fit."""
+        return max(self.basis.tokens, self.refine.steps * self.refine.tokens) * self.mix.sampled
+
     def changed(self, section: str, **keys: object) -> "Recipe":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=keys)})
 

@@ -76,7 +76,7 @@ class Costs:
 
     def name(self) -> Cost:
         t, naming, regimes = self.trial, self.recipe.naming, len(self.fit_tokens)
-        supply = sum(self.fit_tokens) + self._sampled
+        supply = sum(self.fit_tokens) + self.recipe.sampled_tokens
         making, total = min(naming.tokens, 2 * supply / 3), sum(self.ranks.values())
         rows, cues = min(making, 30_000), 4 * min(3000, making / 25)
         reading = making * (max(self.ranks) * t.block + 2 * total * t.width * t.product)
@@ -109,14 +109,8 @@ class Costs:
         return self._price(0) + self.trial.head
 
     @property
-    def _sampled(self) -> float:
-        recipe = self.recipe
-        most = max(recipe.basis.tokens, recipe.refine.steps * recipe.refine.tokens)
-        return recipe.mix.sampled * most
-
-    @property
     def _sampling(self) -> float:
-        return 3 * self._sampled * self._price(0)
+        return 3 * self.recipe.sampled_tokens * self._price(0)
 
     @property
     def _refining(self) -> float:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import RECIPE, tiny_sae
+from conftest import RECIPE, tiny_sae, toy_text
 
 import babel_lens as bl
 from babel_lens import cli
@@ -156,3 +156,22 @@ def test_a_bad_recipe_or_corpus_is_refused_before_the_model_is_loaded(
     start = command, "tiny", "--out", tmp_path / "out", "--corpus"
     assert "no recipe" in run(*start, "builtin", "--recipe", "quik")[0]
     assert "Add text" in run(*start, tmp_path / "short.txt")[0]
+
+
+def test_compare_asks_of_a_corpus_what_the_lens_needs(run, folder, tmp_path):
+    tiny_sae().save_model(tmp_path / "sae")
+    options = "--lens", folder, "--recipe", "compact", "--sample", 0, "--out", tmp_path / "out"
+    (tmp_path / "enough.txt").write_text(toy_text(5, words=1000))  # too little for that recipe
+    assert run("compare", tmp_path / "sae", "--corpus", tmp_path / "enough.txt", *options)[0] == 0
+
+
+@pytest.mark.parametrize("command", ["account", "name", "speak", "compare"])
+def test_a_job_on_a_lens_is_checked_before_the_model_is_loaded(
+    command, run, folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(bl, "load_model", lambda name: pytest.fail("It was loaded."))
+    (tmp_path / "short.txt").write_text("Too short.")
+    lens = ["sae", "--lens", folder] if command == "compare" else [folder]
+    start = command, *lens, "--model", "tiny", "--out", tmp_path / "out", "--corpus"
+    assert "need 768 tokens" in run(*start, tmp_path / "short.txt")[0]
+    assert command == "account" or "no recipe" in run(*start, "builtin", "--recipe", "quik")[0]

@@ -43,20 +43,35 @@ def load_on(name: str, device: str) -> Any:
     return bl.load_model(name) if device == "cpu" else bl.load_model(name, device=device)
 
 
-def model_for(source: str, model: str | None, device: str) -> Any:
+def model_for(
+    source: str,
+    model: str | None,
+    device: str,
+    text: "bl.Corpus | None" = None,
+    recipe: str | None = None,
+) -> Any:
+    """A codec's model. Loading is slow, so any job's `text` and `recipe` are checked first."""
     from babel_lens.codec.codec import load_codec
     from babel_lens.codec.places import locate, model_of
+    from babel_lens.inputs.corpora import check_corpus
+    from babel_lens.inputs.recipe import Recipe
 
-    name = model or model_of(load_codec(locate(source)))
+    if recipe is not None:
+        Recipe.load(recipe)
+    if text or not model:
+        codec = load_codec(locate(source))
+        model = model or model_of(codec)
+    if text:  # it is split as the codec's own text was, whatever the job's recipe says
+        check_corpus(text, Recipe.load(codec.header.provenance.recipe).splits)
     try:
-        return load_on(name, device)
+        return load_on(model, device)
     except BabelError as error:
         advice = " If it has moved, give --model." * ("the model" in str(error))
         raise BabelError(f"{error}{advice}") from error
 
 
-def open_lens(source: str, model: str | None, device: str) -> "bl.BabelLens":
-    return bl.BabelLens.from_pretrained(model_for(source, model, device), source)
+def open_lens(source: str, model: str | None, device: str, *job: Any) -> "bl.BabelLens":
+    return bl.BabelLens.from_pretrained(model_for(source, model, device, *job), source)
 
 
 def destination(source: str, out: Path | None) -> Path:

@@ -3,7 +3,7 @@
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -30,17 +30,13 @@ Boundaries = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only estimate the time, memory and disk.")]
 
 
-def _check(text: "bl.Corpus", recipe: str | None, source: str | None = None) -> None:
-    """Refuse what can be refused before the model is loaded. A lens brings its own splits."""
-    from babel_lens.codec.codec import load_codec
-    from babel_lens.codec.places import locate
+def _model_to_fit(name: str, device: str, text: "bl.Corpus", recipe: str) -> Any:
+    """Refuse what can be refused before the model is loaded."""
     from babel_lens.inputs.corpora import check_corpus
     from babel_lens.inputs.recipe import Recipe
 
-    settings = Recipe.load({} if recipe is None else recipe)
-    if source is not None:
-        settings = Recipe.load(load_codec(locate(source)).header.provenance.recipe)
-    check_corpus(text, settings.splits)
+    check_corpus(text, Recipe.load(recipe).splits)
+    return common.load_on(name, device)
 
 
 def _stop_at(plan: object, as_json: bool) -> NoReturn:
@@ -65,8 +61,7 @@ def build(
     from babel_lens.planning.plans import following
 
     text, wanted = common.corpus_of(corpus, data, column), boundary or None
-    _check(text, recipe)
-    loaded = common.load_on(model, device)
+    loaded = _model_to_fit(model, device, text, recipe)
     if dry_run:
         _stop_at(bl.plan(loaded, text, recipe, boundaries=wanted), as_json)
     has_plan = Recipe.load(recipe).paper is None
@@ -95,8 +90,7 @@ def fit(
 ) -> None:
     """Fit a codec: a few directions that can rebuild the stream."""
     text, wanted = common.corpus_of(corpus, data, column), boundary or None
-    _check(text, recipe)
-    loaded = common.load_on(model, device)
+    loaded = _model_to_fit(model, device, text, recipe)
     if dry_run:
         _stop_at(bl.plan(loaded, text, recipe, boundaries=wanted, jobs="fit"), as_json)
     lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
@@ -120,8 +114,7 @@ def account(
 ) -> None:
     """Measure what a codec loses, beside noise and PCA."""
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
-    _check(text, None, source)
-    lens, wanted = common.open_lens(source, model, device), boundary or None
+    lens, wanted = common.open_lens(source, model, device, text), boundary or None
     if dry_run:
         _stop_at(bl.plan(lens, text, boundaries=wanted, jobs="account"), as_json)
     result = lens.account(text, out=out, boundaries=wanted)
@@ -149,10 +142,9 @@ def name(
     from babel_lens.inputs.labels import read_labels
 
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
-    _check(text, recipe, source)
     if labels:
         read_labels(labels)  # a bad file is refused before the work
-    lens, wanted = common.open_lens(source, model, device), boundary or None
+    lens, wanted = common.open_lens(source, model, device, text, recipe), boundary or None
     if dry_run:
         _stop_at(bl.plan(lens, text, recipe, boundaries=wanted, jobs="name"), as_json)
     lexicon = lens.name(text, recipe, out=out, boundaries=wanted)
@@ -175,8 +167,8 @@ def speak(
 ) -> None:
     """Test whether what a codec reads can be written back."""
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
-    _check(text, recipe, source)
-    common.show(common.open_lens(source, model, device).speak(text, recipe, out=out), as_json)
+    lens = common.open_lens(source, model, device, text, recipe)
+    common.show(lens.speak(text, recipe, out=out), as_json)
 
 
 def _pairs_of(source: str) -> "bl.Pairs":
@@ -206,9 +198,8 @@ def compare(
 ) -> None:
     """Put an SAE, codecs and PCA through the same measurements."""
     text, sources = common.corpus_of(corpus, data, column), sources or ["compact"]
-    _check(text, recipe)
     given = None if pairs is None else _pairs_of(pairs)
-    loaded = common.model_for(sources[0], model, device)
+    loaded = common.model_for(sources[0], model, device, text, recipe)
     # The result may be shared, so it names a lens by its folder alone, if that tells them apart.
     names = [Path(source).name if Path(source).is_absolute() else source for source in sources]
     lenses = {

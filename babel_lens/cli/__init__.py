@@ -8,11 +8,9 @@ import sys
 
 import typer
 
+from babel_lens.cli.asking import explain, read, report, steer
 from babel_lens.cli.demo import demo
-from babel_lens.cli.explaining import explain
 from babel_lens.cli.making import account, build, compare, fit, name, speak, verify
-from babel_lens.cli.reading import read, report
-from babel_lens.cli.steering import steer
 from babel_lens.errors import BabelError
 
 app = typer.Typer(

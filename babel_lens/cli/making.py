@@ -8,25 +8,28 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import babel_lens as bl
-from babel_lens.cli import common, options
-from babel_lens.cli.options import (
-    Column,
-    Corpora,
-    Data,
-    Device,
-    Json,
-    LaterRecipe,
-    Out,
-    OwnModel,
-    Source,
-)
+from babel_lens.cli import common
+from babel_lens.cli.options import Boundaries, Device, Json, OwnModel, Source, path, path_option
 
-ModelName = Annotated[str, typer.Argument(help="Hub name or folder.")]
-NewFolder = Annotated[Path, options.path_option("Where to save. Run again to resume.")]
-RecipeName = Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.")]
-Boundaries = Annotated[
-    list[int] | None, typer.Option("--boundary", help="Repeat it for several. Default: all.")
+CORPUS_HELP = (
+    "paper, builtin, or your own text: a file, a folder or a hub dataset. Repeat the option for "
+    "several regimes, and write NAME=PATH to name one."
+)
+Corpora = Annotated[list[str], typer.Option("--corpus", help=CORPUS_HELP)]
+Column = Annotated[
+    list[str] | None,
+    typer.Option("--column", help="The column of text. Default: text, messages or content."),
 ]
+Data = Annotated[Path | None, path_option("A folder with the paper corpus's two files.")]
+Out = Annotated[
+    Path | None, path_option("Where to save. Default: the codec's folder, if it is yours.")
+]
+LaterRecipe = Annotated[
+    str | None, typer.Option("--recipe", help="A recipe, of which this step's section is used.")
+]
+ModelName = Annotated[str, typer.Argument(help="Hub name or folder.")]
+NewFolder = Annotated[Path, path_option("Where to save. Run again to resume.")]
+RecipeName = Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only estimate the time, memory and disk.")]
 
 
@@ -127,9 +130,7 @@ def name(
     corpus: Corpora,
     boundary: Boundaries = None,
     recipe: LaterRecipe = None,
-    labels: Annotated[
-        Path | None, options.path_option("Your own labels: `id label` on each line.")
-    ] = None,
+    labels: Annotated[Path | None, path_option("Your own labels: `id label` on each line.")] = None,
     out: Out = None,
     model: OwnModel = None,
     column: Column = None,
@@ -172,7 +173,7 @@ def speak(
 
 
 def _pairs_of(source: str) -> "bl.Pairs":
-    return bl.Pairs.builtin() if source == "builtin" else bl.Pairs.load(options.path(source))
+    return bl.Pairs.builtin() if source == "builtin" else bl.Pairs.load(path(source))
 
 
 def compare(
@@ -189,7 +190,7 @@ def compare(
     pairs: Annotated[
         str | None, typer.Option(help="Measure behaviours too: builtin, or a file of pairs.")
     ] = None,
-    out: Annotated[Path, options.path_option("Where to save.")] = Path("babel-compare"),
+    out: Annotated[Path, path_option("Where to save.")] = Path("babel-compare"),
     model: OwnModel = None,
     column: Column = None,
     data: Data = None,
@@ -214,7 +215,7 @@ def compare(
 
 def verify(
     source: Source = "compact",
-    corpus: Annotated[list[str] | None, typer.Option(help=options.CORPUS_HELP)] = None,
+    corpus: Annotated[list[str] | None, typer.Option(help=CORPUS_HELP)] = None,
     model: OwnModel = None,
     column: Column = None,
     data: Data = None,

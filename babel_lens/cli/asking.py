@@ -1,0 +1,131 @@
+"""The commands that ask something of a lens or a model, and answer at once."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import babel_lens as bl
+from babel_lens.cli.common import load_on, open_lens, save_plot, show
+from babel_lens.cli.options import (
+    Boundaries,
+    Device,
+    Json,
+    LensOption,
+    OwnModel,
+    Source,
+    path_option,
+)
+from babel_lens.errors import BabelError
+
+
+def read(
+    text: str,
+    boundary: Annotated[
+        list[int] | None,
+        typer.Option(help="Repeat it for several. Default: early, middle and late."),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Read task channels and words too.")] = False,
+    source: LensOption = "compact",
+    save: Annotated[Path | None, path_option("Also write the gloss, as editable text.")] = None,
+    model: OwnModel = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Show what the stream holds at each token of a text."""
+    lens = open_lens(source, model, device)
+    own = lens.boundaries
+    spaced = own if len(own) <= 3 else [own[round((len(own) - 1) * n / 4)] for n in (1, 2, 3)]
+    gloss = lens.read(text, boundary or spaced, full=full)
+    if save:
+        gloss.save(save)
+    show(gloss, as_json)
+
+
+def explain(
+    prompt: str,
+    answer: Annotated[
+        str | None, typer.Argument(help="With its space, as in ' Mary'. Default: the model's own.")
+    ] = None,
+    against: Annotated[str | None, typer.Option(help="A rival answer.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(help="A prompt to compare with. Default: an average state.")
+    ] = None,
+    boundary: Boundaries = None,
+    sae: Annotated[
+        str | None, typer.Option(help="Read with this SAE: a folder, or RELEASE:ID.")
+    ] = None,
+    plot: Annotated[Path | None, path_option("Also write a picture, as HTML.")] = None,
+    source: LensOption = "compact",
+    model: OwnModel = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Show why the model gives an answer."""
+    why = open_lens(source, model, device).explain(
+        prompt, answer, against=against, baseline=baseline, boundary=boundary or None, sae=sae
+    )
+    if plot:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        save_plot(why.plot(), plot)
+    show(why, as_json)
+
+
+def steer(
+    prompt: str,
+    concept: Annotated[
+        list[str] | None, typer.Option(help="A phrase to steer by. Repeat it for several.")
+    ] = None,
+    channel: Annotated[
+        list[str] | None, typer.Option(help="An id or a label. Repeat it for several.")
+    ] = None,
+    nats: Annotated[
+        float | None, typer.Option(help="The dose: the push's KL per token. Default: 0.5.")
+    ] = None,
+    sigmas: Annotated[
+        float | None, typer.Option(help="For channels, a push in standard deviations instead.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(help="How many to generate.")] = 30,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.7,
+    seed: int = 0,
+    source: LensOption = "compact",
+    model: OwnModel = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Continue a prompt, plain and steered by a phrase or a channel."""
+    if bool(concept) == bool(channel):
+        raise BabelError("Give either --concept, as in --concept weddings, or --channel.")
+    if sigmas is not None and (concept or nats is not None):
+        raise BabelError("--sigmas goes with --channel, in place of --nats.")
+
+    from babel_lens.measure.dose import NATS
+    from babel_lens.speak.side_by_side import continue_both, side_by_side
+
+    nats = NATS if nats is None else nats
+    if channel:
+        lens = open_lens(source, model, device)
+        show(side_by_side(lens, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
+        return
+    # A concept needs no codec, so the model is taken bare unless a lens is named.
+    is_bare = source == "compact"
+    subject = load_on(model or "gpt2", device) if is_bare else open_lens(source, model, device)
+    first, *others = (bl.concept(subject, phrase) for phrase in concept or [])
+    idea = sum(others, first)
+    both = continue_both(idea.model, prompt, idea.hooks(nats), tokens, temperature, seed)
+    show(replace(both, concept=idea.name), as_json)
+
+
+def report(
+    source: Source = "compact",
+    out: Annotated[Path, path_option("The page to write.")] = Path("report.html"),
+    prompt: Annotated[str | None, typer.Option(help="The text of the worked example.")] = None,
+    channel: Annotated[str | None, typer.Option(help="The channel that steers it.")] = None,
+    model: OwnModel = None,
+    as_json: Json = False,
+) -> None:
+    """Write one offline page on which to explore a codec."""
+    open_lens(source, model, "cpu").report(out, prompt=prompt, channel=channel)
+    print(json.dumps({"out": str(out)}) if as_json else f"The report is in {out}")

@@ -58,16 +58,6 @@ class Evidence:
     push_echo: Float[Tensor, "channel regime 2"]
     push_computed_p: Float[Tensor, "channel regime"]
 
-    def pack(self) -> dict[str, Tensor]:
-        """A mixing that only scales the axes is stored as its diagonal."""
-        scales = self.mixing.diagonal()
-        return vars(self) | ({"mixing": scales} if torch.equal(scales.diag(), self.mixing) else {})
-
-    @classmethod
-    def unpack(cls, tensors: dict[str, Tensor]) -> "Evidence":
-        mixing = tensors["mixing"]
-        return cls(**tensors | {"mixing": mixing.diag() if mixing.ndim == 1 else mixing})
-
 
 @dataclass(frozen=True)
 class _File:
@@ -76,9 +66,7 @@ class _File:
 
 
 def evidence_files(header: LexiconHeader, evidence: dict[int, Evidence]) -> Files:
-    data = storage.tensor_bytes(
-        storage.by_boundary({b: part.pack() for b, part in evidence.items()})
-    )
+    data = storage.tensor_bytes(pack_evidence(evidence))
     file = storage.document("lexicon", _File(header, storage.sha256(data)))
     return {"lexicon.safetensors": data, "lexicon.json": file}
 
@@ -94,5 +82,18 @@ def load_evidence(folder: Path) -> tuple[LexiconHeader, dict[int, Evidence]]:
     return header, unpack_evidence(header, tensors)
 
 
+def pack_evidence(evidence: dict[int, Evidence]) -> dict[str, Tensor]:
+    """A mixing that only scales the axes is stored as its diagonal."""
+    parts = {b: dict(vars(part)) for b, part in evidence.items()}
+    for part in parts.values():
+        if torch.equal(part["mixing"].diagonal().diag(), part["mixing"]):
+            part["mixing"] = part["mixing"].diagonal()
+    return storage.by_boundary(parts)
+
+
 def unpack_evidence(header: LexiconHeader, tensors: dict[str, Tensor]) -> dict[int, Evidence]:
-    return {b: Evidence.unpack(storage.group(tensors, f"b{b}")) for b in header.boundaries}
+    parts = {b: storage.group(tensors, f"b{b}") for b in header.boundaries}
+    for part in parts.values():
+        if part["mixing"].ndim == 1:
+            part["mixing"] = part["mixing"].diag()
+    return {b: Evidence(**part) for b, part in parts.items()}

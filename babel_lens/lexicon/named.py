@@ -78,13 +78,14 @@ class Named:
 
     def files(self, folder: Path) -> Files:
         """Labels that the folder has already are kept, for channels that have none here."""
-        labels = stored_labels(folder) | {
-            entry.id: Label(entry.label, entry.label_source, entry.evidence_hash)
-            for entry in self.lexicon
-            if entry.label_source != MECHANICAL
-        }
+        labels = stored_labels(folder) | written_labels(self.lexicon)
         files = evidence_files(self.header, self.evidence)
         return files | {"labels.json": storage.document("labels", labels)}
+
+
+def written_labels(lexicon: Lexicon) -> dict[str, Label]:
+    written = [entry for entry in lexicon if entry.label_source != MECHANICAL]
+    return {e.id: Label(e.label, e.label_source, e.evidence_hash) for e in written}
 
 
 def stored_labels(folder: Path) -> dict[str, Label]:

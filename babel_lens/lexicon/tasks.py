@@ -14,9 +14,9 @@ from babel_lens.host import Host
 from babel_lens.jobs import storage
 from babel_lens.jobs.folder import Files
 from babel_lens.lexicon.entries import MECHANICAL, Entry
-from babel_lens.lexicon.evidence import Evidence, LexiconHeader, unpack_evidence
+from babel_lens.lexicon.evidence import Evidence, LexiconHeader, pack_evidence, unpack_evidence
 from babel_lens.lexicon.lexicon import Entries, Lexicon
-from babel_lens.lexicon.named import Label
+from babel_lens.lexicon.named import Label, written_labels
 
 MAPS = ("read", "write", "centre")
 
@@ -108,17 +108,11 @@ class Tasks:
         tensors = {f"b{b}.{k}": getattr(a, k) for b, a in self.axes.items() for k in MAPS}
         header, labels = None, {}
         if self.lexicon:
-            header, parts = (
-                self.lexicon.header,
-                {b: part.pack() for b, part in self.lexicon.evidence.items()},
-            )
-            tensors |= {f"evidence.{k}": v for k, v in storage.by_boundary(parts).items()}
-            labelled = [entry for entry in self.lexicon if entry.label_source != MECHANICAL]
-            labels = {e.id: Label(e.label, e.label_source, e.evidence_hash) for e in labelled}
-        data, families = (
-            storage.tensor_bytes(tensors),
-            {b: a.families for b, a in self.axes.items()},
-        )
+            header, labels = self.lexicon.header, written_labels(self.lexicon)
+            evidence = pack_evidence(self.lexicon.evidence)
+            tensors |= {f"evidence.{name}": tensor for name, tensor in evidence.items()}
+        data = storage.tensor_bytes(tensors)
+        families = {b: axes.families for b, axes in self.axes.items()}
         file = _File(self.codec_hash, self.sources, families, header, labels, storage.sha256(data))
         return {"tasks.safetensors": data, "tasks.json": storage.document("task channels", file)}
 

@@ -9,7 +9,7 @@ from .codec.boundary import BoundaryCodec as BoundaryCodec
 from .comparison.contest import compare as compare
 from .comparison.results import Comparison as Comparison
 from .concepts.concept import Concept as Concept
-from .concepts.making import concept as concept
+from .concepts.concept import concept as concept
 from .errors import BabelError as BabelError
 from .explain.explanation import Explanation as Explanation
 from .explain.kept import Kept as Kept

@@ -203,3 +203,7 @@ def bound_of(lens: Lens) -> BoundCodec:
     if not isinstance(lens, Lens):
         raise BabelError(f"Give a BabelLens, not {type(lens).__name__}.")
     return lens._bound  # noqa: SLF001
+
+
+def host_of(source: Lens | Model) -> Host:
+    return bound_of(source).host if isinstance(source, Lens) else Host(source)

@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from babel_lens.bound.codec import Lens, bound_of, host_of
 from babel_lens.concepts.target import Target
 from babel_lens.errors import BabelError
+from babel_lens.fitting.fisher import find_fisher
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
-from babel_lens.host import Host, Runner, Trace
+from babel_lens.host import Host, Model, Runner, Trace
 from babel_lens.inputs.neutral import OPENINGS
 from babel_lens.inputs.texts import padded, windows
 from babel_lens.maths.algebra import damped
@@ -36,6 +38,15 @@ TURN = 1  # step n turns the push by about TURN / (n + 1) radians
 def openings(host: Host, batch: int = 0) -> Int[Tensor, "row pos"]:
     rows = [next(windows(host, text, WIDTH)) for text in OPENINGS[batch % BATCHES :: BATCHES]]
     return torch.stack([row[: min(map(len, rows))] for row in rows])
+
+
+def fisher_for(source: Lens | Model, boundary: int) -> Float[Tensor, "d_model d_model"]:
+    """One that no lens holds is measured once, and kept until the weights change."""
+    held = bound_of(source).fisher if isinstance(source, Lens) else None
+    if held is None or boundary not in held:
+        model = host_of(source).model
+        held = Runner(model).once(f"Fisher at {boundary}", lambda: find_fisher(model, [boundary]))
+    return held[boundary]
 
 
 def pushed_states(

@@ -1,5 +1,7 @@
 """A concept: one vector at one boundary, to steer by and to detect."""
 
+import textwrap
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,18 +12,21 @@ from jaxtyping import Float
 from rich.console import Group
 from torch import Tensor
 
-from babel_lens.bound.codec import Lens
-from babel_lens.concepts.ascent import FITTED_NATS
+from babel_lens.bound.codec import Lens, host_of
+from babel_lens.concepts.ascent import FITTED_NATS, ascend, fisher_for
 from babel_lens.concepts.detection import Detection, detect
 from babel_lens.concepts.portrait import DoseCurve, Portrait, dose_curve, portray
-from babel_lens.concepts.subject import Subject
+from babel_lens.concepts.target import example_target, phrase_target
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Positions
-from babel_lens.host import Hooks, Host, Model, Prompts
+from babel_lens.host import Hooks, Host, Model, Prompts, Runner
 from babel_lens.host.identity import Identity, Sketches, fingerprint, identify, matches
+from babel_lens.inputs.texts import Texts, checked
 from babel_lens.jobs import storage
 from babel_lens.measure.dose import NATS, Dose, checked_nats, find_dose
+
+DEPTH = 1 / 2  # later, a push acts like a bias on the logits, and the text repeats its tokens
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,8 @@ class Concept(tables.Shown):
     def __init__(
         self, source: Lens | Model, name: str, boundary: int, vector: Float[Tensor, "d_model"]
     ) -> None:
-        self._source, self._subject = source, Subject(source)
-        host = self._subject.host
+        host = host_of(source)
+        self._source, self._host = source, host
         if not (isinstance(vector, Tensor) and vector.shape == (host.d_model,)):
             raise BabelError(f"A concept's vector must be a tensor of shape [{host.d_model}].")
         if not (vector.isfinite().all() and vector.any()):
@@ -67,7 +72,7 @@ class Concept(tables.Shown):
         neutral text. `positions` are by default all but the first; fewer get the same push, and so
         cost less. `mask` is the batch's attention mask.
         """
-        nats, host, pushes = checked_nats(nats), self._subject.host, {self.boundary: self.vector}
+        nats, host, pushes = checked_nats(nats), self._host, {self.boundary: self.vector}
         doses = self._doses if text is None else {}
         if nats not in doses:
             doses[nats] = find_dose(host, pushes, nats, text, (nats / FITTED_NATS) ** 0.4)
@@ -75,16 +80,16 @@ class Concept(tables.Shown):
 
     def detect(self, text: Prompts) -> Detection:
         """A score for each token of `text`, one string, chat or row of ids: how much it shows."""
-        return detect(self._subject.host, self.name, self.boundary, self.vector, text)
+        return detect(self._host, self.name, self.boundary, self.vector, text)
 
     @cached_property
     def portrait(self) -> Portrait:
         """The tokens that it raises, and the channels and words that it is made of."""
-        return portray(self._subject, self.name, self.boundary, self.vector)
+        return portray(self._source, self.name, self.boundary, self.vector)
 
     def curve(self) -> DoseCurve:
         """What pushes of several sizes cost, and how likely they make the tokens that it raises."""
-        return dose_curve(self._subject.host, self.portrait, self.vector)
+        return dose_curve(self._host, self.portrait, self.vector)
 
     def to_frame(self) -> tables.Frame:
         """Its portrait's DataFrame."""
@@ -100,14 +105,14 @@ class Concept(tables.Shown):
 
     def save(self, path: storage.Folder) -> None:
         """Write it to the JSON file `path`, with the fingerprint of the model's weights."""
-        host, vector = self._subject.host, self.vector.tolist()
+        host, vector = self._host, self.vector.tolist()
         file = _File(self.name, host.name, fingerprint(host), identify(host), self.boundary, vector)
         storage.write_json(Path(path), "concept", file)
 
     @classmethod
     def load(cls, path: storage.Folder, source: Lens | Model) -> "Concept":
         """Open the file `path` for `source`: a lens or a model, with the weights it was made on."""
-        host = Subject(source).host
+        host = host_of(source)
         file = storage.read_json(Path(path), "concept", _File)
         if not matches(host, file.fingerprint, file.identity):
             raise BabelError(
@@ -135,7 +140,7 @@ class Concept(tables.Shown):
 
     def _joined(self, other: "Concept", symbol: str, sign: int) -> "Concept":
         theirs = Host(other.model)
-        if not matches(self._subject.host, fingerprint(theirs), identify(theirs)):
+        if not matches(self._host, fingerprint(theirs), identify(theirs)):
             raise BabelError(f"{self.name!r} and {other.name!r} are of different checkpoints.")
         if self.boundary != other.boundary:
             raise BabelError(
@@ -150,3 +155,54 @@ class Concept(tables.Shown):
 
     def __rich__(self) -> Group:
         return self.portrait.__rich__()
+
+
+@torch.inference_mode(False)
+def concept(
+    source: Lens | Model,
+    phrase: str | None = None,
+    *,
+    examples: Texts | None = None,
+    against: Texts | None = None,
+    boundary: int | None = None,
+) -> Concept:
+    """The push that makes a model talk about a `phrase`, or write like some `examples`.
+
+    `source` is a lens or a bare model. `against` holds phrases to tell the phrase from, or texts to
+    tell the examples from. Beside examples, a phrase is only the concept's name. The `boundary` is
+    by default halfway through the model.
+    """
+    host = host_of(source)
+    if not isinstance(phrase, str) and (phrase is not None or examples is None):
+        raise BabelError("Give a phrase, such as 'weddings', or a list of texts as examples=.")
+    phrase = None if phrase is None else checked(phrase, "the phrase")[0].strip()
+    others = None if against is None else checked(against, "against")
+    boundary = host.boundary(round(DEPTH * host.n_layers) if boundary is None else boundary)
+    runner = Runner(host.model)
+    runner.require_stepwise()
+    if examples is not None:
+        texts = checked(examples, "examples")
+        name = phrase or f"like: {textwrap.shorten(texts[0], 40, placeholder='...')}"
+        target = example_target(runner, texts, others)
+    else:
+        assert phrase is not None
+        name, target = phrase, phrase_target(runner, phrase, others)
+        _check_spelling(host, phrase)
+    if not len(target.ids):
+        raise BabelError(
+            f"{name!r} moves nothing: the model expects the same tokens with it as without. Give a "
+            "more specific phrase, or examples that differ from those of against=."
+        )
+    vector = ascend(runner, boundary, target, fisher_for(source, boundary))
+    return Concept(source, name, boundary, vector)
+
+
+def _check_spelling(host: Host, phrase: str) -> None:
+    """A tokenizer breaks text of a script that its model has seldom seen into single letters."""
+    foreign = [c for c in phrase if not c.isascii()]
+    if 2 * len(foreign) > len(phrase) and len(host.encode(phrase)) > 0.75 * len(phrase):
+        warnings.warn(
+            f"{host.name} has no words for {phrase!r}, so the push is likely to bring its script "
+            "and not its meaning. To steer by the meaning, give the phrase in English.",
+            stacklevel=4,
+        )

@@ -7,14 +7,14 @@ from rich.console import Group
 from rich.table import Table
 from torch import Tensor
 
+from babel_lens.bound.codec import Lens, bound_of, host_of
 from babel_lens.codec.words import WordReader, token_directions
-from babel_lens.concepts.ascent import openings, pushed_states
-from babel_lens.concepts.subject import Subject
+from babel_lens.concepts.ascent import fisher_for, openings, pushed_states
 from babel_lens.concepts.target import Expectation
 from babel_lens.display import plots, tables
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
-from babel_lens.host import Host, Runner
+from babel_lens.host import Host, Model, Runner
 from babel_lens.measure.dose import neutral_rows
 from babel_lens.measure.meter import Meter
 
@@ -91,15 +91,16 @@ class DoseCurve(tables.Shown):
 
 
 @torch.no_grad()
-def portray(subject: Subject, name: str, boundary: int, vector: Tensor) -> Portrait:
-    host, bound, runner = subject.host, subject.bound, Runner(subject.model)
+def portray(source: Lens | Model, name: str, boundary: int, vector: Tensor) -> Portrait:
+    host, bound = host_of(source), bound_of(source) if isinstance(source, Lens) else None
+    runner = Runner(host.model)
     clean, pushed = _expectations(runner, boundary, [0 * vector, vector])
     raised = pushed.beyond(clean, host).ids[:TOKENS].tolist()
     maps, parts = bound.maps(boundary) if bound and bound.is_named(boundary) else None, []
     if bound and maps:
         entries, sigmas = bound.lexicon.filter(boundary=boundary), (maps.read @ vector).tolist()
         parts = [Part(entry.id, entry.label, sigmas[entry.index]) for entry in entries]
-    words = WordReader(token_directions(runner), subject.fisher(boundary), maps).read(vector)
+    words = WordReader(token_directions(runner), fisher_for(source, boundary), maps).read(vector)
     return Portrait(
         name,
         boundary,

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.bound.codec import Lens, bound_of, host_of
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Hooks, Model, Runner
@@ -198,7 +198,7 @@ def run(
     `seed`. `q` is the false-discovery rate over each test's findings.
     """
     lens = subject if isinstance(subject, Lens) else None
-    runner = Runner(subject if lens is None else bound_of(lens).model)
+    runner = Runner(host_of(subject).model)
     runner.require_stepwise()
     every = runner.host.boundaries if lens is None else bound_of(lens).boundaries
     wanted = runner.host.choose(every if boundaries is None else boundaries)

@@ -3,20 +3,41 @@
 from dataclasses import replace
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.bound.codec import BoundCodec
 from babel_lens.errors import BabelError
 from babel_lens.explain.explanation import TOP, Explanation, balance_of, onto_baseline
 from babel_lens.explain.ledger import Ledger
-from babel_lens.explain.ordinary import average_states
 from babel_lens.explain.parts import codec_parts, latent_parts
 from babel_lens.explain.paths import Path, Tails, integrate
 from babel_lens.explain.questions import Answer, Question, ask, next_logits, one_row, partners
 from babel_lens.hooks.sae import Sae, Splice
 from babel_lens.host import Boundaries, Prompts, Runner
+from babel_lens.inputs.neutral import ORDINARY
 from babel_lens.inputs.pairs import spaced
 from babel_lens.maths.kernels import full_precision
+
+LENGTH = 24  # tokens of each ordinary text
+
+
+def average_states(runner: Runner, length: int) -> Float[Tensor, "site length d_model"]:
+    """The baseline when none is given: ordinary text's embedding, and then each boundary.
+
+    The codec's mean would not do. A text's first few states are far from it, whatever they say.
+    Later positions get the mean of the last ones.
+    """
+
+    def measure() -> Tensor:
+        # Each text runs on into the next, so that all are long enough.
+        texts = map(" ".join, zip(ORDINARY, ORDINARY[1:] + ORDINARY[:1], strict=True))
+        trace = runner.record(torch.cat([runner.host.tokens(text)[:, :LENGTH] for text in texts]))
+        return torch.stack([states.mean(0) for states in [trace.embedding, *trace.states]])
+
+    early = runner.once("average states", measure)
+    late = early[:, LENGTH // 2 :].mean(1, keepdim=True).expand(-1, length, -1)
+    return torch.cat([early, late], 1)[:, :length]
 
 
 class Run:

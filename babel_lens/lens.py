@@ -373,7 +373,7 @@ class BabelLens(Lens):
         worked example reads and explains a `prompt`, and steers it by a `channel`. Both have
         defaults, but a model larger than GPT-2 medium gets an example only if one is given.
         """
-        return write_report(self, Path(path), results, prompt, channel)
+        return write_report(self._bound, Path(path), results, prompt, channel)
 
     def __repr__(self) -> str:
         some = "" if isinstance(self.boundaries, range) else f"boundaries={self.boundaries}, "

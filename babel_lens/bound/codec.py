@@ -86,6 +86,11 @@ class BoundCodec:
     def is_named(self, boundary: int) -> bool:
         return self.named is not None and boundary in self.named.evidence
 
+    def nearest(self, blocks: float) -> int:
+        """Its boundary nearest to that many blocks deep; a named one, if there are any."""
+        own = list(filter(self.is_named, self.boundaries)) or self.boundaries
+        return min(own, key=lambda b: abs(b - blocks))
+
     def take_tasks(self, tasks: Tasks | None) -> None:
         self.tasks, self._full = tasks, dict[int, FullCodec]()
 

@@ -101,13 +101,14 @@ def steer(
     if sigmas is not None and (concept or nats is not None):
         raise BabelError("--sigmas goes with --channel, in place of --nats.")
 
+    from babel_lens.bound.codec import bound_of
     from babel_lens.measure.dose import NATS
     from babel_lens.speak.side_by_side import continue_both, side_by_side
 
     nats = NATS if nats is None else nats
     if channel:
-        lens = open_lens(source, model, device)
-        show(side_by_side(lens, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
+        bound = bound_of(open_lens(source, model, device))
+        show(side_by_side(bound, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
         return
     # A concept needs no codec, so the model is taken bare unless a lens is named.
     is_bare = source == "compact"

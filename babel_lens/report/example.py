@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from babel_lens.bound.codec import BoundCodec, Lens, bound_of
+from babel_lens.bound.codec import BoundCodec
 from babel_lens.bound.reading import read
 from babel_lens.errors import BabelError
 from babel_lens.explain.attribution import explain
@@ -25,29 +25,28 @@ class Example:
     steered: Steered | None
 
 
-def worked_example(lens: Lens, prompt: str | None, channel: str | None) -> Example | str:
+def worked_example(bound: BoundCodec, prompt: str | None, channel: str | None) -> Example | str:
     """The example, or why there is none. Unasked, it must neither hold up nor stop the report."""
     if prompt is not None and not isinstance(prompt, str):
         raise BabelError(f"A report's prompt is one string, not a {type(prompt).__name__}.")
     if prompt is not None or channel is not None:
-        return _example(lens, prompt, channel)
-    host = bound_of(lens).host
-    if host.n_layers * host.d_model**2 > SMALL:
+        return _example(bound, prompt, channel)
+    if bound.host.n_layers * bound.host.d_model**2 > SMALL:
         return "It runs the model a few dozen times, so a model of this size has one only if asked."
     try:
-        return _example(lens, None, None)
+        return _example(bound, None, None)
     except BabelError as error:
         return f"It could not be made. {error}"
 
 
-def _example(lens: Lens, given: str | None, channel: str | None) -> Example:
+def _example(bound: BoundCodec, given: str | None, channel: str | None) -> Example:
     prompt, opening = (PROMPT, OPENING) if given is None else (given, given)
-    bound, reading, steered = bound_of(lens), None, None
+    reading = steered = None
     if bound.named:
         reading = read(bound, prompt, _nearest(bound, 1 / 4, 1 / 2, 3 / 4), None)
     channel = _topical(bound) if channel is None else channel
     if channel is not None:
-        steered = side_by_side(lens, opening, [channel], SIGMAS, NEW_TOKENS, 0.7, 0)
+        steered = side_by_side(bound, opening, [channel], SIGMAS, NEW_TOKENS, 0.7, 0)
     full = bound.fisher is not None  # measuring the Fisher matrices would take minutes
     why = explain(bound, prompt, None, None, None, _nearest(bound, 1 / 2, 5 / 6), full, None, 2)
     return Example(prompt, why, reading, steered)
@@ -61,6 +60,5 @@ def _topical(bound: BoundCodec) -> str | None:
 
 
 def _nearest(bound: BoundCodec, *depths: float) -> list[int]:
-    """The boundaries nearest to these shares of the model's depth; named ones, if there are any."""
-    own = list(filter(bound.is_named, bound.boundaries)) or bound.boundaries
-    return sorted({min(own, key=lambda b: abs(b - d * bound.host.n_layers)) for d in depths})
+    """The boundaries nearest to these shares of the model's depth."""
+    return sorted({bound.nearest(depth * bound.host.n_layers) for depth in depths})

@@ -8,7 +8,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from babel_lens.account.results import Account, PaperAccount
-from babel_lens.bound.codec import BoundCodec, Lens, bound_of
+from babel_lens.bound.codec import BoundCodec
 from babel_lens.display import plots
 from babel_lens.display.tables import visible
 from babel_lens.errors import BabelError
@@ -25,9 +25,8 @@ FILES: dict[str, type[Result]] = {"account": Account, "speak": SpeakTest, "kept"
 
 
 def write_report(
-    lens: Lens, path: Path, given: Sequence[Result], prompt: str | None, channel: str | None
+    bound: BoundCodec, path: Path, given: Sequence[Result], prompt: str | None, channel: str | None
 ) -> Path:
-    bound = bound_of(lens)
     if not all(_is_own(bound, result) for result in given):
         raise BabelError(
             "A report takes accounts, speak tests and results of `kept`: only this lens's own."
@@ -57,7 +56,7 @@ def write_report(
         transplant_margin=MARGIN,
         edit_tokens=math.prod(EDIT_TEXT),
         channels=bound.named and channel_data(bound.host, bound.named.lexicon),
-        example=worked_example(lens, prompt, channel),
+        example=worked_example(bound, prompt, channel),
         plotly=get_plotlyjs(),
     )
     storage.write_bytes(path, page.encode())

@@ -5,7 +5,7 @@ from functools import partial
 
 from rich.table import Table
 
-from babel_lens.bound.codec import Lens, bound_of
+from babel_lens.bound.codec import BoundCodec
 from babel_lens.bound.steering import dosed, steer
 from babel_lens.display import tables
 from babel_lens.host import Hooks, Host, Model, generate
@@ -49,7 +49,7 @@ def continue_both(
 
 
 def side_by_side(
-    lens: Lens,
+    bound: BoundCodec,
     prompt: str,
     channels: list[str],
     sigmas: float | None,
@@ -59,7 +59,6 @@ def side_by_side(
     nats: float = NATS,
 ) -> Steered:
     """Without `sigmas`, the push is by `nats`."""
-    bound = bound_of(lens)
     if sigmas is None:
         pushes, dose = dosed(bound, channels, nats)
         hooks, sigmas = dose.hooks(bound.host, pushes), dose.size

@@ -115,11 +115,8 @@ class Tiers:
         self.settings, self.seed, self.journal = recipe.speak, recipe.seed, journal
         self.first, depth = next(iter(holdouts.values())), runner.host.n_layers
         self.boundaries = sorted(bound.require_named().evidence)
-        early, self.middle, late = (
-            min(self.boundaries, key=lambda b: abs(b - ideal))
-            for ideal in (round(depth / 6), depth // 2, round(5 * depth / 6))
-        )
-        self.grid = sorted({early, self.middle, late})
+        self.middle = bound.nearest(depth // 2)
+        self.grid = sorted({self.middle, *(bound.nearest(round(n * depth / 6)) for n in (1, 5))})
 
     def text_cells(self, floors: dict[tuple[str, int], float]) -> Iterator[TextCell]:
         for number, (regime, tokens) in enumerate(self.holdouts.items()):
@@ -151,12 +148,8 @@ class Tiers:
         named = list(self.bound.lexicon.filter(named=True))
         order = torch.randperm(len(named), generator=generator(self.seed, "channels"))
         drawn = [named[i] for i in order[: self.settings.channels]]
-        test = EditTest(
-            self.bound.maps,
-            self.runner,
-            spread(self.first, EDIT_TEXT[0])[:, : EDIT_TEXT[1]],
-            self.seed,
-        )
+        text = spread(self.first, EDIT_TEXT[0])[:, : EDIT_TEXT[1]]
+        test = EditTest(self.bound.maps, self.runner, text, self.seed)
         pushes = [partial(test.test, entry, drawn, self.settings.nulls) for entry in drawn]
         samples = [partial(test.sample, entry) for entry in drawn[: self.settings.sampled_channels]]
         return (

@@ -42,24 +42,23 @@ class Codec(ABC):
     fisher: Fisher | None = field(default=None, kw_only=True)  # from the fit that has just made it
     keeps_axes: ClassVar[bool]  # whether naming must leave its coordinates unmixed
 
-    @abstractmethod
     def reconstruction(
         self, boundary: int, regime: str | None, grain: str | None
     ) -> Reconstruction:
-        """How the state is rebuilt in a regime, or at a grain."""
+        """How the state is rebuilt in a regime, or at a grain. By default there is one way."""
+        if grain is not None:
+            self.paper()
+        return Reconstruction(self.boundaries[boundary])
 
     def any_text(self, boundary: int, regime: str) -> Reconstruction:
         """The same, for a regime that the codec may not have been fitted on."""
-        known = regime in self.header.provenance.splits
-        return (
-            self.reconstruction(boundary, regime, None)
-            if known
-            else Reconstruction(self.boundaries[boundary])
-        )
+        if regime in self.header.provenance.splits:
+            return self.reconstruction(boundary, regime, None)
+        return Reconstruction(self.boundaries[boundary])
 
-    @abstractmethod
     def paper(self) -> Construction:
         """The doors, folds and rungs, or an error that says that it has none."""
+        raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
 
     @abstractmethod
     def files(self) -> Files: ...
@@ -116,16 +115,6 @@ class CompactCodec(Codec):
     """One pair of maps for each boundary, whatever the text."""
 
     keeps_axes = False
-
-    def reconstruction(
-        self, boundary: int, regime: str | None, grain: str | None
-    ) -> Reconstruction:
-        if grain is not None:
-            self.paper()
-        return Reconstruction(self.boundaries[boundary])
-
-    def paper(self) -> Construction:
-        raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
 
     def files(self) -> Files:
         packed = {b: maps.pack() for b, maps in self.boundaries.items()}

@@ -15,6 +15,7 @@ from babel_lens.hooks.positions import Place, Positions
 from babel_lens.host import EMBED_SITE, Hooks, Host, Model, write_sites
 from babel_lens.host.loading import official_name
 from babel_lens.inputs.corpora import into_blocks
+from babel_lens.jobs import hub
 from babel_lens.maths.kernels import widened
 
 Sae: TypeAlias = Any  # an SAE-Lens SAE, a folder that holds one, or "release:id"
@@ -37,13 +38,10 @@ def load_sae(source: Sae, device: torch.device) -> Any:
         from sae_lens import SAE
     except ImportError:
         raise BabelError("Loading an SAE needs SAE-Lens: pip install sae-lens") from None
-    try:
+    with hub.explained(f"Could not load the SAE {source}"):
         if Path(source).is_dir():
             return SAE.load_from_disk(source, device=str(device))
         return SAE.from_pretrained(release, name, device=str(device))
-    except Exception as error:  # SAE-Lens and the hub's client have no common base for failures
-        reason = str(error).partition("\n")[0][:200]
-        raise BabelError(f"Could not load the SAE {source}. ({reason})") from error
 
 
 def short_name(model: str) -> str:

@@ -21,7 +21,7 @@ def is_id(source: str) -> bool:
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """The hub's client, Arrow and pandas have no common base for their failures."""
+    """The hub's client, SAE-Lens, Arrow and pandas have no common base for their failures."""
     try:
         yield
     except BabelError:

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
 from babel_lens.display import plots, tables
 from babel_lens.explain.kept import Kept
 from babel_lens.extensions.interface import Findings
@@ -115,13 +112,13 @@ class Comparison(tables.Shown, storage.Stored):
         }
         return plots.choose(kind, figures)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         regime = next(iter(self.floors))
         prices = [
             [c.name, f"{c.active[regime]:.1f}", f"{c.parameters:,}", *c.kl.values()]
             for c in self.contenders
         ]
-        parts: list[RenderableType] = [
+        parts = [
             tables.table(
                 f"{self.model} at {self.site}: KL in nats",
                 ["", "active", "parameters", *self.floors],
@@ -150,5 +147,4 @@ class Comparison(tables.Shown, storage.Stored):
                 f"A latent names {counts['significant']} of its {counts['findings']} channels "
                 "that have no gloss. See `.nearest`."
             )
-        parts += [Text("\n".join(map(tables.visible, notes))), *filter(None, [self.kept])]
-        return Group(*parts)
+        return tables.stack(*parts, *map(tables.visible, notes), *filter(None, [self.kept]))

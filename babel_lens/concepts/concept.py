@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from rich.console import Group
 from torch import Tensor
 
 from babel_lens.bound.codec import Lens, host_of
@@ -153,7 +152,7 @@ class Concept(tables.Shown):
     def __repr__(self) -> str:
         return f"Concept({self.name!r}, boundary={self.boundary})"
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         return self.portrait.__rich__()
 
 

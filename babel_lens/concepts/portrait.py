@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from rich.console import Group
 from rich.table import Table
 from torch import Tensor
 
@@ -53,7 +52,7 @@ class Portrait(tables.Shown):
         rows += [{"kind": "word", "label": word} for word in self.words]
         return tables.frame(rows, ["kind", "label", "channel", "sigmas"])
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         tokens, words = (" ".join(map(repr, some)) or "none" for some in (self.tokens, self.words))
         rows = [[part.channel, part.sigmas, part.label] for part in self.channels]
         return tables.stack(

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -37,7 +37,7 @@ def table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
     return result
 
 
-def stack(*parts: Table | Group | str) -> Group:
+def stack(*parts: RenderableType) -> Group:
     """Tables and notes, one under another. A note is never read as markup."""
     return Group(*(Text(part) if isinstance(part, str) else part for part in parts))
 

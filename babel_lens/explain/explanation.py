@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from jaxtyping import Int
-from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
@@ -195,7 +194,7 @@ class Explanation(tables.Shown):
             row_height=46,
         ).update_layout(width=max(700, 170 + 110 * len(columns)), xaxis_tickangle=0)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         other = "an average state" if self.baseline is None else repr("".join(self.baseline))
         score = f"log p({self.answer!r})" + f" - log p({self.against!r})" * (
             self.against is not None
@@ -217,8 +216,8 @@ class Explanation(tables.Shown):
         ]
         kinds = ["difference", "channels", "task channels", "words", "dark", "error"]
         patch = "taken out of the prompt" if self.baseline is None else "put into the baseline"
-        return Group(
-            Text("\n".join(map(tables.visible, opening)) + "\n"),
+        return tables.stack(
+            "\n".join(map(tables.visible, opening)) + "\n",
             tables.table(
                 "The strongest items", ["boundary", "at", "item", "what", "effect"], items
             ),

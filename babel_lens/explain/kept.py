@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from rich.console import Group
 from rich.table import Table
 from torch import Tensor
 
@@ -104,7 +103,7 @@ class Kept(tables.Shown, storage.Stored):
         lines = {name: [(b or 0, s) for b, s in found.items()] for name, found in series.items()}
         return plots.lines(title, "boundary", y, lines, levels=levels)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         def cell(share: Estimate) -> str:
             if share.low is None or share.high is None:
                 return f"{share.mean:.2f}"

@@ -175,7 +175,7 @@ class Findings(tables.Shown, storage.Stored):
         note = (
             f"{counts['significant']} of {counts['findings']} beat their null at q <= {self.level}."
         )
-        return tables.stack(*parts, (note))
+        return tables.stack(*parts, note)
 
 
 def _listed(found: Iterable[Finding]) -> Iterable[Finding]:

@@ -64,7 +64,7 @@ class DarkLadder(tables.Shown):
         rows = [[name, step.closure.pooled, step.gap_share] for name, step in steps.items()]
         return tables.stack(
             tables.table(f"Boundary {self.boundary}", ["moved", "closure", "gap share"], rows),
-            (f"{self.verdict}: {self.rank_needed} directions close {ENOUGH} of the gap."),
+            f"{self.verdict}: {self.rank_needed} directions close {ENOUGH} of the gap.",
         )
 
 

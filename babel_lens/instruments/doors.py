@@ -73,7 +73,7 @@ class Door(tables.Shown):
         least = ", ".join(f"{rank} {name}" for name, rank in self.least.items())
         return tables.stack(
             tables.table("KL in nats, by the door's rank", ["rank", *columns], rows),
-            (f"Least rank under {self.bar} nats: {least or 'not searched for'}."),
+            f"Least rank under {self.bar} nats: {least or 'not searched for'}.",
         )
 
 

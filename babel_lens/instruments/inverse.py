@@ -59,7 +59,7 @@ class OffSpan(tables.Shown):
         doubt = " Random pushes break the model too." * self.null_saturated
         return tables.stack(
             tables.table("KL in nats", ["sigmas", "axis", "random"], rows),
-            (f"{self.verdict}: ratio {self.ratio:.2f}, p = {self.p:.3f}.{doubt}"),
+            f"{self.verdict}: ratio {self.ratio:.2f}, p = {self.p:.3f}.{doubt}",
         )
 
 

@@ -45,7 +45,7 @@ class Listeners(tables.Shown):
     def __rich__(self) -> tables.Group:
         return tables.stack(
             tables.table("", ["channel", "response in sigmas"], self._strongest().items()),
-            (f"{self.verdict}: {len(self.found)} beat random pushes' {self.null95:.3f}."),
+            f"{self.verdict}: {len(self.found)} beat random pushes' {self.null95:.3f}.",
         )
 
 

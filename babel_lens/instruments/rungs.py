@@ -121,7 +121,7 @@ class Students(tables.Shown):
             f"With no guess, KL is {self.silent}. Networks took {self.steps} steps. 'seen' and "
             "'unseen' edit only the last quarter of training and of test rows."
         )
-        return tables.stack(tables.table(f"Boundary {self.boundary}", columns, rows), (note))
+        return tables.stack(tables.table(f"Boundary {self.boundary}", columns, rows), note)
 
 
 @torch.no_grad()

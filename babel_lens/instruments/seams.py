@@ -57,7 +57,7 @@ class Seam(tables.Shown):
         verdict = "certified" if self.certified else "not certified"
         return tables.stack(
             tables.table(f"Seam {self.boundary}", ["predictor", "KL"], self._prices().items()),
-            (f"The linear map is {verdict}. Its median R² is {self.median_r2:.2f}."),
+            f"The linear map is {verdict}. Its median R² is {self.median_r2:.2f}.",
         )
 
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from jaxtyping import Float
-from rich.console import Group
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens.codec.boundary import BoundaryCodec
@@ -140,7 +138,7 @@ class Entry(tables.Shown):
         title = f"{self.id}, {self.label} ({self.label_source}): {self.verdict}, q = {self.q:.4f}"
         return card(title, self.tokens, self.shares, self.score, self.null, doses)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         lists = [[k, self.shares[k], " ".join(map(repr, v))] for k, v in self.tokens.items()]
         pushes = [
             [regime, test, r.value[test], r.echo.get(test, ""), r.p[test], "yes" * r.stable[test]]
@@ -148,9 +146,9 @@ class Entry(tables.Shown):
             for test in TESTS
         ]
         test = f"r = {self.score:.2f} on unseen text, p = {self.p:.4f}, q = {self.q:.4f}"
-        return Group(
-            Text(tables.visible(f"{self.id}  {self.label}  ({self.label_source})")),
-            Text(f"{self.verdict}: {test}"),
+        return tables.stack(
+            tables.visible(f"{self.id}  {self.label}  ({self.label_source})"),
+            f"{self.verdict}: {test}",
             tables.table("", ["list", "variance", "tokens"], lists),
             tables.table("", ["regime", "test", "response", "echo", "p", "stable"], pushes),
         )

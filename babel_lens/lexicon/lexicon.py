@@ -8,9 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, overload
 
-from rich.console import Group
-from rich.text import Text
-
 from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
 from babel_lens.host import Host
@@ -142,7 +139,7 @@ class Entries(tables.Shown):
             [{"boundary": b, **self.filter(boundary=b).summary()} for b in boundaries]
         )
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         columns = ["id", "label", "verdict", "r", "q", "Holm", "paper's rule"]
         rows = [
             [e.id, e.label, e.verdict, e.score, e.q, "yes" * e.holm, "yes" * e.paper_named]
@@ -150,7 +147,7 @@ class Entries(tables.Shown):
         ]
         more = f"The first {SHOWN} are shown. " if len(self) > SHOWN else ""
         counts = ", ".join(f"{name}: {count}" for name, count in Entries.summary(self).items())
-        return Group(tables.table("", columns, rows), Text(more + counts))
+        return tables.stack(tables.table("", columns, rows), more + counts)
 
 
 class Matches(Entries):
@@ -182,11 +179,11 @@ class Matches(Entries):
         """A DataFrame with a row for each entry, with its `match`."""
         return super().to_frame().assign(match=list(self.scores.values()))
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         rows = [[e.id, self.scores[e.id], e.label, e.verdict, e.score, e.q] for e in self[:SHOWN]]
         table = tables.table("", ["id", "match", "label", "verdict", "r", "q"], rows)
         count = f"{len(rows)} of {len(self)} shown. A match of {GOOD} or more is good."
-        return Group(table, Text(count), Text(tables.visible(self.advice)))
+        return tables.stack(table, count, tables.visible(self.advice))
 
 
 class Lexicon(Entries):
@@ -250,7 +247,7 @@ class Overview(tables.Shown):
         """How many channels have each verdict, by boundary."""
         return _plot_verdicts(self.boundaries)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         rows = [list(row.values()) for row in self.boundaries] + [["all", *self.summary().values()]]
         notes = (
             "named: the gloss predicted the channel on unseen text. no gloss: it did not, though a "
@@ -258,7 +255,7 @@ class Overview(tables.Shown):
             "paper's rule. second_seed: axes found again.\ncontrols_passed: of "
             f"{self.controls} random directions per boundary, those with p <= 0.05."
         )
-        return Group(tables.table("Lexicon", list(self.boundaries[0]), rows), Text(notes))
+        return tables.stack(tables.table("Lexicon", list(self.boundaries[0]), rows), notes)
 
 
 def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:

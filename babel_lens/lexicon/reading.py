@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
-from rich.console import Group
 from rich.text import Text
 from torch import Tensor
 
@@ -292,7 +291,7 @@ class Gloss(tables.Shown):
             row_height=50,
         ).update_layout(width=max(700, 170 + 98 * len(places)), xaxis_tickangle=0)
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> tables.Group:
         rows: list[list[object]] = []
         per_boundary = 3 if len(self.z) == 1 else 2 if len(self.z) <= 4 else 1
         places = list(self._places())
@@ -316,7 +315,7 @@ class Gloss(tables.Shown):
         notes = [LEGEND, FULL_LEGEND] if self.words else [LEGEND]
         if len(places) > SHOWN_TOKENS:
             notes.append(f"The first {SHOWN_TOKENS} of {len(places):,} tokens are shown.")
-        return Group(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))
+        return tables.stack(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))
 
 
 def _meaning(channel: dict[str, Any]) -> str:

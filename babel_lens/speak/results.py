@@ -188,5 +188,5 @@ class SpeakTest(tables.Shown, storage.Stored):
                     for s in self.sampled
                 ],
             ),
-            ("\n".join(verdicts)),
+            "\n".join(verdicts),
         )

@@ -70,8 +70,14 @@ def model_for(
         raise BabelError(f"{error}{advice}") from error
 
 
-def open_lens(source: str, model: str | None, device: str, *job: Any) -> "bl.BabelLens":
-    return bl.BabelLens.from_pretrained(model_for(source, model, device, *job), source)
+def open_lens(
+    source: str,
+    model: str | None,
+    device: str,
+    text: "bl.Corpus | None" = None,
+    recipe: str | None = None,
+) -> "bl.BabelLens":
+    return bl.BabelLens.from_pretrained(model_for(source, model, device, text, recipe), source)
 
 
 def destination(source: str, out: Path | None) -> Path:

@@ -179,3 +179,8 @@ def test_text_that_two_sources_share_never_both_makes_and_tests_a_gloss():
     making = b"".join(part.numpy().tobytes() for part in texts["making"])
     passages = [p for part in texts["unseen"] for p in part.unfold(1, 64, 1).flatten(0, 1)]
     assert passages and not any(p.numpy().tobytes() in making for p in passages)
+
+
+def test_a_task_channels_id_is_not_taken_for_a_word_to_search_for(lens):
+    with pytest.raises(bl.BabelError, match=r"task channel's id\. `lens\.tasks`"):
+        lens.steer("b1.t0", 3)

@@ -24,6 +24,7 @@ KNEE = 0.8  # of the score for one row
 PUNCTUATION = str.maketrans("。、،؛؟“”„«»「」『』‘’–—・", '.,,;?"""""""""\'\'--·')  # noqa: RUF001
 
 Rows = dict[str, list[str]]  # by language; the first is the pivot
+Scores = dict[str, np.ndarray]  # each item's chrF, by decode
 
 
 class CapacityRecipe(Recipe):
@@ -74,12 +75,12 @@ def knee(counts: Sequence[int], curve: Sequence[float]) -> float:
     return np.inf
 
 
-def knee_interval(scores: dict[int, np.ndarray], unit: float = 1) -> dict[str, float | None]:
+def knee_interval(scores: dict[int, Scores], decode: str, unit: float = 1) -> dict[str, Any]:
     """Resamples each count's items. None stands for a knee beyond the largest count."""
-    rng, counts = np.random.default_rng(0), list(scores)
-    curves = np.stack([rng.choice(s, (2000, len(s))).mean(1) for s in scores.values()], 1)
+    rng, counts, items = np.random.default_rng(0), [*scores], [s[decode] for s in scores.values()]
+    curves = np.stack([rng.choice(s, (2000, len(s))).mean(1) for s in items], 1)
     low, high = np.quantile([knee(counts, c) for c in curves], [0.025, 0.975], method="nearest")
-    found = {"mean": knee(counts, [s.mean() for s in scores.values()]), "low": low, "high": high}
+    found = {"mean": knee(counts, [s.mean() for s in items]), "low": low, "high": high}
     return {name: float(unit * end) if end < np.inf else None for name, end in found.items()}
 
 
@@ -110,75 +111,69 @@ class Trial:
         longest = max(map(len, self.model.pieces(self.texts[count][language])))
         return self.model.decode(vectors, language, limit=8 + longest * 3 // 2)
 
-    def round_trips(self, language: str) -> dict[str, dict[int, np.ndarray]]:
-        scores: dict[str, dict] = {"plain": {}, "normalised": {}, "against another item": {}}
-        for count in self.counts:
-            texts = self.texts[count][language]
-            decoded = self.decode(self.model.encode(texts, language), language, count)
-            scores["plain"][count] = chrf(decoded, texts)
-            scores["normalised"][count] = chrf(*([*map(normalised, t)] for t in (decoded, texts)))
-            scores["against another item"][count] = chrf(decoded, texts[1:] + texts[:1])
-        return scores
-
-    def crossings(self, language: str, count: int) -> dict[str, float]:
-        """Decodes between a language and the pivot, each scored against the rows of both."""
-        pair, texts = (language, self.pivot), self.texts[count]
-        own, pivots = (self.model.encode(texts[k], k) for k in pair)
+    def scores(self, language: str, count: int) -> Scores:
+        """The round trip, then decodes between the language and the pivot, scored against both."""
+        pair, items = (language, self.pivot), self.texts[count]
+        texts = items[language]
+        own = self.model.encode(texts, language)
+        decoded = self.decode(own, language, count)
+        scores = {
+            "plain": chrf(decoded, texts),
+            "normalised": chrf([*map(normalised, decoded)], [*map(normalised, texts)]),
+            "against another item": chrf(decoded, texts[1:] + texts[:1]),
+        }
+        if language == self.pivot:
+            return scores
         own_mean, pivot_mean = (self.model.encode(self.spare[count][k], k).mean(0) for k in pair)
         offset = own_mean - pivot_mean
-        decodes = {
-            "wrong token": (own, self.pivot),
-            "centred": (own - offset, self.pivot),
-            "centred, own token": (own - offset, language),
-            "added offset": (pivots + offset, self.pivot),
-        }
-        decoded = {name: self.decode(*given, count) for name, given in decodes.items()}
-        return {
-            f"{name}, against {side}": float(chrf(found, texts[k]).mean())
-            for name, found in decoded.items()
-            for side, k in zip(("own", "pivot"), pair, strict=True)
-        }
+        for name, vectors, spoken in [
+            ("wrong token", own, self.pivot),
+            ("centred", own - offset, self.pivot),
+            ("centred, own token", own - offset, language),
+            ("added offset", self.model.encode(items[self.pivot], self.pivot) + offset, self.pivot),
+        ]:
+            decoded = self.decode(vectors, spoken, count)
+            scores[f"{name}, against own"] = chrf(decoded, texts)
+            scores[f"{name}, against pivot"] = chrf(decoded, items[self.pivot])
+        return scores
 
-    def gates(self, curve: dict[int, np.ndarray]) -> dict[str, dict[str, Any]]:
-        """The four that need the model. `curve` is the pivot's round trip."""
+    def gates(self) -> dict[str, dict[str, Any]]:
+        """If too many items are left out, the four that need the model are not tried."""
+        gates = {"share left out": gate(self.lost, most=0.5)}
+        if not gates["share left out"]["passed"]:
+            return gates
         vectors = [self.model.encode(texts, language) for language, texts in self.texts[1].items()]
         pivot, *others = (F.normalize(v, dim=1) for v in vectors)
         nearest = torch.stack([(pivot @ other.T).argmax(1) for other in others])
         retrieval = float((nearest == torch.arange(len(pivot))).float().mean(1).min())
         norms = [float(v.norm(dim=1).mean()) for v in vectors]
-        first, last = (float(curve[count].mean()) for count in (1, self.counts[-1]))
-        return {
+        first, last = (self.scores(self.pivot, c)["plain"].mean() for c in (1, self.counts[-1]))
+        return gates | {
             "retrieval": gate(retrieval, least=0.8),
-            "chrF of one row": gate(first, least=70),
-            "drop": gate(first - last, least=5),
+            "chrF of one row": gate(float(first), least=70),
+            "drop": gate(float(first - last), least=5),
             "ratio of norms": gate(max(norms) / min(norms), most=5),
         }
 
+    def measure(self, language: str) -> dict[str, Any]:
+        scores = {count: self.scores(language, count) for count in self.counts}
+        per_row = float(np.mean([len(ids) for ids in self.model.pieces(self.rows[language])]))
+        knees = {
+            "rows": knee_interval(scores, "plain"),
+            "tokens": knee_interval(scores, "plain", per_row),
+            "rows, normalised": knee_interval(scores, "normalised"),
+        }
+        curves = {k: {str(c): float(s[k].mean()) for c, s in scores.items()} for k in scores[1]}
+        return {"tokens_per_row": per_row, "knee": knees, "chrf": curves}
+
     def run(self) -> dict[str, Any]:
-        """A failed gate withholds the knees and the crossings."""
+        """A failed gate withholds the knees and the curves."""
         left_out = {c: self.recipe.items - len(self.texts[c][self.pivot]) for c in self.counts}
-        gates = {"share left out": gate(self.lost, most=0.5)}
-        if gates["share left out"]["passed"]:
-            trips = {self.pivot: self.round_trips(self.pivot)}
-            gates |= self.gates(trips[self.pivot]["plain"])
+        gates = self.gates()
+        passed = all(found["passed"] for found in gates.values())
+        languages = {k: self.measure(k) for k in tqdm(self.rows)} if passed else {}
         result = {"weights": self.model.hash, "left_out": left_out, "gates": gates}
-        if not all(found["passed"] for found in gates.values()):
-            return result | {"passed": False, "languages": {}}
-        languages = {}
-        for language, rows in tqdm(self.rows.items()):
-            scores = trips.get(language) or self.round_trips(language)
-            curves = {k: {str(c): float(s.mean()) for c, s in v.items()} for k, v in scores.items()}
-            for count in self.counts if language != self.pivot else []:
-                for name, score in self.crossings(language, count).items():
-                    curves.setdefault(name, {})[str(count)] = score
-            per_row = float(np.mean([len(ids) for ids in self.model.pieces(rows)]))
-            knees = {
-                "rows": knee_interval(scores["plain"]),
-                "tokens": knee_interval(scores["plain"], per_row),
-                "rows, normalised": knee_interval(scores["normalised"]),
-            }
-            languages[language] = {"tokens_per_row": per_row, "knee": knees, "chrf": curves}
-        return result | {"passed": True, "languages": languages}
+        return result | {"passed": passed, "languages": languages}
 
 
 def gate(value: float, least: float = -np.inf, most: float = np.inf) -> dict[str, Any]:

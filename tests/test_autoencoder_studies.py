@@ -159,11 +159,13 @@ def test_the_decoder_study_runs_and_withholds_free_decodes_without_names(built, 
 def test_probes_find_a_code_planted_in_the_decoders_states_and_not_its_shuffle(tiny):
     recipe = SimpleNamespace(boundaries=[2], seed=0)
     said = [[(s, s.text) for s in family.sentences()] for family in FAMILIES[:2]]
-    stream = decoder.DecoderStream([decoder.Reading(tiny, each, recipe) for each in said], 2, 0)
-    assert decoder.probed(stream, "role", "the sentence")["auc"] < 0.7
-    for reading in stream.readings:
+    readings = [decoder.Reading(tiny, each, recipe) for each in said]
+    assert decoder.probed(readings, "role", "the sentence", 2, 0)["auc"] < 0.7
+    for reading in readings:
         reading.states[2][reading.labels["role"], :, :8] += 1
-    planted, shuffled = (decoder.probed(stream, k, "the sentence") for k in ("role", "shuffled"))
+    planted, shuffled = (
+        decoder.probed(readings, label, "the sentence", 2, 0) for label in ("role", "shuffled")
+    )
     assert planted["auc"] > 0.95 and planted["above_chance"] == 2
     assert abs(shuffled["auc"] - 0.5) < 0.1
 

@@ -6,10 +6,10 @@ The decoder reads each sentence teacher-forced, and then reads what it writes wh
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import permutations, product
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any, Literal, get_args
 
 import torch
@@ -18,7 +18,6 @@ from forecasts import Halves, Recipe, forecast_table
 from pydantic import Field
 from sentences import FAMILIES, Sentence
 from study import block_mean, command, markdown, publish
-from torch import Tensor
 from tqdm.auto import tqdm
 
 import babel_lens as bl
@@ -86,27 +85,17 @@ class Reading:
         shuffle = random.Random(f"{recipe.seed} {texts[0]}").sample(range(len(role)), len(role))
         self.labels = dict(zip(LABELS, (order == 1, role == 1, role[shuffle] == 1), strict=True))
 
-    def examples(self, label: str, span: str) -> Examples:
-        return Examples(self.tokens, self.spans[span], self.labels[label], self.clusters)
 
-
-@dataclass
-class DecoderStream:
-    """What a `Probe` needs of a bench: here, recorded states of the decoder."""
-
-    readings: Sequence[Reading]
-    boundary: int
-    seed: int
-
-    def states(self, tokens: Tensor, *, mask: Tensor | None = None) -> Tensor:
-        return next(r.states[self.boundary] for r in self.readings if r.tokens is tokens)
-
-
-def probed(stream: DecoderStream, label: str, span: str) -> dict[str, Any]:
+def probed(
+    readings: Sequence[Reading], label: str, span: str, boundary: int, seed: int
+) -> dict[str, Any]:
     """Over each ordered pair of families. A certificate is that of the weakest pair."""
-    families = [reading.examples(label, span) for reading in stream.readings]
+    # All that a `Probe` needs of a bench: here it looks up the recorded states of some tokens.
+    states = {reading.tokens: reading.states[boundary] for reading in readings}
+    bench = SimpleNamespace(boundary=boundary, seed=seed, states=lambda rows, mask: states[rows])
+    families = [Examples(r.tokens, r.spans[span], r.labels[label], r.clusters) for r in readings]
     probes = [Probe(label, *pair, rotation=True) for pair in permutations(families, 2)]
-    found = [finding for probe in probes for finding in probe(stream)]
+    found = [finding for probe in probes for finding in probe(bench)]
     notes = {key: [finding.notes[key] for finding in found] for key in found[0].notes}
     return {
         "auc": fmean(finding.value.mean for finding in found),
@@ -142,9 +131,10 @@ def measure(
     model: Autoencoder, said: Sequence[list[tuple[Sentence, str]]], recipe: DecoderRecipe
 ) -> dict[str, Any]:
     readings = [Reading(model, family, recipe) for family in said]
-    streams = {str(b): DecoderStream(readings, b, recipe.seed) for b in recipe.boundaries}
     probes = {
-        f"{label} from {span}": {b: probed(stream, label, span) for b, stream in streams.items()}
+        f"{label} from {span}": {
+            str(b): probed(readings, label, span, b, recipe.seed) for b in recipe.boundaries
+        }
         for label, span in tqdm(list(product(LABELS, recipe.spans)))
     }
     return {

@@ -1,34 +1,44 @@
-"""What a dose of 0.3 nats costs GPT-2 on text that it was not set on.
+"""What a dose of 0.3 nats costs GPT-2 on text that it was not set on: doses.py DATA
 
-python benchmarks/doses.py DATA
+None of these pushes or texts had a part in choosing the neutral text or the shape of a dose.
 """
 
+import random
 import sys
 from functools import partial
 
+import torch
+
 import babel_lens as bl
-from babel_lens.inputs.neutral import ORDINARY
+from babel_lens.inputs.corpora import spread
 
 NATS = 0.3
+TOKENS = 1536  # of each text
+CONCEPTS = "dogs", "money", "chess", "Japan", "sleep", "elections"
+CHANNELS = 3
+
+
+def rows(blocks, length, start=0):
+    return spread(blocks, TOKENS // length)[:, start : start + length]
+
 
 model = bl.load_model("gpt2")
 lens = bl.BabelLens.from_pretrained(model)
-splits = lens.splits(bl.Corpus.paper(sys.argv[1]))
-prose, code = splits["prose"].holdout, splits["code"].holdout
+paper, builtin = lens.splits(bl.Corpus.paper(sys.argv[1])), lens.splits(bl.Corpus.builtin())
+starts = torch.full((TOKENS // 48, 1), model.tokenizer.bos_token_id)
 texts = {
-    "everyday English, 40 tokens": [" ".join(ORDINARY[i : i + 2]) for i in range(0, 16, 2)],
-    "prose, 16 tokens": prose[:, 256:272],
-    "prose, 32": prose[:, 128:160],
-    "prose, 128": prose[10:14, :128],
-    "prose, 512": prose[14:],
-    "code, 64": code[::2, :64],
+    "its own samples, 48": bl.generate(model, starts, max_new_tokens=47, temperature=0.8),
+    **{f"Wikipedia, {n}": rows(paper["prose"].fit, n) for n in (32, 128, 512)},
+    "a manual, 64": rows(builtin["prose"].fit, 64),
+    "code, 64": rows(builtin["code"].fit, 64),
 }
-other_code = splits["code"].validation[::2, :64]
-meters = [bl.Meter(model, rows) for rows in texts.values()]
-pushes = {name: bl.concept(lens, name).hooks for name in ("weddings", "the law")}
-pushes["channel b6.112"] = partial(lens.steer, "b6.112")
+other_code = rows(builtin["code"].fit, 64, start=256)
+meters = [bl.Meter(model, text) for text in texts.values()]
+pushes = {name: bl.concept(lens, name).hooks for name in CONCEPTS}
+for entry in random.Random(0).sample([entry for entry in lens.lexicon if entry.named], CHANNELS):
+    pushes[f"channel {entry.id}"] = partial(lens.steer, entry.id)
 
-print(f"| Push | {' | '.join(texts)} | code, 64, with `text=` |\n|{' --- |' * (2 + len(texts))}")
+print(f"| Push | {' | '.join(texts)} | code, 64, with `text` |\n|{' --- |' * (2 + len(texts))}")
 for name, push in pushes.items():
     hooks = push(nats=NATS)
     costs = [

@@ -53,6 +53,6 @@ for b, (expected, slow), (price, fast) in zip(
     )
 reached = sum(map(operations, lens.boundaries)) / fast_total
 print(f"all boundaries: {slow_total / fast_total:.2f}x, at {reached / 1e9:.0f} GFLOP/s")
-for name, product in [("oneDNN", linear), ("PyTorch's default", torch.nn.functional.linear)]:
+for name, product in [("ours", linear), ("PyTorch's default", torch.nn.functional.linear)]:
     rate = matmul_rate(product)
     print(f"float32 matmul, {name}: {rate / 1e9:.0f} GFLOP/s; the meter: {reached / rate:.0%}")

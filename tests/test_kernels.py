@@ -2,7 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from babel_lens.maths import kernels
 from babel_lens.maths.kernels import ACTIVATIONS, Affine, _onednn
+
+
+@pytest.fixture(autouse=True, params=["oneDNN", "plain"])
+def products(request, monkeypatch):
+    """Both kinds, whichever this processor would choose."""
+    wanted = (torch.float32, torch.bfloat16) if request.param == "oneDNN" else ()
+    monkeypatch.setattr(kernels, "FUSED", set(filter(kernels._can_fuse, wanted)))
 
 
 @pytest.mark.parametrize(
@@ -33,6 +41,13 @@ def test_a_fused_activation_is_the_plain_one(then):
     expected = ACTIVATIONS[then](F.linear(x, weight, bias))
     assert torch.allclose(layer(x), expected, atol=1e-5)
     assert torch.allclose(layer(x.requires_grad_()), expected, atol=1e-5)
+
+
+def test_gelu_by_a_sigmoid_is_pytorchs_own_from_tiny_to_huge_inputs():
+    x = torch.logspace(-20, 20, 400) * torch.tensor([[1], [-1]])
+    kept, own = x.clone(), F.gelu(x.double(), approximate="tanh").float()
+    assert torch.allclose(ACTIVATIONS["gelu/tanh"](x), own, rtol=1e-6, atol=1e-7)
+    assert torch.equal(x, kept)
 
 
 def test_onednn_is_never_given_a_slice_with_gaps(monkeypatch):

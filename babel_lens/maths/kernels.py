@@ -12,10 +12,19 @@ from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]
 
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    """On a CPU, PyTorch's own takes three times as long as the same function of a sigmoid."""
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    gate = torch.addcmul(x.new_ones(()), x, x, value=0.044715).mul_(x)
+    return gate.mul_((8 / torch.pi) ** 0.5).sigmoid_().mul_(x)
+
+
 ACTIVATIONS: dict[str, Product] = {  # by oneDNN's names
     "none": lambda x: x,
     "gelu/none": F.gelu,
-    "gelu/tanh": partial(F.gelu, approximate="tanh"),
+    "gelu/tanh": _gelu_tanh,
     "relu": F.relu,
     "swish": F.silu,
 }
@@ -46,8 +55,10 @@ def _can_fuse(dtype: torch.dtype) -> bool:
     return _works(lambda: [_onednn(eye, _pack(eye), None, then) for then in ACTIVATIONS])
 
 
-# PyTorch sends float32 products to MKL, which on AMD processors runs at under half oneDNN's rate.
-FUSED = set(filter(_can_fuse, (torch.float32, torch.bfloat16)))
+# PyTorch sends float32 products to MKL, which leaves AMD's AVX-512 unused and so runs at under half
+# oneDNN's rate. Without AVX-512, MKL is the faster, by a sixth, and needs no copy of the weights.
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+FUSED = {dtype for dtype in (torch.float32, torch.bfloat16) if _HAS_AVX512 and _can_fuse(dtype)}
 
 
 @contextmanager
@@ -115,7 +126,7 @@ def linear(
         if not torch.is_grad_enabled():
             return product(x)
         return _Frozen.apply(x, product, partial(linear, weight=weight.T))
-    return affine(x, weight, bias)
+    return F.linear(x, weight, bias) if x.is_cpu else affine(x, weight, bias)
 
 
 def gram(left: Float[Tensor, "n a"], right: Float[Tensor, "n b"]) -> Float[Tensor, "a b"]:
@@ -161,7 +172,7 @@ class Affine:
             weight = self._packed if is_fused else self._short
         if is_fused:
             return _onednn(x.to(self.dtype).contiguous(), weight, self.bias, then)
-        return ACTIVATIONS[then](affine(x, weight, self.bias))
+        return ACTIVATIONS[then](linear(x, weight, self.bias))
 
     @cached_property
     def _packed(self) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from babel_lens.host import Runner
 from babel_lens.host.head import Head
 from babel_lens.host.replica import Block
-from babel_lens.maths.kernels import draft_dtype, linear
+from babel_lens.maths.kernels import FUSED, draft_dtype, linear
 
 TOKENS = 512
 HEAD_ROWS = 4096
@@ -64,7 +64,7 @@ class Trial:
             host.n_layers,
             host.n_vocab,
             host.weight_bytes,
-            has_copies=bool(runner.replica) and not is_large,
+            has_copies=bool(runner.replica and FUSED) and not is_large,
             block=seconds(lambda: runner.block(0, state, trace)) / count,
             head=sweep(head.rows.dtype),
             draft_block=seconds(both_ways) / count,

@@ -16,7 +16,7 @@ from babel_lens.host import Hooks, Host, Prompts
 from babel_lens.inputs.neutral import PASSAGES
 from babel_lens.inputs.texts import windows
 from babel_lens.maths.stats import Estimate
-from babel_lens.measure.floors import SLOPE, nearest_length
+from babel_lens.measure.floors import SLOPE, extrapolated, nearest_length
 from babel_lens.measure.meter import Meter
 
 NATS = 0.5  # the default dose
@@ -83,7 +83,7 @@ def find_dose(host: Host, pushes: Pushes, nats: float, text: Prompts | None, gue
             f"No size of this push costs {nats:g} nats; the nearest cost {reached.mean:.3g}. "
             "Ask for a dose nearer to that."
         )
-    return Dose(size * (nats / reached.mean) ** (1 / SLOPE), fall)
+    return Dose(extrapolated(size, reached, nats), fall)
 
 
 def _sketch(

@@ -23,6 +23,7 @@ from babel_lens.measure.meter import Meter
 SEARCH_STEPS = 24
 SLOPE = 2.3  # the power of its length that the cost of noise usually follows
 PILOT_SHARE = 8  # one block in this many
+USUAL_LENGTH = 0.55  # of the noise, over a typical state's offset; models differ by about a third
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ def nearest_length(
     return min(tried, key=lambda pair: abs(pair[1].mean - anchor))
 
 
+def extrapolated(length: float, kl: Estimate, target: float) -> float:
+    """The length that should cost `target`, from one that costs nearly that."""
+    return length * min(2, target / max(kl.mean, 1e-9)) ** (1 / SLOPE)
+
+
 def solve_length(
     cost: Callable[[float], Estimate], guess: float, anchor: float, tolerance: float
 ) -> tuple[float, Estimate]:
@@ -104,12 +110,15 @@ class NoiseMeter:
         return spread_of(self.meter.state(boundary))
 
     def size(self, boundary: int, settings: FloorSettings) -> NoiseSize:
-        """A search on a few tokens says where to start, so that one on them all is short."""
-        anchor, rms = settings.anchor, self.rms(boundary)
-        near, kl = nearest_length(partial(self.pilot.cost, boundary), 0.5 * rms, anchor, 0.3)
-        guess = near * min(2, anchor / max(kl.mean, 1e-9)) ** (1 / SLOPE)
+        anchor, states = settings.anchor, self.meter.state(boundary).flatten(0, 1)
+        # Medians, since a few huge states set the rms but not how much noise the rest can bear.
+        guess = USUAL_LENGTH * float((states - states.median(0).values).norm(dim=1).median())
+        guess = guess or self.rms(boundary)
+        if len(self.blocks) >= PILOT_SHARE:  # a search on a few blocks shortens that on them all
+            near = nearest_length(partial(self.pilot.cost, boundary), guess, anchor, 0.3)
+            guess = extrapolated(*near, anchor)
         length, kl = solve_length(partial(self.cost, boundary), guess, anchor, settings.tolerance)
-        return NoiseSize(length, kl, rms)
+        return NoiseSize(length, kl, self.rms(boundary))
 
     def floor(self, boundary: int, size: NoiseSize, draws: int) -> Floor:
         rms = self.rms(boundary)

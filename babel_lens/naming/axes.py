@@ -10,7 +10,8 @@ from babel_lens.maths.algebra import damped, orthonormal, roots
 from babel_lens.maths.kernels import draft_dtype, gram, linear
 from babel_lens.maths.stats import generator
 
-ICA_STEPS = 40
+# Momentum halves the steps that the axes need. The last few have none, so that they come to rest.
+MOMENTA = [0.0] * 3 + [0.6] * 13 + [0.0] * 4
 ICA_ROWS = 2048  # at a time
 SAME_AXIS = 0.9  # correlation
 
@@ -43,13 +44,13 @@ def _most_skewed(rows: Float[Tensor, "token rank"], rng: torch.Generator) -> Ten
     # The rounding of bfloat16 is far below the noise of the sample.
     dtype = torch.bfloat16 if draft_dtype(rows.device) == torch.bfloat16 else rows.dtype
     parts = [(part, part.T.contiguous()) for part in rows.to(dtype).split(ICA_ROWS)]
-    rotation = orthonormal(torch.randn(rows.shape[1], rows.shape[1], generator=rng))
-    for _ in range(ICA_STEPS):
-        pull = torch.zeros_like(rotation)
+    rotation = before = orthonormal(torch.randn(rows.shape[1], rows.shape[1], generator=rng))
+    for momentum in MOMENTA:
+        ahead, pull = rotation + momentum * (rotation - before), torch.zeros_like(rotation)
         for part, columns in parts:
-            pull += linear(linear(rotation, part).square_(), columns)
+            pull += linear(linear(ahead, part).square_(), columns)
         left, _, right = torch.linalg.svd(pull)
-        rotation = left @ right
+        before, rotation = rotation, left @ right
     return rotation
 
 

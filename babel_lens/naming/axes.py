@@ -10,8 +10,8 @@ from babel_lens.maths.algebra import damped, orthonormal, roots
 from babel_lens.maths.kernels import draft_dtype, gram, linear
 from babel_lens.maths.stats import generator
 
-# Momentum halves the steps that the axes need. The last few have none, so that they come to rest.
-MOMENTA = [0.0] * 3 + [0.6] * 13 + [0.0] * 4
+# With momentum, 24 steps do about as well as 40 without. More of it gives axes that read worse.
+MOMENTA = [0.0] * 3 + [0.4] * 18 + [0.0] * 3
 ICA_ROWS = 2048  # at a time
 SAME_AXIS = 0.9  # correlation
 

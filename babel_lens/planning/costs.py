@@ -84,7 +84,7 @@ class Costs:
 
         def channels(boundary: int, rank: float) -> float:
             pushes = naming.sites * (2 * regimes * (naming.push_nulls + 1.4 * rank) + 3 * rank)
-            axes = 40 * (rows * rank**2 * t.product + 2 * rank**3 * t.cube)
+            axes = 48 * (rows * rank**2 * t.product + 2 * rank**3 * t.cube)
             glosses = (naming.gloss_nulls + 60 * rank) * (1000 * cues + 5e6) * t.product
             nulls = naming.gloss_nulls * rank * (3 * cues + rows) * t.product
             contrasts = 2 * (rank + regimes * naming.push_nulls) * t.head

@@ -25,7 +25,7 @@ def measure_bars(
         floors = [Estimate(recipe.floors.anchor)]
         if others:
             size = anchor.size(b, recipe.floors)
-            floors += [noisy.lower_floor(b, size) for noisy in others]
+            floors += [noisy.lower_floor(b, size, recipe.floors.anchor) for noisy in others]
         margin = first + (last - first) * b / anchor.host.n_layers
         return [margin * (floor.low or floor.mean) for floor in floors]
 

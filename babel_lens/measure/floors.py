@@ -125,9 +125,10 @@ class NoiseMeter:
         legacy = self.cost(boundary, size.length, draws)
         return Floor(legacy, self.cost(boundary, size.length * rms / size.rms, draws), rms)
 
-    def lower_floor(self, boundary: int, size: NoiseSize) -> Estimate:
+    def lower_floor(self, boundary: int, size: NoiseSize, anchor: float) -> Estimate:
         """Only the stricter of the two, which is all that choosing a rank needs."""
-        return self.cost(boundary, size.length * min(1, self.rms(boundary) / size.rms))
+        length = extrapolated(size.length, size.kl, anchor)  # wherever the search happened to stop
+        return self.cost(boundary, length * min(1, self.rms(boundary) / size.rms))
 
 
 def spread_of(states: Tensor) -> float:

@@ -88,8 +88,6 @@ def cells(lens, blocks, *data):
         rows = {
             "full reading": [price.mean for price in prices],
             "lower floor": [min(map(cell.floor_of, cell.verdict)) for cell in own],
-            "full reading, first block": [price.per_token[0].mean() for price in prices],
-            "channels, first block": [cell.first_block_kl for cell in own],
         }
         cells = [[name, *(f"{value:.3f}" for value in row)] for name, row in rows.items()]
         show([regime, *lens.boundaries], cells)

@@ -12,7 +12,7 @@ from babel_lens.jobs.progress import Stages
 from babel_lens.planning.trial import TOKENS, Trial
 
 PYTHON_BYTES = 0.9e9  # with PyTorch, TransformerLens and a tokeniser
-USUAL_RANK = 0.4  # of the width
+USUAL_RANK = 0.5  # of the width; middle boundaries of four models took a third to two thirds
 
 
 @dataclass(frozen=True)

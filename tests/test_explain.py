@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -222,9 +223,9 @@ def test_task_channels_win_back_their_own_pairs_better_than_another_pairs_do(mod
         edited, clean = ([score(model, t, *pair[2:4], h) for t in pair[:2]] for h in (hooks, []))
         return abs(edited[0] - edited[1] - clean[0] + clean[1])
 
-    some = list(pairs[::2])
-    wides = [lens.widen(bl.Pairs([pair]), channels=4) for pair in some]
-    own, others = (sum(map(missed, some, order)) for order in (wides, wides[::-1]))
+    wides = [lens.widen(bl.Pairs([pair]), channels=4) for pair in pairs]
+    # The fit is to first order, which a random model is far from on a few pairs.
+    own, others = (median(map(missed, pairs, order)) for order in (wides, wides[::-1]))
     assert own < 0.6 * others
 
 

@@ -114,10 +114,11 @@ def test_the_model_obeys_an_edited_text(lens):
 )
 def test_steering_moves_its_channels_and_nothing_else(lens, options, expected):
     z, dark = parts(lens, TARGET)
-    steered, steered_dark = parts(
-        lens, TARGET, lens.steer([lens.lexicon["b2.0"].label, "b2.2"], **options)
-    )
-    z[:, 1:, [0, 2]] = expected(z[:, 1:, [0, 2]])
+    labels = [entry.label for entry in lens.lexicon]  # one that two channels share is refused
+    one, other, *_ = (e for e in lens.lexicon if e.boundary == 2 and labels.count(e.label) == 1)
+    steered, steered_dark = parts(lens, TARGET, lens.steer([one.label, other.id], **options))
+    moved = [one.index, other.index]
+    z[:, 1:, moved] = expected(z[:, 1:, moved])
     assert torch.allclose(steered, z, atol=1e-3) and torch.allclose(steered_dark, dark, atol=1e-4)
 
 

@@ -16,7 +16,7 @@ from babel_lens.host import Hooks, Host, Prompts
 from babel_lens.inputs.neutral import PASSAGES
 from babel_lens.inputs.texts import windows
 from babel_lens.maths.stats import Estimate
-from babel_lens.measure.floors import SLOPE, extrapolated, nearest_length
+from babel_lens.measure.floors import extrapolated, nearest_length
 from babel_lens.measure.meter import Meter
 
 NATS = 0.5  # the default dose
@@ -94,5 +94,4 @@ def _sketch(
     trial = meter.kl(Dose(size, USUAL_FALL).hooks(host, pushes))
     early, late = trial.per_token[:, : RAMP // 2].mean(), trial.per_token[:, RAMP:].mean()
     fall = float((USUAL_FALL * (late / early) ** 0.65).nan_to_num(1).clamp(1, MOST_FALL))
-    shortfall = min(10, nats / max(trial.mean, 1e-9))
-    return size * shortfall ** (1 / SLOPE) * (USUAL_FALL / fall) ** 0.25, fall
+    return extrapolated(size, trial.estimate, nats, reach=10) * (USUAL_FALL / fall) ** 0.25, fall

@@ -66,9 +66,9 @@ def nearest_length(
     return min(tried, key=lambda pair: abs(pair[1].mean - anchor))
 
 
-def extrapolated(length: float, kl: Estimate, target: float) -> float:
-    """The length that should cost `target`, from one that costs nearly that."""
-    return length * min(2, target / max(kl.mean, 1e-9)) ** (1 / SLOPE)
+def extrapolated(length: float, kl: Estimate, target: float, reach: float = 2) -> float:
+    """The length that should cost `target`, or at most `reach` times what this one cost."""
+    return length * min(reach, target / max(kl.mean, 1e-9)) ** (1 / SLOPE)
 
 
 def solve_length(

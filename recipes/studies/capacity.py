@@ -99,7 +99,7 @@ class Trial:
         self.texts, self.spare = ({c: self.joined(part, c) for c in self.counts} for part in parts)
         longest = zip((self.texts[stride], self.spare[stride]), parts, strict=True)
         self.lost = max(1 - len(kept[self.pivot]) / len(part) for kept, part in longest)
-        self.scores = cache(self._scores)  # the gates and the curves share some
+        self.scores = cache(self.decode_and_score)  # the gates and the curves share some
 
     def joined(self, starts: range, count: int) -> Rows:
         """An item that is too long in one language is left out in all, so they stay parallel."""
@@ -113,7 +113,7 @@ class Trial:
         longest = max(map(len, self.model.pieces(self.texts[count][language])))
         return self.model.decode(vectors, language, limit=8 + longest * 3 // 2)
 
-    def _scores(self, language: str, count: int) -> Scores:
+    def decode_and_score(self, language: str, count: int) -> Scores:
         """The round trip, then decodes between the language and the pivot, scored against both."""
         pair, items = (language, self.pivot), self.texts[count]
         texts = items[language]

@@ -284,9 +284,23 @@ def test_a_change_to_attention_alone_is_another_checkpoint(name, folder, corpus)
 def test_a_checkpoint_is_known_raw_processed_or_in_half_precision(family):
     raw = Host(tiny_model(family))
     known = fingerprint(raw), identify(raw)
-    assert len(known[1].sketches) == 1 + 2 * LAYERS
+    assert len(known[1].sketches) >= 2 + 2 * LAYERS
     assert matches(Host(tiny_model(family, processed=True)), *known)
     assert matches(Host(raw.model.to(torch.bfloat16)), *known)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", [name for name in NAMES if name not in ("Mixtral", "gpt-oss")])
+def test_a_change_to_mlp_inputs_or_the_head_alone_is_another_checkpoint(family):
+    host = Host(tiny_model(family))
+    known, mlp = (fingerprint(host), identify(host)), host.model.blocks[1].mlp
+    for weight in (mlp.W_in, getattr(mlp, "W_gate", None), host.model.W_U):
+        if weight is not None:
+            own = weight.data.clone()
+            weight.data += 0.002 * torch.randn(len(own), 2) @ torch.randn(2, own.shape[1])
+            assert not matches(host, *known)
+            weight.data.copy_(own)
+            assert matches(host, *known)
 
 
 def test_added_tokens_are_no_other_checkpoint(lens, folder):

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens.host.model import Host
-from babel_lens.host.norm import Norm
+from babel_lens.host.norm import Norm, device_of
 from babel_lens.maths.algebra import small
 from babel_lens.maths.kernels import full_precision, widened
 
@@ -19,7 +20,7 @@ Sketches = list[list[float]]
 
 @dataclass(frozen=True)
 class Identity:
-    """What a fingerprint lacks: attention, and a sketch of the embedding that ignores its end."""
+    """What a fingerprint lacks: attention, MLP inputs, the head, and room for added tokens."""
 
     vocabulary: int
     precision: float  # of the weights that were sketched
@@ -32,16 +33,30 @@ def _direction(host: Host, number: int = 1) -> Float[Tensor, "d_model"]:
     return direction - direction.mean()
 
 
-def _rows(host: Host, weight: Tensor, count: int) -> list[float]:
+def _rows(host: Host, weight: Tensor, count: int, gain: Tensor | int = 1) -> Tensor:
     rows = torch.linspace(0, count - 1, SKETCH_ROWS).long()
-    return (small(weight.detach()[rows]) @ _direction(host)).tolist()
+    return small(weight.detach()[rows]) @ (_direction(host) * gain)
+
+
+def _gain(host: Host, norm: Any) -> Float[Tensor, "d_model"]:
+    """Processing folds it into the weights that follow the norm, so sketches do too."""
+    if norm is None:
+        return torch.ones(host.d_model)
+    return small(Norm.of(host, norm, device_of(norm, host)).gain)
+
+
+def _norm_before(host: Host, block: Any, *names: str) -> Any:
+    """OLMo-2's norms come after attention and the MLP, and are never folded into them."""
+    if host.family.startswith(("olmo2", "olmo3")):
+        return None
+    return next((getattr(block, name) for name in names if hasattr(block, name)), None)
 
 
 def fingerprint(host: Host) -> Sketches:
     """A few rows of the embedding, and of each MLP's output weights."""
     writers = [getattr(getattr(b, "mlp", None), "W_out", None) for b in host.model.blocks]
     weights = [w for w in (host.model.W_E, *writers) if w is not None and w.ndim == 2]
-    return [_rows(host, weight, len(weight)) for weight in weights]
+    return [_rows(host, weight, len(weight)).tolist() for weight in weights]
 
 
 @torch.no_grad()
@@ -53,9 +68,7 @@ def _attention(host: Host, block: Any) -> Sketches:
         return []
     query, key, value, out = (widened(weight) for weight in weights)  # type: ignore[arg-type]
     one, other = (torch.stack([_direction(host, n) for n in ns]).to(out) for ns in ((1, 2), (3, 4)))
-    # OLMo-2's first norm comes after attention, and is never folded into it.
-    is_normed = hasattr(block, "ln1") and not host.family.startswith(("olmo2", "olmo3"))
-    gain = Norm.of(host, block.ln1, out.device).gain.to(out) if is_normed else 1
+    gain = _gain(host, _norm_before(host, block, "ln1")).to(out)
     q, k, v = (
         ((x * gain) @ w).repeat_interleave(len(out) // len(w), 0)
         for x, w in [(one, query), (other, key), (one, value)]
@@ -63,12 +76,29 @@ def _attention(host: Host, block: Any) -> Sketches:
     return [circuit.flatten().tolist() for circuit in (q @ k.mT, v @ (out @ other.T))]
 
 
+def _mlp_inputs(host: Host, block: Any) -> Sketches:
+    """A block with one norm gives its output to the MLP too."""
+    weights = [getattr(getattr(block, "mlp", None), name, None) for name in ("W_in", "W_gate")]
+    gain = _gain(host, _norm_before(host, block, "ln2", "ln1"))
+    dense = [w.T for w in weights if w is not None and w.ndim == 2]
+    return [_rows(host, weight, len(weight), gain).tolist() for weight in dense]
+
+
+def _head(host: Host, tokens: int) -> list[float]:
+    """Processing may shift and scale the logits, so the sketch is standardised."""
+    gain = _gain(host, getattr(host.model, "ln_final", None))
+    logits = _rows(host, host.model.W_U.T, tokens, gain)
+    return F.normalize(logits - logits.mean(), dim=0).tolist()
+
+
 def identify(host: Host, vocabulary: int | None = None) -> Identity:
     """Added tokens go at the end of the vocabulary, or into its unused last rows."""
     vocabulary = vocabulary or host.n_vocab
-    sketches = [_rows(host, host.model.W_E, min(host.n_vocab, 9 * vocabulary // 10))]
+    tokens = min(host.n_vocab, 9 * vocabulary // 10)
     with host.bare():
-        sketches += [sketch for block in host.model.blocks for sketch in _attention(host, block)]
+        sketches = [_rows(host, host.model.W_E, tokens).tolist(), _head(host, tokens)]
+        for block in host.model.blocks:
+            sketches += _attention(host, block) + _mlp_inputs(host, block)
     return Identity(vocabulary, torch.finfo(host.dtype).eps, sketches)
 
 

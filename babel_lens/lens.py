@@ -222,9 +222,10 @@ class BabelLens(Lens):
     ) -> Hooks:
         """Hooks that add `sigmas` to channels, set them `to` a value, or `scale` them.
 
-        `channels` are ids, labels or entries. Give one amount for all, or one for each; a sigma is
-        a channel's standard deviation. Nothing else moves. Position 0, whose state is unlike any
-        other, is left alone unless `positions` includes it. `mask` is the batch's attention mask.
+        `channels` are ids, labels or entries, of task channels too. Give one amount for all, or one
+        for each; a sigma is a channel's standard deviation. Nothing else moves. Position 0, whose
+        state is unlike any other, is left alone unless `positions` includes it. `mask` is the
+        batch's attention mask.
 
         `nats`, in place of `sigmas`, is the KL per token that the push should cost on `text`, by
         default neutral text.

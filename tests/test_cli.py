@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from conftest import RECIPE, tiny_sae, toy_text
+import torch
+from conftest import RECIPE, tiny_model, tiny_sae, toy_text
 
 import babel_lens as bl
 from babel_lens import cli
@@ -83,6 +84,26 @@ def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monk
     for device in ("cuda", "cuda:1", "mps"):
         assert run("read", "w1", "--lens", folder, "--device", device)[0] == 0
     assert asked == ["cuda:3", "cuda:1", "mps"]
+
+
+def test_the_commands_run_in_half_precision(run, text_files, recipe, tmp_path, monkeypatch):
+    loaded, out = [], tmp_path / "half"
+
+    def load_model(name, dtype):
+        loaded.append(tiny_model().to(dtype))
+        return loaded[-1]
+
+    monkeypatch.setattr(bl, "load_model", load_model)
+    corpus = f"--corpus={next(iter(text_files.values()))}"
+    for command in [
+        ("build", "tiny", corpus, "--recipe", recipe, "--out", out, "--boundary", 2),
+        ("explain", "w1 w2 w3", "--lens", out),
+        ("steer", "w1", "--lens", out, "--channel", "b2.0", "--sigmas", 3),
+        ("verify", out, corpus),
+    ]:
+        assert run(*command, "--dtype", "bfloat16")[0] == 0
+    assert [model.W_E.dtype for model in loaded] == [torch.bfloat16] * 4
+    assert run("read", "w1", "--lens", out, "--dtype", "int4")[0] == 2
 
 
 @pytest.mark.parametrize(

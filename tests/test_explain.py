@@ -245,6 +245,32 @@ def test_kept_sets_other_methods_beside_the_lens(wide, paper_lens, pairs, corpus
     assert "&lt;i&gt;second" in page and "<i>second" not in page
 
 
+@pytest.mark.parametrize("named", [True, False])
+def test_a_task_channel_steers_and_moves_alone(named, model, lens, wide, pairs):
+    wide = wide if named else lens.widen(pairs, channels=4)
+    key = wide.tasks["b2.t1"] if named else "b2.t1"
+
+    def values(text, hooks=()):
+        with model.hooks(fwd_hooks=list(hooks)):
+            reading = wide.read(text, 2, full=True)
+        return torch.cat([reading.z[2], reading.tasks[2]], -1)[0, 1:]
+
+    clean, column = values(PROMPT), wide.rank(2) + 1
+    for hooks, wanted in [
+        (wide.steer(key, 3), clean[:, column] + 3),
+        (wide.steer(key, to=2), 2),
+        (wide.transplant(BASELINE, 2, channels=key), values(BASELINE)[:, column]),
+    ]:
+        expected = clean.clone()
+        expected[:, column] = wanted
+        assert not torch.allclose(expected, clean, atol=0.1)
+        assert torch.allclose(values(PROMPT, hooks), expected, atol=1e-2)
+    hooks = wide.steer(key, nats=0.01, text=PROMPT)
+    assert bl.Meter(model, PROMPT).kl(hooks).mean == pytest.approx(0.01, rel=0.1)
+    with pytest.raises(bl.BabelError, match=r"no task channel 'b2\.t9': boundary 2 has 4"):
+        wide.steer("b2.t9", 1)
+
+
 def test_task_channels_are_saved_with_their_labels(model, lens, wide, pairs, tmp_path):
     wide.tasks.relabel({"b2.t0": "mine"})
     wider = wide.widen(pairs["first"], channels=2)

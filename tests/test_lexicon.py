@@ -183,4 +183,6 @@ def test_text_that_two_sources_share_never_both_makes_and_tests_a_gloss():
 
 def test_a_task_channels_id_is_not_taken_for_a_word_to_search_for(lens):
     with pytest.raises(bl.BabelError, match=r"task channel's id\. `lens\.tasks`"):
+        lens.lexicon["b1.t0"]
+    with pytest.raises(bl.BabelError, match="no task channel"):
         lens.steer("b1.t0", 3)

@@ -23,11 +23,12 @@ from babel_lens.lexicon.named import Named
 from babel_lens.lexicon.tasks import TaskAxes, Tasks
 
 Channels = str | Entry | Collection[str | Entry] | Entries
+CHANNEL_ID = re.compile(r"b(\d{1,4})\.(t?)(\d{1,6})")
 
 
 @dataclass(frozen=True)
 class Coordinate:
-    """What stands for an entry at a boundary that has not been named."""
+    """What stands for the entry of a channel that has not been named."""
 
     id: str
     boundary: int
@@ -178,16 +179,25 @@ class BoundCodec:
             raise BabelError("Give at least one channel, and each only once.")
         return entries
 
+    def maps_with(self, boundary: int, indices: list[int]) -> BoundaryCodec:
+        """Maps that have these columns. A task channel's comes after the codec's own."""
+        maps = self.maps(boundary)
+        return maps if all(index < maps.rank for index in indices) else self.widened(boundary)
+
     def _entry(self, key: str | Entry) -> Entry | Coordinate:
-        found = (
-            re.fullmatch(r"b(\d{1,4})\.(\d{1,6})", key.strip()) if isinstance(key, str) else None
-        )
-        if not found or int(found[1]) not in self.host.boundaries or self.is_named(int(found[1])):
+        tasks = self.tasks.lexicon if self.tasks else None
+        if tasks and key in tasks and not (self.named and key in self.lexicon):
+            return tasks[key]
+        found = CHANNEL_ID.fullmatch(key.strip()) if isinstance(key, str) else None
+        if not found or (b := int(found[1])) not in self.host.boundaries:
             return self.lexicon[key]
-        b, index = map(int, found.groups())
-        if index >= self.rank(b):
-            raise BabelError(f"There is no channel {key!r}: boundary {b} has {self.rank(b)}.")
-        return Coordinate(f"b{b}.{index}", b, index)
+        is_task, number, rank = bool(found[2]), int(found[3]), self.rank(b)
+        if self.is_named(b) and not is_task:
+            return self.lexicon[key]
+        if number >= (count := self.widened(b).rank - rank if is_task else rank):
+            kind = "task channel" if is_task else "channel"
+            raise BabelError(f"There is no {kind} {key!r}: boundary {b} has {count}.")
+        return Coordinate(f"b{b}.{found[2]}{number}", b, number + rank * is_task)
 
 
 def fisher_of(bound: BoundCodec, boundary: int) -> Float[Tensor, "d_model d_model"]:

@@ -45,8 +45,8 @@ def steer(
         raise BabelError(f"{how} must be one finite number, or one for each channel.")
 
     def move(boundary: int) -> Hooks:
-        maps, here = bound.maps(boundary), [e.boundary == boundary for e in entries]
         channels = [entry.index for entry in entries if entry.boundary == boundary]
+        maps, here = bound.maps_with(boundary, channels), [e.boundary == boundary for e in entries]
         read, write = maps.read[channels], maps.write[:, channels]
 
         def change(state: Tensor, place: Place) -> Tensor:
@@ -76,7 +76,7 @@ def dosed(
     """One sigma on each channel, and the multiple of that which costs `nats`."""
     entries, nats, pushes = bound.entries(channels), checked_nats(nats), dict[int, Tensor]()
     for entry in entries:
-        write = bound.maps(entry.boundary).write[:, entry.index]
+        write = bound.maps_with(entry.boundary, [entry.index]).write[:, entry.index]
         pushes[entry.boundary] = pushes.get(entry.boundary, 0) + write
     guess = SIGMAS_AT_ONE_NAT * (nats / len(entries)) ** 0.5
     return pushes, find_dose(bound.host, pushes, nats, text, guess)

@@ -24,8 +24,9 @@ def transplant(
     source_mask: Tensor | None,
     full: bool,
 ) -> Hooks:
-    host, maps = bound.host, bound.full(boundary) if full else bound.maps(boundary)
-    entries = [] if channels is None else bound.entries(channels)
+    host, entries = bound.host, [] if channels is None else bound.entries(channels)
+    indices = [entry.index for entry in entries]
+    maps = bound.full(boundary) if full else bound.maps_with(boundary, indices)
     if any(entry.boundary != boundary for entry in entries):
         raise BabelError(f"Only channels of boundary {boundary} can be transplanted there.")
     if align not in ("start", "end"):
@@ -36,7 +37,7 @@ def transplant(
         without_padding(part.to(maps.mean), real)
         for part in (seen[boundary], embedding, real[..., None])
     )
-    length, chosen = real.sum(1, keepdim=True).cpu(), [e.index for e in entries] or slice(None)
+    length, chosen = real.sum(1, keepdim=True).cpu(), indices or slice(None)
 
     def partners(place: Place) -> Tensor:
         """The source position for each token, or one past the source's end if it has none."""

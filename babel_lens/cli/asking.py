@@ -12,6 +12,7 @@ from babel_lens.cli.common import load_on, open_lens, save_plot, show
 from babel_lens.cli.options import (
     Boundaries,
     Device,
+    Dtype,
     Json,
     LensOption,
     OwnModel,
@@ -32,10 +33,11 @@ def read(
     save: Annotated[Path | None, path_option("Also write the gloss, as editable text.")] = None,
     model: OwnModel = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Show what the stream holds at each token of a text."""
-    lens = open_lens(source, model, device)
+    lens = open_lens(source, model, device, dtype)
     own = lens.boundaries
     spaced = own if len(own) <= 3 else [own[round((len(own) - 1) * n / 4)] for n in (1, 2, 3)]
     gloss = lens.read(text, boundary or spaced, full=full)
@@ -61,10 +63,11 @@ def explain(
     source: LensOption = "compact",
     model: OwnModel = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Show why the model gives an answer."""
-    why = open_lens(source, model, device).explain(
+    why = open_lens(source, model, device, dtype).explain(
         prompt, answer, against=against, baseline=baseline, boundary=boundary or None, sae=sae
     )
     if plot:
@@ -93,6 +96,7 @@ def steer(
     source: LensOption = "compact",
     model: OwnModel = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Continue a prompt, plain and steered by a phrase or a channel."""
@@ -107,12 +111,14 @@ def steer(
 
     nats = NATS if nats is None else nats
     if channel:
-        bound = bound_of(open_lens(source, model, device))
+        bound = bound_of(open_lens(source, model, device, dtype))
         show(side_by_side(bound, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
         return
     # A concept needs no codec, so the model is taken bare unless a lens is named.
-    is_bare = source == "compact"
-    subject = load_on(model or "gpt2", device) if is_bare else open_lens(source, model, device)
+    if source == "compact":
+        subject = load_on(model or "gpt2", device, dtype)
+    else:
+        subject = open_lens(source, model, device, dtype)
     first, *others = (bl.concept(subject, phrase) for phrase in concept or [])
     idea = sum(others, first)
     both = continue_both(idea.model, prompt, idea.hooks(nats), tokens, temperature, seed)
@@ -125,8 +131,10 @@ def report(
     prompt: Annotated[str | None, typer.Option(help="The text of the worked example.")] = None,
     channel: Annotated[str | None, typer.Option(help="The channel that steers it.")] = None,
     model: OwnModel = None,
+    device: Device = "cpu",
+    dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Write one offline page on which to explore a codec."""
-    open_lens(source, model, "cpu").report(out, prompt=prompt, channel=channel)
+    open_lens(source, model, device, dtype).report(out, prompt=prompt, channel=channel)
     print(json.dumps({"out": str(out)}) if as_json else f"The report is in {out}")

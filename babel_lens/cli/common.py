@@ -34,19 +34,25 @@ def _regime(option: str) -> tuple[str, str]:
     return (name, source) if is_named and not Path(option).exists() else (name_of(option), option)
 
 
-def load_on(name: str, device: str) -> Any:
+def load_on(name: str, device: str, dtype: str = "float32") -> Any:
+    import torch
+
     from babel_lens.jobs import workers
 
     workers.join()
     if device == "cuda":  # under torchrun, each worker takes a GPU of its own
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    return bl.load_model(name) if device == "cpu" else bl.load_model(name, device=device)
+    options: dict[str, Any] = {} if device == "cpu" else {"device": device}
+    if dtype != "float32":
+        options["dtype"] = getattr(torch, dtype)
+    return bl.load_model(name, **options)
 
 
 def model_for(
     source: str,
     model: str | None,
     device: str,
+    dtype: str,
     text: "bl.Corpus | None" = None,
     recipe: str | None = None,
 ) -> Any:
@@ -64,7 +70,7 @@ def model_for(
     if text:  # it is split as the codec's own text was, whatever the job's recipe says
         check_corpus(text, Recipe.load(codec.header.provenance.recipe).splits)
     try:
-        return load_on(model, device)
+        return load_on(model, device, dtype)
     except BabelError as error:
         advice = " If it has moved, give --model." * ("the model" in str(error))
         raise BabelError(f"{error}{advice}") from error
@@ -74,10 +80,13 @@ def open_lens(
     source: str,
     model: str | None,
     device: str,
+    dtype: str,
     text: "bl.Corpus | None" = None,
     recipe: str | None = None,
 ) -> "bl.BabelLens":
-    return bl.BabelLens.from_pretrained(model_for(source, model, device, text, recipe), source)
+    return bl.BabelLens.from_pretrained(
+        model_for(source, model, device, dtype, text, recipe), source
+    )
 
 
 def destination(source: str, out: Path | None) -> Path:

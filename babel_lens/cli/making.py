@@ -9,7 +9,16 @@ import typer
 
 import babel_lens as bl
 from babel_lens.cli import common
-from babel_lens.cli.options import Boundaries, Device, Json, OwnModel, Source, path, path_option
+from babel_lens.cli.options import (
+    Boundaries,
+    Device,
+    Dtype,
+    Json,
+    OwnModel,
+    Source,
+    path,
+    path_option,
+)
 
 CORPUS_HELP = (
     "paper, builtin, or your own text: a file, a folder or a hub dataset. Repeat the option for "
@@ -33,13 +42,13 @@ RecipeName = Annotated[str, typer.Option(help="A shipped recipe, or a TOML file.
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only estimate the time, memory and disk.")]
 
 
-def _model_to_fit(name: str, device: str, text: "bl.Corpus", recipe: str) -> Any:
+def _model_to_fit(name: str, device: str, dtype: str, text: "bl.Corpus", recipe: str) -> Any:
     """Refuse what can be refused before the model is loaded."""
     from babel_lens.inputs.corpora import check_corpus
     from babel_lens.inputs.recipe import Recipe
 
     check_corpus(text, Recipe.load(recipe).splits)
-    return common.load_on(name, device)
+    return common.load_on(name, device, dtype)
 
 
 def _stop_at(plan: object, as_json: bool) -> NoReturn:
@@ -56,6 +65,7 @@ def build(
     column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
@@ -64,7 +74,7 @@ def build(
     from babel_lens.planning.plans import following
 
     text, wanted = common.corpus_of(corpus, data, column), boundary or None
-    loaded = _model_to_fit(model, device, text, recipe)
+    loaded = _model_to_fit(model, device, dtype, text, recipe)
     if dry_run:
         _stop_at(bl.plan(loaded, text, recipe, boundaries=wanted), as_json)
     has_plan = Recipe.load(recipe).paper is None
@@ -88,12 +98,13 @@ def fit(
     column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Fit a codec: a few directions that can rebuild the stream."""
     text, wanted = common.corpus_of(corpus, data, column), boundary or None
-    loaded = _model_to_fit(model, device, text, recipe)
+    loaded = _model_to_fit(model, device, dtype, text, recipe)
     if dry_run:
         _stop_at(bl.plan(loaded, text, recipe, boundaries=wanted, jobs="fit"), as_json)
     lens = bl.BabelLens.fit(loaded, text, recipe, out=out, boundaries=wanted)
@@ -112,12 +123,13 @@ def account(
     column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Measure what a codec loses, beside noise and PCA."""
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
-    lens, wanted = common.open_lens(source, model, device, text), boundary or None
+    lens, wanted = common.open_lens(source, model, device, dtype, text), boundary or None
     if dry_run:
         _stop_at(bl.plan(lens, text, boundaries=wanted, jobs="account"), as_json)
     result = lens.account(text, out=out, boundaries=wanted)
@@ -136,6 +148,7 @@ def name(
     column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
@@ -145,7 +158,7 @@ def name(
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
     if labels:
         read_labels(labels)  # a bad file is refused before the work
-    lens, wanted = common.open_lens(source, model, device, text, recipe), boundary or None
+    lens, wanted = common.open_lens(source, model, device, dtype, text, recipe), boundary or None
     if dry_run:
         _stop_at(bl.plan(lens, text, recipe, boundaries=wanted, jobs="name"), as_json)
     lexicon = lens.name(text, recipe, out=out, boundaries=wanted)
@@ -164,11 +177,12 @@ def speak(
     column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Test whether what a codec reads can be written back."""
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
-    lens = common.open_lens(source, model, device, text, recipe)
+    lens = common.open_lens(source, model, device, dtype, text, recipe)
     common.show(lens.speak(text, recipe, out=out), as_json)
 
 
@@ -195,12 +209,13 @@ def compare(
     column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Put an SAE, codecs and PCA through the same measurements."""
     text, sources = common.corpus_of(corpus, data, column), sources or ["compact"]
     given = None if pairs is None else _pairs_of(pairs)
-    loaded = common.model_for(sources[0], model, device, text, recipe)
+    loaded = common.model_for(sources[0], model, device, dtype, text, recipe)
     # The result may be shared, so it names a lens by its folder alone, if that tells them apart.
     names = [Path(source).name if Path(source).is_absolute() else source for source in sources]
     lenses = {
@@ -220,14 +235,13 @@ def verify(
     column: Column = None,
     data: Data = None,
     device: Device = "cpu",
+    dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
     """Check a codec's files, and replay its stored figures."""
     text = common.corpus_of(corpus or [], data, column) if corpus or data else None
-    result = bl.verify(
-        source,
-        model=common.model_for(source, model, device) if model or device != "cpu" else None,
-        corpus=text,
-    )
+    is_own = model or (device, dtype) != ("cpu", "float32")
+    loaded = common.model_for(source, model, device, dtype) if is_own else None
+    result = bl.verify(source, model=loaded, corpus=text)
     common.show(result, as_json)
     raise typer.Exit(0 if result.passed else 1)

@@ -1,7 +1,7 @@
 """The options that several commands have."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -27,4 +27,7 @@ Boundaries = Annotated[
     list[int] | None, typer.Option("--boundary", help="Repeat it for several. Default: all.")
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or mps.")]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"], typer.Option(help="Of the model's weights.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -78,8 +78,8 @@ class Entries(tables.Shown):
             raise BabelError(f"Several channels have the label {name!r}: {ids}. Give one's id.")
         if re.fullmatch(r"b\d+\.t\d+", name) and not any(".t" in own for own in self._by_id):
             raise BabelError(
-                f"{name} is a task channel's id. `lens.tasks` lists those, and full=True reads "
-                "them. Only a channel of `lens.lexicon` steers, or has a vector and examples."
+                f"{name} is a task channel's id. `lens.tasks` lists those, and `lens.steer` "
+                "takes them. Only a channel of `lens.lexicon` has a vector and examples."
             )
         nearest = ranked(self._host, list(self), name)[:3]
         near = "; ".join(f"{entry.id} ({entry.label})" for entry, _ in nearest)

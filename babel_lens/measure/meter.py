@@ -28,11 +28,7 @@ AFTER_THE_BLOCKS = re.compile(r"ln_final|unembed|^hook_out")
 
 @dataclass(frozen=True)
 class Price(Plain):
-    """KL(clean
-
-
-
-     edited) in nats: the `mean`, its 95% interval `low` to `high`, and `per_token`.
+    """KL(clean || edited) in nats: the `mean`, its 95% interval `low` to `high`, and `per_token`.
 
     The interval resamples rows, so one row has none. For a model in half precision, `rounding`
     is what its own rounding costs on these tokens. A price near that says little.

@@ -2,7 +2,7 @@
 
 restore PART [SAE ...]  what a patch of the top items closes, and what other patches do
 circuit                 where the cause of the indirect object is, boundary by boundary
-model NAME BOUNDARY     explanations on another model, from a quick fit of that one boundary
+model NAME BOUNDARY ... explanations on another model, from a quick fit of those boundaries
 """
 
 import sys
@@ -96,19 +96,22 @@ def circuit():
     show(["", *boundaries], [[name, *row] for name, row in zip(names, means, strict=True)])
 
 
-def other_model(name, boundary):
-    b, corpus = int(boundary), bl.Corpus.builtin()
-    lens = bl.BabelLens.fit(bl.load_model(name), corpus, "quick", boundaries=b)
-    wide, rows = lens.widen(some("fit", 12), channels=16), []
-    for pair in some("test", 2):
-        before, after = (explained(one, pair) for one in (lens, wide))
-        own = before.balances[b]
-        if own.difference > before.score > 0:  # the model gets both prompts right
-            rows.append([abs(own.error) / own.difference, own.closed, after.balances[b].closed])
-    means = torch.tensor(rows).mean(0).tolist()
-    header = ["", "boundary", "channels", "pairs", "error", "closed", "closed after widening"]
-    show(header, [[name, b, lens.rank(b), len(rows), *means]])
-    print(wide.explain("The capital of France is", " Paris", baseline="The capital of Italy is"))
+def other_model(name, *boundaries):
+    corpus, wanted = bl.Corpus.builtin(), list(map(int, boundaries))
+    lens = bl.BabelLens.fit(bl.load_model(name), corpus, "quick", boundaries=wanted)
+    found = [(pair, explained(lens, pair)) for pair in some("test", 4)]
+    right = {p: why for p, why in found if why.balances[wanted[0]].difference > why.score > 0}
+    stages = {"unnamed": list(right.values())}
+    lens.name(corpus)
+    for stage, one in [("named", lens), ("widened", lens.widen(some("fit", 12), channels=16))]:
+        stages[stage] = [explained(one, pair) for pair in right]
+    rows = []
+    for b in wanted:
+        balances = [[why.balances[b] for why in own] for own in stages.values()]
+        error = sum(abs(one.error) / one.difference for one in balances[0]) / len(right)
+        closed = [block_mean(torch.tensor([one.closed for one in own])) for own in balances]
+        rows.append([name, b, lens.rank(b), len(right), f"{error:.1%}", *closed])
+    show(["", "boundary", "channels", "pairs", "error", *stages], rows)
 
 
 if __name__ == "__main__":

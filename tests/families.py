@@ -38,6 +38,12 @@ FAMILIES = {
     "Mixtral": ("Mixtral", GROUPED | {"num_local_experts": 4}, "Experts"),
     "BLOOM": ("Bloom", {}, "ALiBi, and a norm on the embedding"),
     "Cohere": ("Cohere", GROUPED | {"logit_scale": 0.5}, "Scaled logits"),
+    "OPT": ("OPT", {"ffn_dim": 48}, "No MLP module, so the bridge has hooks of its own"),
+    "GPT-Neo": (
+        "GPTNeo",
+        {"attention_types": [[["global", "local", "global"], 1]], "window_size": WINDOW},
+        "A window that the attention module holds",
+    ),
 }
 OTHERS = {
     "OPT-350m": (
@@ -46,11 +52,7 @@ OTHERS = {
         "",
     ),
     "Granite": ("Granite", GROUPED | {"logits_scaling": 2.0, "embedding_multiplier": 3.0}, ""),
-    "GPT-Neo": (
-        "GPTNeo",
-        {"attention_types": [[["global", "local", "global"], 1]], "window_size": 8},
-        "",
-    ),
+    "MPT": ("Mpt", {}, ""),
 }
 
 ROTARY = {"positional_embedding_type": "rotary"}

@@ -213,7 +213,7 @@ def test_a_model_with_no_plain_stream_is_refused_at_once(tales):
 @only_bridge
 def test_fit_says_at_its_start_that_naming_will_be_slow(tales):
     with pytest.warns(UserWarning, match="Packing pushes .* naming 10 times as long"):
-        bl.BabelLens.fit(tiny_model("GPT-Neo"), tales, QUICK)
+        bl.BabelLens.fit(tiny_model("MPT"), tales, QUICK)
 
 
 @only_bridge

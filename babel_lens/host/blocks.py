@@ -105,6 +105,11 @@ def branch_block(
         repack("", given.listed), {k: repack(k, v) for k, v in given.named.items()}
     )
     with ExitStack() as patched:
+        for module in block.modules():  # GPT-Neo's attention holds a mask of its own, by column
+            for name, window in list(module.named_buffers(recurse=False)):
+                if name == "bias" and window.ndim == 4:
+                    patched.callback(setattr, module, name, window)
+                    setattr(module, name, picked(window, -2, -1))
         if not host.is_bridge:  # it takes no 4-D mask, and works its own out from the columns
             attention = block.attn
             own = masked(attention.apply_causal_mask(clean.new_zeros(1, 1, width, width), 0, None))

@@ -54,6 +54,16 @@ class _Reached(Exception):
     """Ends a pass that has got as far as it was needed."""
 
 
+def _is_wiring(handle: Any) -> bool:
+    """Where a block has no MLP module, as in OPT, the bridge's own hooks stand in for one."""
+    module = getattr(getattr(handle, "user_hook", None), "__module__", None) or ""
+    return handle.is_permanent and module.startswith("transformer_lens.model_bridge")
+
+
+def is_hooked(point: Any) -> bool:
+    return not all(map(_is_wiring, point.fwd_hooks))
+
+
 class Host:
     """A thin view of a user's model. It changes nothing in it."""
 
@@ -327,10 +337,13 @@ class Host:
     @contextmanager
     def bare(self) -> Iterator[None]:
         """The model without the hooks that are attached to it, which come back afterwards."""
-        held = {p: vars(p).copy() for p in self.model.hook_dict.values() if p.fwd_hooks}
+        held = {p: vars(p).copy() for p in self.model.hook_dict.values() if is_hooked(p)}
         try:
-            for point in held:
-                vars(point).update(_forward_hooks=OrderedDict(), fwd_hooks=[])
+            for point, attributes in held.items():
+                own = list(filter(_is_wiring, point.fwd_hooks))
+                every = attributes["_forward_hooks"]
+                calls = OrderedDict((handle.hook.id, every[handle.hook.id]) for handle in own)
+                vars(point).update(_forward_hooks=calls, fwd_hooks=own)
             yield
         finally:
             for point, attributes in held.items():

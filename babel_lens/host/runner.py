@@ -13,7 +13,15 @@ from babel_lens.errors import BabelError
 from babel_lens.host.blocks import Arguments, record_arguments, run_block
 from babel_lens.host.call import announce
 from babel_lens.host.head import Head, head_of
-from babel_lens.host.model import EMBED_SITE, Hooks, Host, Model, require_finite, write_sites
+from babel_lens.host.model import (
+    EMBED_SITE,
+    Hooks,
+    Host,
+    Model,
+    is_hooked,
+    require_finite,
+    write_sites,
+)
 from babel_lens.host.norm import device_of
 from babel_lens.host.rehearsal import Rehearsal, agrees, known_about
 from babel_lens.host.replica import Block, WriteEdit, replicate
@@ -49,7 +57,7 @@ class Runner:
     @property
     def attached(self) -> list[str]:
         """The sites that have hooks on them."""
-        return [name for name, point in self.points.items() if point.fwd_hooks]
+        return [name for name, point in self.points.items() if is_hooked(point)]
 
     def require_stepwise(self) -> None:
         if self.attached:

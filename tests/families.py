@@ -11,6 +11,11 @@ WINDOWED = HEADS | {"sliding_window": WINDOW}
 STRETCHED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 STRETCHED |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+SHARED_KEYS = {"layer_types": MIXED[:2] + MIXED[1:2], "num_kv_shared_layers": 1}
+SHARED_KEYS |= {"global_head_dim": 8, "hidden_size_per_layer_input": 8}
+SHARED_KEYS |= {"vocab_size_per_layer_input": 100}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4}
+LATENT |= {"v_head_dim": 8}
 
 # Name -> its configuration class and options, and what sets it apart.
 FAMILIES = {
@@ -53,6 +58,10 @@ OTHERS = {
     ),
     "Granite": ("Granite", GROUPED | {"logits_scaling": 2.0, "embedding_multiplier": 3.0}, ""),
     "MPT": ("Mpt", {}, ""),
+    "Mamba": ("Mamba", {}, ""),
+    "LFM2": ("Lfm2", GROUPED | {"layer_types": ["conv", "conv", "full_attention"]}, ""),
+    "Gemma 4": ("Gemma4Text", WINDOWED | SHARED_KEYS, ""),
+    "DeepSeek-V3": ("DeepseekV3", LATENT | {"intermediate_size": 48, "num_key_value_heads": 4}, ""),
 }
 
 ROTARY = {"positional_embedding_type": "rotary"}

@@ -211,6 +211,26 @@ def test_a_model_with_no_plain_stream_is_refused_at_once(tales):
 
 
 @only_bridge
+def test_blocks_that_share_their_keys_are_priced_whole_and_not_fitted(tales):
+    model = tiny_model("Gemma 4")
+    with pytest.warns(UserWarning, match="one block at a time"):
+        meter = bl.Meter(model, TOKENS)
+    for boundary in (1, 2):  # the first edit leaves other keys behind for the last block
+        hooks = bl.hooks.noise(model, boundary, 4.0)
+        assert (meter.kl(hooks).per_token - reference_kl(model, TOKENS, hooks)).abs().max() < 5e-5
+    with pytest.raises(bl.BabelError, match="one at a time"):
+        bl.BabelLens.fit(model, tales, QUICK)
+
+
+@only_bridge
+def test_latent_attention_is_fitted_and_told_from_another_checkpoint(tales, tmp_path):
+    bl.BabelLens.fit(tiny_model("DeepSeek-V3"), tales, QUICK, boundaries=2, out=tmp_path)
+    assert bl.BabelLens.from_pretrained(tiny_model("DeepSeek-V3"), tmp_path).boundaries == [2]
+    with pytest.raises(bl.BabelError, match="another checkpoint"):
+        bl.BabelLens.from_pretrained(tiny_model("DeepSeek-V3", seed=1), tmp_path)
+
+
+@only_bridge
 def test_fit_says_at_its_start_that_naming_will_be_slow(tales):
     with pytest.warns(UserWarning, match="Packing pushes .* naming 10 times as long"):
         bl.BabelLens.fit(tiny_model("MPT"), tales, QUICK)

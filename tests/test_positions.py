@@ -93,6 +93,31 @@ def test_a_generations_prompt_is_known_with_or_without_the_cache(model, position
             assert torch.equal(model.generate(TOKENS, use_past_kv_cache=cache, **GREEDY), expected)
 
 
+def edited_steps(model, boundary, **options):
+    """Which passes of Hugging Face's own generation have their last token edited."""
+    seen, site = [], Host(model).site(boundary)
+    look = [(site, lambda state, hook: seen.append(state[0, -1]))]
+    with model.hooks(fwd_hooks=look + bl.hooks.add(model, boundary, VECTOR, positions=5) + look):
+        model.original_model.generate(
+            TOKENS[:1, :4], min_new_tokens=4, max_new_tokens=4, pad_token_id=0, **options
+        )
+    return [not torch.equal(*pair) for pair in zip(seen[::2], seen[1::2], strict=True)]
+
+
+@pytest.mark.skipif(not BRIDGE, reason="only the bridge has this family")
+@pytest.mark.parametrize("boundary", range(4))
+def test_positions_are_right_where_the_first_blocks_have_no_attention(boundary):
+    assert edited_steps(tiny_model("LFM2"), boundary) == [False, False, True, False]
+
+
+@pytest.mark.skipif(not BRIDGE, reason="only the bridge has this family")
+def test_a_cache_that_does_not_count_its_tokens_is_refused():
+    model = tiny_model("Mamba")
+    with pytest.raises(bl.BabelError, match="use_cache=False"):
+        edited_steps(model, 1)
+    assert edited_steps(model, 1, use_cache=False) == [False, False, True, False]
+
+
 def test_a_one_token_prompt_does_not_continue_the_run_before_it(lens):
     clean = lens.model(TOKENS[:, :1])
     with lens.model.hooks(fwd_hooks=lens.steer("b1.0", 9)):

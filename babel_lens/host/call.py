@@ -18,9 +18,15 @@ import torch.nn.functional as F
 from jaxtyping import Bool
 from torch import Tensor
 
+from babel_lens.errors import BabelError
+
 LIBRARIES = ("transformers.", "transformer_lens.", "babel_lens.")
 GENERATORS = ("generate", "_generate_tokens")
-FIRST_SITE = "blocks.0.hook_resid_pre"
+CACHES = ("past_key_values", "past_kv_cache", "cache_params", "cache")
+UNCOUNTED = (
+    "This model's cache does not say how many tokens it holds, so an edit cannot tell its "
+    "position. Generate without it: model.original_model.generate(..., use_cache=False)."
+)
 
 
 @dataclass(frozen=True)
@@ -57,19 +63,22 @@ def current_call(site: str, width: int) -> Call:
     forwards = [names for names in forwards if hasattr(names.get("self"), "generate")]
     if not forwards:
         return Call()
-    own, cache = forwards[0], forwards[0].get("past_key_values", forwards[0].get("past_kv_cache"))
+    own = forwards[0]
+    cache = next((own[name] for name in CACHES if own.get(name) is not None), None)
     given = own.get("attention_mask")
     mask = given.bool().cpu() if isinstance(given, Tensor) and given.ndim == 2 else None
     if mask is not None and (mask.shape[1] > width or cache is None):
         past = mask.shape[1] - width
     elif cache is not None:
-        past = max(0, _length(cache) - width * (site != FIRST_SITE))  # block 0 has added to it
+        past = _past(cache, site, width)
         mask = F.pad(mask, (past, 0), value=True) if mask is not None else None
     else:
         past = 0
     generation = next(filter(_is_generation, frames), None)
     # The note lives in the generation's own frame, and so ends with it.
     prompt = generation.f_locals.setdefault("prompt width", past + width) if generation else None
+    if prompt and past + width < prompt:  # its past is kept somewhere that we do not know
+        raise BabelError(UNCOUNTED)
     asked = [n.get("use_cache") or n.get("return_type") == "logits_and_cache" for n in forwards]
     return Call(
         past,
@@ -93,9 +102,17 @@ def _is_generation(frame: FrameType) -> bool:
     return frame.f_code.co_name in GENERATORS and module.startswith(LIBRARIES)
 
 
-def _length(cache: Any) -> int:
-    is_hooked = hasattr(cache, "entries")
-    return cache.entries[0].past_keys.shape[1] if is_hooked else int(cache.get_seq_length())
+def _past(cache: Any, site: str, width: int) -> int:
+    """A cache's length is its first attention block's, which may have seen this pass already."""
+    if hasattr(cache, "entries"):  # a HookedTransformer's
+        first, length = 0, cache.entries[0].past_keys.shape[1]
+    else:
+        counts = [hasattr(layer, "get_seq_length") for layer in getattr(cache, "layers", [])]
+        if counts and not any(counts):
+            raise BabelError(UNCOUNTED)
+        first, length = counts.index(True) if counts else 0, int(cache.get_seq_length())
+    is_ahead = int(site.split(".")[1]) < first or site == f"blocks.{first}.hook_resid_pre"
+    return length if is_ahead else max(0, length - width)
 
 
 def _padding_of_texts(forwards: list[dict[str, Any]], width: int) -> Tensor | None:

@@ -52,9 +52,17 @@ def _norm_before(host: Host, block: Any, *names: str) -> Any:
     return next((getattr(block, name) for name in names if hasattr(block, name)), None)
 
 
+def _weight(block: Any, part: str, name: str) -> Tensor | None:
+    """None where a layout has no such matrix, as with experts or latent attention."""
+    try:
+        return getattr(getattr(block, part), name)
+    except (AttributeError, NotImplementedError, ValueError):
+        return None
+
+
 def fingerprint(host: Host) -> Sketches:
     """A few rows of the embedding, and of each MLP's output weights."""
-    writers = [getattr(getattr(b, "mlp", None), "W_out", None) for b in host.model.blocks]
+    writers = [_weight(block, "mlp", "W_out") for block in host.model.blocks]
     weights = [w for w in (host.model.W_E, *writers) if w is not None and w.ndim == 2]
     return [_rows(host, weight, len(weight)).tolist() for weight in weights]
 
@@ -63,7 +71,7 @@ def fingerprint(host: Host) -> Sketches:
 @full_precision()
 def _attention(host: Host, block: Any) -> Sketches:
     """Each head's QK and OV circuit, between fixed directions. The norm's gain is folded in."""
-    weights = [getattr(getattr(block, "attn", None), f"W_{k}", None) for k in "QKVO"]
+    weights = [_weight(block, "attn", f"W_{k}") for k in "QKVO"]
     if any(weight is None or weight.ndim != 3 for weight in weights):
         return []
     query, key, value, out = (widened(weight) for weight in weights)  # type: ignore[arg-type]
@@ -78,7 +86,7 @@ def _attention(host: Host, block: Any) -> Sketches:
 
 def _mlp_inputs(host: Host, block: Any) -> Sketches:
     """A block with one norm gives its output to the MLP too."""
-    weights = [getattr(getattr(block, "mlp", None), name, None) for name in ("W_in", "W_gate")]
+    weights = [_weight(block, "mlp", name) for name in ("W_in", "W_gate")]
     gain = _gain(host, _norm_before(host, block, "ln2", "ln1"))
     dense = [w.T for w in weights if w is not None and w.ndim == 2]
     return [_rows(host, weight, len(weight), gain).tolist() for weight in dense]

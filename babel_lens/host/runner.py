@@ -213,10 +213,13 @@ class Runner:
         self, what: str, step: Callable[[int, Tensor, Trace], Tensor], rehearsal: Rehearsal
     ) -> bool:
         def run() -> Tensor:
-            trace = self._start(rehearsal.tokens, rehearsal.mask)
+            start = partial(self._start, rehearsal.tokens, rehearsal.mask)
+            trace, last = start(), self.host.n_layers - 1
             state = trace.states[0]
-            for index in range(self.host.n_layers):
+            for index in range(last):
                 state = step(index, state, trace)
+            # New arguments, in case blocks hand on more than the stream, such as shared keys.
+            state = step(last, state, start())
             return state[rehearsal.mask]
 
         return agrees(self.host, what, run, rehearsal.last[rehearsal.mask])

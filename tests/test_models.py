@@ -4,6 +4,7 @@ import gc
 import weakref
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -347,3 +348,12 @@ def test_a_local_folder_loads_whatever_it_is_called(family, tmp_path):
 def test_a_name_as_a_hooked_transformer_records_it_is_understood():
     assert official_name("Llama-3.2-1B") == "meta-llama/Llama-3.2-1B"
     assert official_name("someone/else") == "someone/else"
+
+
+@only_bridge
+def test_a_full_hub_name_is_loaded_as_it_was_typed():
+    with mock.patch("transformer_lens.model_bridge.TransformerBridge.boot_transformers") as boot:
+        for name in ("EleutherAI/gpt-neo-125m", "pythia-70m"):  # the host's list has 125M
+            bl.load_model(name)
+    loaded = [call.args[0] for call in boot.call_args_list]
+    assert loaded == ["EleutherAI/gpt-neo-125m", "EleutherAI/pythia-70m"]

@@ -18,9 +18,13 @@ def load_model(name: str, *, device: str = "cpu", dtype: torch.dtype = torch.flo
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise BabelError(f"PyTorch cannot use the device {device!r} here. Try 'cpu'.") from error
-    name = str(Path(name).resolve()) if Path(name).is_dir() else official_name(name)
+    is_hooked = version("transformer-lens").startswith("3.")
+    if Path(name).is_dir():
+        name = str(Path(name).resolve())
+    elif is_hooked or "/" not in str(name):  # a cache knows a full name only as it was typed
+        name = official_name(str(name))
     try:
-        if version("transformer-lens").startswith("3."):
+        if is_hooked:
             return _load_hooked(name, device, dtype).eval()
         from transformer_lens.model_bridge import TransformerBridge
 

@@ -155,6 +155,7 @@ def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(m
 def test_concepts_add_negate_and_take_weights(lens, idea):
     other = bl.concept(lens, "w20")
     assert torch.allclose((2 * idea - other).vector, 2 * idea.vector - other.vector)
+    assert torch.equal(sum([idea, other]).vector, idea.vector + other.vector)
     assert torch.equal((idea + -other).vector, (idea - other).vector)
     with pytest.raises(bl.BabelError, match="moves nothing"):
         idea - idea

@@ -295,6 +295,14 @@ def test_answers_are_compared_where_they_first_differ(model):
         ask(host, "w1", " w2 w3", " w2")
 
 
+def test_an_answer_may_be_an_id_as_argmax_gives_it(model):
+    for answer in (torch.tensor(7), torch.tensor([7]), torch.tensor([7]).numpy()[0]):
+        assert ask(Host(model), "w1", answer, None).answer == 7
+    for answer in (torch.tensor([7, 8]), torch.tensor(7.5)):
+        with pytest.raises(bl.BabelError, match="a token id"):
+            ask(Host(model), "w1", answer, None)
+
+
 def test_tokens_are_paired_from_both_ends():
     long, short = torch.tensor([0, 1, 7, 8, 3, 4]), torch.tensor([0, 1, 2, 3, 4])
     assert partners(long, short).tolist() == [0, 1, 2, 2, 3, 4]

@@ -178,6 +178,25 @@ def test_meters_share_one_copy_until_the_weights_change_and_let_the_model_go():
     assert gone() is None
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", ["blocks.1", "blocks.1.mlp"])
+def test_pytorchs_own_hooks_count_as_part_of_the_model(part):
+    model, hooks = tiny_model(), [("blocks.0.hook_resid_pre", halve)]
+    bare = bl.Meter(model, TOKENS).kl(hooks)
+    with model.get_submodule(part).register_forward_hook(lambda _, __, output: output.flip(-1)):
+        price = bl.Meter(model, TOKENS).kl(hooks)
+        assert (price.per_token - reference_kl(model, TOKENS, hooks)).abs().max() < 5e-5
+    assert (price.per_token - bare.per_token).abs().max() > 0.1
+    assert Runner(model).replica
+    assert bl.Meter(model, TOKENS).kl(hooks).mean == pytest.approx(bare.mean)
+
+
+def test_a_compiled_model_is_priced_as_the_model_inside(model):
+    hooks = bl.hooks.noise(model, 1, 4.0)
+    price = bl.Meter(torch.compile(model, backend="eager"), TOKENS).kl(hooks)
+    assert (price.per_token - reference_kl(model, TOKENS, hooks)).abs().max() < 5e-5
+
+
 @only_bridge
 @pytest.mark.filterwarnings("error:.*does not match")
 def test_an_unlisted_family_is_asked_too():

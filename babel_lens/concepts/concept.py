@@ -123,6 +123,9 @@ class Concept(tables.Shown):
     def __add__(self, other: "Concept") -> "Concept":
         return self._joined(other, "+", 1) if isinstance(other, Concept) else NotImplemented
 
+    def __radd__(self, zero: int) -> "Concept":
+        return self if zero == 0 else NotImplemented  # for sum()
+
     def __sub__(self, other: "Concept") -> "Concept":
         return self._joined(other, "-", -1) if isinstance(other, Concept) else NotImplemented
 

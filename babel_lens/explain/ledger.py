@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 
 import torch
 from jaxtyping import Float, Int
@@ -49,7 +50,7 @@ class Ledger:
 
     def top(self, count: int | None) -> Int[Tensor, "item 2"]:
         """The strongest that are not dark, or all of them."""
-        if count is not None and (not isinstance(count, int) or count < 0):
+        if count is not None and (not isinstance(count, Integral) or count < 0):
             raise BabelError(f"top must be a whole number from 0, or None for all, not {count!r}.")
         return self._order[self._order[:, 1] < self.readable][:count]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from itertools import groupby
 
 import torch
@@ -13,7 +14,7 @@ from babel_lens.host import Host, Prompts, Runner
 from babel_lens.host.runner import CHUNK_TOKENS
 from babel_lens.inputs.pairs import Pairs
 
-Answer = str | int  # text, or one token's id
+Answer = str | int | Tensor  # text, or one token's id
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ def one_row(host: Host, prompt: Prompts) -> Int[Tensor, "pos"]:
 
 
 def _continuation(host: Host, prompt: Prompts, answer: Answer) -> list[int]:
-    if isinstance(answer, int) and not isinstance(answer, bool):
-        return host.tokens(torch.tensor([answer]))[0].tolist()
+    number = answer.item() if isinstance(answer, Tensor) and answer.numel() == 1 else answer
+    if isinstance(number, Integral) and not isinstance(number, bool):
+        return host.tokens(torch.tensor([number]))[0].tolist()
     if not isinstance(answer, str) or not len(alone := host.encode(answer)):
         raise BabelError(f"An answer is some text, such as ' Mary', or a token id, not {answer!r}.")
     if not isinstance(prompt, str):

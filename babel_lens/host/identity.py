@@ -34,7 +34,7 @@ def _direction(host: Host, number: int = 1) -> Float[Tensor, "d_model"]:
 
 
 def _rows(host: Host, weight: Tensor, count: int, gain: Tensor | int = 1) -> Tensor:
-    rows = torch.linspace(0, count - 1, SKETCH_ROWS).long()
+    rows = torch.linspace(0, count - 1, SKETCH_ROWS, dtype=torch.float32).long()
     return small(weight.detach()[rows]) @ (_direction(host) * gain)
 
 

@@ -73,7 +73,7 @@ class Host:
                 f"Expected a decoder-only TransformerLens model, not {type(model).__name__}. "
                 "Use babel_lens.load_model(name), or lens.model."
             )
-        self.model = model
+        self.model: Model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
         self.is_bridge = hasattr(model, "original_model")
         if self.is_bridge and version("transformer-lens").startswith("3."):
             raise BabelError(

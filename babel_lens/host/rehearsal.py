@@ -20,11 +20,18 @@ _KNOWN: WeakKeyDictionary[Model, tuple[object, dict[str, Any]]] = WeakKeyDiction
 
 
 def known_about(host: Host) -> dict[str, Any]:
-    """Where a model's checked fast paths are kept. It is emptied when the weights change."""
+    """Where a model's checked fast paths are kept. It is emptied when the model changes."""
     weights = [_checksum(weight) for weight in host.model.parameters() if not weight.is_meta]
-    if _KNOWN.get(host.model, (None,))[0] != weights:
-        _KNOWN[host.model] = weights, {}
+    state = weights, _torch_hooks(host.model)
+    if _KNOWN.get(host.model, (None,))[0] != state:
+        _KNOWN[host.model] = state, {}
     return _KNOWN[host.model][1]
+
+
+def _torch_hooks(model: Model) -> list[int]:
+    """Other libraries steer with PyTorch's own hooks. Those count as part of the model."""
+    modules = [vars(module) for module in model.modules() if "fwd_hooks" not in vars(module)]
+    return [key for own in modules for key in (*own["_forward_pre_hooks"], *own["_forward_hooks"])]
 
 
 def _checksum(weight: Tensor) -> tuple[object, ...]:

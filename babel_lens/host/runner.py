@@ -61,7 +61,10 @@ class Runner:
 
     def require_stepwise(self) -> None:
         if self.attached:
-            raise BabelError("Hooks are attached to the model. Call model.reset_hooks() first.")
+            raise BabelError(
+                "Hooks are attached to the model. Call model.reset_hooks() first, with "
+                "including_permanent=True if you added any permanent ones."
+            )
         if not self.can_step(1):
             raise BabelError(f"The blocks of {self.host.name} cannot be run one at a time.")
 
@@ -187,7 +190,7 @@ class Runner:
         return state
 
     def once(self, name: str, find: Callable[[], T]) -> T:
-        """What `find` learns of the bare model, which is kept until its weights change."""
+        """What `find` learns of the bare model, which is kept until the model changes."""
         if name not in self._known:
             with self.host.bare(), full_precision(), torch.no_grad():
                 self._known[name] = find()

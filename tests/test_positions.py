@@ -110,6 +110,17 @@ def test_positions_are_right_where_the_first_blocks_have_no_attention(boundary):
     assert edited_steps(tiny_model("LFM2"), boundary) == [False, False, True, False]
 
 
+@pytest.mark.skipif(not BRIDGE, reason="only Hugging Face's generate drafts tokens")
+def test_drafted_tokens_that_are_taken_back_change_nothing(model):
+    def written(**options):
+        with model.hooks(fwd_hooks=bl.hooks.add(model, 1, 3 * VECTOR, positions=slice(9, None))):
+            return model.original_model.generate(
+                TOKENS[:1, :4].repeat(1, 2), max_new_tokens=6, pad_token_id=0, **options
+            )
+
+    assert torch.equal(written(prompt_lookup_num_tokens=3), written())
+
+
 @pytest.mark.skipif(not BRIDGE, reason="only the bridge has this family")
 def test_a_cache_that_does_not_count_its_tokens_is_refused():
     model = tiny_model("Mamba")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from itertools import groupby
+from numbers import Integral
 
 import torch
 from jaxtyping import Float, Int

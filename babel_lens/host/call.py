@@ -77,7 +77,7 @@ def current_call(site: str, width: int) -> Call:
     generation = next(filter(_is_generation, frames), None)
     # The note lives in the generation's own frame, and so ends with it.
     prompt = generation.f_locals.setdefault("prompt width", past + width) if generation else None
-    if prompt and past + width < prompt:  # its past is kept somewhere that we do not know
+    if prompt and not past and width < prompt:  # its past is kept somewhere that we do not know
         raise BabelError(UNCOUNTED)
     asked = [n.get("use_cache") or n.get("return_type") == "logits_and_cache" for n in forwards]
     return Call(

@@ -104,7 +104,7 @@ def german(lens):
 
 def sae(lens, folder, out, *data):
     lenses = {"compact": lens, "paper": bl.BabelLens.from_pretrained(lens.model, "paper")}
-    result = bl.compare(lenses, folder, bl.Corpus.paper(*data), sample=0, pairs=some("test", 8))
+    result = bl.compare(lenses, folder, bl.Corpus.paper(*data), sample=128, pairs=some("test", 8))
     result.save(out)
     print(result)
 

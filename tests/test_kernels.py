@@ -33,6 +33,18 @@ def test_a_layer_and_its_gradient_are_right_in_every_precision(dtype, tolerance,
     assert torch.equal(x, kept)
 
 
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_few_rows_against_large_weights_are_right_in_any_layout(rows):
+    torch.manual_seed(0)
+    wide, bias, slope = torch.randn(1024, 2048), torch.randn(1024), torch.randn(1, rows, 1024)
+    x = torch.randn(1, rows, 1024, requires_grad=True)
+    for weight in (wide[:, :1024], wide[:, :1024].contiguous(), wide[:, :1024].contiguous().T):
+        ours, exact = kernels.linear(x, weight, bias), F.linear(x, weight, bias)
+        gradients = [torch.autograd.grad(y, x, slope)[0] for y in (ours, exact)]
+        for fast, right in [(ours, exact), gradients]:
+            assert (fast - right).norm() < 1e-5 * right.norm()
+
+
 @pytest.mark.parametrize("then", ACTIVATIONS)
 def test_a_fused_activation_is_the_plain_one(then):
     torch.manual_seed(0)

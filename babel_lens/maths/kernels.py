@@ -57,8 +57,19 @@ def _can_fuse(dtype: torch.dtype) -> bool:
 
 # PyTorch sends float32 products to MKL, which leaves AMD's AVX-512 unused and so runs at under half
 # oneDNN's rate. Without AVX-512, MKL is the faster, by a sixth, and needs no copy of the weights.
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-FUSED = {dtype for dtype in (torch.float32, torch.bfloat16) if _HAS_AVX512 and _can_fuse(dtype)}
+# For a few rows against large weights, though, oneDNN is up to three times as fast there too.
+_CPU = torch.backends.cpu.get_cpu_capability()
+FUSED = set(filter(_can_fuse, (torch.float32, torch.bfloat16) if _CPU == "AVX512" else ()))
+FEW_ROWS = 32 if _CPU == "AVX2" and _can_fuse(torch.float32) else 0
+LARGE_WEIGHT = 2**19
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not (x.is_cpu and x.numel() and weight.numel()) or weight.requires_grad:
+        return False
+    is_thin = x.numel() <= FEW_ROWS * x.shape[-1] and weight.numel() >= LARGE_WEIGHT
+    is_dense = weight.is_contiguous() or weight.T.is_contiguous()  # others would be copied
+    return x.dtype in FUSED or (is_thin and is_dense and x.dtype == torch.float32)
 
 
 @contextmanager
@@ -121,7 +132,7 @@ def linear(
 ) -> Float[Tensor, "... d_out"]:
     """The same as `affine`, as fast as the processor allows. It is for loops, not for hooks."""
     x = x.to(weight.dtype)
-    if x.is_cpu and x.dtype in FUSED and not weight.requires_grad and x.numel() and weight.numel():
+    if _suits_onednn(x, weight):
         x, product = x.contiguous(), partial(_onednn, weight=weight, bias=bias)
         if not torch.is_grad_enabled():
             return product(x)

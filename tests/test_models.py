@@ -45,6 +45,9 @@ QUICK = RECIPE | {
     "ranks": {"step": 10, "first_margin": 1, "last_margin": 1},
     "naming": {"tokens": 1500, "gloss_nulls": 19, "push_nulls": 19, "sites": 2},
 }
+# How many dense input matrices an MLP has, where that is not a gated one's two.
+MLP_INPUTS = dict.fromkeys(["GPT-2", "GPT-NeoX", "BLOOM", "OPT", "GPT-Neo"], 1)
+MLP_INPUTS |= {"Mixtral": 0, "gpt-oss": 0}
 only_bridge = pytest.mark.skipif(not BRIDGE, reason="only the bridge has this family")
 
 
@@ -324,13 +327,13 @@ def test_a_change_to_attention_alone_is_another_checkpoint(name, folder, corpus)
 def test_a_checkpoint_is_known_raw_processed_or_in_half_precision(family):
     raw = Host(tiny_model(family))
     known = fingerprint(raw), identify(raw)
-    assert len(known[1].sketches) >= 2 + 2 * LAYERS
+    assert len(known[1].sketches) == 2 + (2 + MLP_INPUTS.get(family, 2)) * LAYERS
     assert matches(Host(tiny_model(family, processed=True)), *known)
     assert matches(Host(raw.model.to(torch.bfloat16)), *known)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", [name for name in NAMES if name not in ("Mixtral", "gpt-oss")])
+@pytest.mark.parametrize("family", [name for name in NAMES if MLP_INPUTS.get(name, 2)])
 def test_a_change_to_mlp_inputs_or_the_head_alone_is_another_checkpoint(family):
     host = Host(tiny_model(family))
     known, mlp = (fingerprint(host), identify(host)), host.model.blocks[1].mlp

@@ -20,7 +20,7 @@ from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.lexicon.entries import Entry
 from babel_lens.lexicon.lexicon import Entries, Lexicon
 from babel_lens.lexicon.named import Named
-from babel_lens.lexicon.tasks import TaskAxes, Tasks
+from babel_lens.lexicon.tasks import TaskAxes, Tasks, task_id
 
 Channels = str | Entry | Collection[str | Entry] | Entries
 CHANNEL_ID = re.compile(r"b(\d{1,4})\.(t?)(\d{1,6})")
@@ -191,13 +191,17 @@ class BoundCodec:
         found = CHANNEL_ID.fullmatch(key.strip()) if isinstance(key, str) else None
         if not found or (b := int(found[1])) not in self.host.boundaries:
             return self.lexicon[key]
-        is_task, number, rank = bool(found[2]), int(found[3]), self.rank(b)
-        if self.is_named(b) and not is_task:
+        number, rank = int(found[3]), self.rank(b)
+        if found[2]:
+            count = len(axes.families) if (axes := self.task_axes(b)) else 0
+            if number >= count:
+                raise BabelError(f"There is no task channel {key!r}: boundary {b} has {count}.")
+            return Coordinate(task_id(b, number), b, rank + number)
+        if self.is_named(b):
             return self.lexicon[key]
-        if number >= (count := self.widened(b).rank - rank if is_task else rank):
-            kind = "task channel" if is_task else "channel"
-            raise BabelError(f"There is no {kind} {key!r}: boundary {b} has {count}.")
-        return Coordinate(f"b{b}.{found[2]}{number}", b, number + rank * is_task)
+        if number >= rank:
+            raise BabelError(f"There is no channel {key!r}: boundary {b} has {rank}.")
+        return Coordinate(f"b{b}.{number}", b, number)
 
 
 def fisher_of(bound: BoundCodec, boundary: int) -> Float[Tensor, "d_model d_model"]:

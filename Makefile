@@ -3,7 +3,8 @@ BIN := .venv/bin
 # TransformerLens 3 goes in a folder of its own, to be put in front of version 4 on the path.
 HOOKED := .venv/hooked-transformer
 # These test files reach a model only through code that the others run on both hosts.
-HOST_FREE := codec extensions glossing inputs instruments kernels manual pictures studies transducer
+HOST_FREE := codec extensions naming/test_glossing.py data/test_inputs.py paper/test_instruments.py \
+	model/test_kernels.py test_manual.py display/test_pictures.py studies
 
 .PHONY: demo test test-bridge test-gpt2 test-hooked test-manual check docs install
 
@@ -25,7 +26,7 @@ test-manual:
 
 test-hooked:
 	PYTHONPATH=$(HOOKED) $(BIN)/pytest -q -o cache_dir=$(HOOKED)/.pytest_cache \
-		$(HOST_FREE:%=--ignore tests/test_%.py)
+		$(HOST_FREE:%=--ignore tests/%)
 
 check: install
 	$(BIN)/ruff check .
@@ -35,7 +36,7 @@ check: install
 
 # The API reference. It opens at build/api/index.html.
 docs: install
-	PYTHONPATH=tests $(BIN)/python docs/api.py build/api
+	$(BIN)/python docs/api.py build/api
 
 install: .venv/.done
 

@@ -8,39 +8,38 @@ from typing import Literal
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._jobs.storage import Folder
+from babel_lens._model import Boundaries, Hooks, Model, Prompts
 from babel_lens.account.pricing import draw_up
 from babel_lens.account.results import Account
-from babel_lens.bound import dictionary, files, reading, steering, transplanting
-from babel_lens.bound.codec import BoundCodec, Channels, Lens, bound_of, fisher_of
-from babel_lens.bound.steering import Amounts
+from babel_lens.codebook import Channels, Codebook, fisher_of, open_home, save
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.codec.codec import Codec, load_codec
-from babel_lens.codec.construction import Part
-from babel_lens.codec.places import locate
+from babel_lens.codec.codec import Codec, load_codec, locate
+from babel_lens.codec.reconstruction import reconstruct
+from babel_lens.data.corpora import Corpus, Splits
+from babel_lens.data.pairs import Pairs
+from babel_lens.data.recipe import RecipeSource
 from babel_lens.explain import attribution, widening
 from babel_lens.explain.explanation import Explanation
 from babel_lens.explain.kept import Beside, Kept, measure_kept
 from babel_lens.explain.questions import Answer
-from babel_lens.fitting.fit import fit_codec
+from babel_lens.fit.fit import fit_codec
 from babel_lens.hooks.positions import Positions
-from babel_lens.hooks.reconstruction import reconstruct
-from babel_lens.hooks.sae import Sae
-from babel_lens.host import Boundaries, Hooks, Model, Prompts
-from babel_lens.inputs.corpora import Corpus, Splits
-from babel_lens.inputs.pairs import Pairs
-from babel_lens.inputs.recipe import RecipeSource
-from babel_lens.jobs.storage import Folder
 from babel_lens.lexicon.lexicon import Lexicon
-from babel_lens.lexicon.reading import Gloss
-from babel_lens.naming.naming import name_channels
-from babel_lens.naming.tasks import name_tasks
+from babel_lens.naming.naming import name_channels, name_tasks
+from babel_lens.paper.construction import Part
+from babel_lens.paper.speak import run_speak_test
+from babel_lens.paper.speak_results import SpeakTest
+from babel_lens.reading import reading
+from babel_lens.reading.gloss import Gloss
 from babel_lens.report.page import write_report
 from babel_lens.report.sharing import push
-from babel_lens.speak.results import SpeakTest
-from babel_lens.speak.tiers import run_speak_test
+from babel_lens.sae import dictionary
+from babel_lens.sae.splice import Sae
+from babel_lens.steer.channels import Amounts, steer, transplant
 
 
-class BabelLens(Lens):
+class BabelLens:
     """A codec of a model's residual stream. Make one with `from_pretrained` or `fit`.
 
     Its interventions are plain hook lists, for `model.run_with_hooks(tokens, fwd_hooks=hooks)`.
@@ -49,7 +48,7 @@ class BabelLens(Lens):
     """
 
     def __init__(self, model: Model, codec: Codec) -> None:
-        self._bound = BoundCodec(model, codec)
+        self.codebook = Codebook(model, codec)
 
     @classmethod
     def from_pretrained(
@@ -62,7 +61,7 @@ class BabelLens(Lens):
         """
         folder = locate(source, revision)
         lens = cls(model, load_codec(folder))
-        files.open_home(bound_of(lens), folder)
+        open_home(lens.codebook, folder)
         return lens
 
     @classmethod
@@ -87,26 +86,26 @@ class BabelLens(Lens):
     def save(self, folder: Folder) -> None:
         """Write the codec to `folder`, with any lexicon and labels, and the results that are in
         the folder that it came from. Another codec is never replaced."""
-        files.save(self._bound, Path(folder))
+        save(self.codebook, Path(folder))
 
     def push_to_hub(self, repo_id: str, *, private: bool = False) -> str:
         """Upload what `save` writes, with a card, to `repo_id`, and return the new revision.
 
         A repository that does not exist is made, and is public unless `private`.
         """
-        return push(self._bound, repo_id, private)
+        return push(self.codebook, repo_id, private)
 
     def as_sae(self, boundary: int) -> Sae:
         """An SAE-Lens SAE whose latent i is channel i of `boundary`, in signed sigmas.
 
         An SAE sees no tokens, so it leaves out the token term. Use it with its error term.
         """
-        return dictionary.as_sae(self._bound, boundary)
+        return dictionary.as_sae(self.codebook, boundary)
 
     @property
     def model(self) -> Model:
         """The model that it was loaded for."""
-        return self._bound.model
+        return self.codebook.model
 
     @property
     def boundaries(self) -> Sequence[int]:
@@ -114,29 +113,29 @@ class BabelLens(Lens):
 
         0 is the stream that enters the first block, and b is the output of block b - 1.
         """
-        own, every = self._bound.boundaries, self._bound.host.boundaries
+        own, every = self.codebook.boundaries, self.codebook.lm.boundaries
         return every if len(own) == len(every) else own
 
     @property
     def lexicon(self) -> Lexicon:
         """Every channel's entry. A codec has one once `name` has run."""
-        return self._bound.lexicon
+        return self.codebook.lexicon
 
     @property
     def tasks(self) -> Lexicon:
         """The entries of the task channels, with ids such as "b8.t3", once they are named."""
-        return self._bound.task_lexicon
+        return self.codebook.task_lexicon
 
     def fisher(self, boundary: int) -> Float[Tensor, "d_model d_model"]:
         """The Fisher matrix F at `boundary`: a small push v costs a KL in proportion to v F v.
 
         Its mean eigenvalue is 1. A codec that has none stored has it measured, which takes a while.
         """
-        return fisher_of(self._bound, boundary)
+        return fisher_of(self.codebook, boundary)
 
     def codec(self, boundary: int) -> BoundaryCodec:
         """The read and write maps at `boundary`."""
-        return self._bound.maps(boundary)
+        return self.codebook.maps(boundary)
 
     def rank(self, boundary: int, *, regime: str | None = None, full: bool = False) -> int:
         """How many real numbers are read per token at `boundary`.
@@ -144,23 +143,23 @@ class BabelLens(Lens):
         A paper codec may need fewer in one `regime`, that is, for one kind of text. With `full`,
         the task channels and the words' weights are counted too.
         """
-        return self._bound.full_rank(boundary) if full else self._bound.rank(boundary, regime)
+        return self.codebook.full_rank(boundary) if full else self.codebook.rank(boundary, regime)
 
     def grain(self, boundary: int, regime: str | None) -> str:
         """The name of the way in which a paper codec rebuilds `boundary` in `regime`."""
-        return self._bound.codec.paper().grain_of(self._bound.host.boundary(boundary), regime)
+        return self.codebook.codec.paper().grain_of(self.codebook.lm.boundary(boundary), regime)
 
     def axes(self, boundary: int, part: Part) -> Float[Tensor, "axis d_model"]:
         """A paper codec's orthonormal rows at `boundary`.
 
         `part` is "core", "doors", "corridor" or "fold".
         """
-        paper, host = self._bound.codec.paper(), self._bound.host
-        return paper.axes(host.boundary(boundary))[paper.rows(part)].to(host.device)
+        paper, lm = self.codebook.codec.paper(), self.codebook.lm
+        return paper.axes(lm.boundary(boundary))[paper.rows(part)].to(lm.device)
 
     def splits(self, corpus: Corpus) -> dict[str, Splits]:
         """The token ids of each regime of `corpus`, split as this codec's recipe splits them."""
-        return copy.deepcopy(self._bound.splits(corpus))
+        return copy.deepcopy(self.codebook.splits(corpus))
 
     def read(
         self,
@@ -176,7 +175,7 @@ class BabelLens(Lens):
         `boundary` is one, a list of several, or None for all. With `full`, task channels and words
         are read too.
         """
-        return reading.read(self._bound, tokens, boundary, mask, full)
+        return reading.read(self.codebook, tokens, boundary, mask, full)
 
     def substitute(
         self,
@@ -186,18 +185,18 @@ class BabelLens(Lens):
         grain: str | None = None,
         positions: Positions = None,
         mask: Tensor | None = None,
-        full: bool = False,
+        full: bool = True,
     ) -> Hooks:
         """Hooks that replace the state at `boundary` by its reconstruction.
 
-        A compact codec is the same for all text. A paper codec needs the `regime`, or a `grain`.
-        `positions` selects tokens, by default all, and `mask` is the batch's attention mask.
-        With `full`, task channels and words are added to the maps of `codec(boundary)`.
+        The `full` reading adds task channels and words to the maps of `codec(boundary)`. A `regime`
+        or a `grain` asks for those maps alone, as the paper's account prices them. `positions`
+        selects tokens, by default all, and `mask` is the batch's attention mask.
         """
-        if full:
-            return reading.substitute_full(self._bound, boundary, positions, mask, grain)
-        how = self._bound.reconstruction(boundary, regime, grain)
-        return reconstruct(self._bound.host, boundary, how, positions, mask)
+        if full and regime is None and grain is None:
+            return reading.substitute_full(self.codebook, boundary, positions, mask)
+        how = self.codebook.reconstruction(boundary, regime, grain)
+        return reconstruct(self.codebook.lm, boundary, how, positions, mask)
 
     def write(
         self, gloss: Gloss, *, positions: Positions = None, mask: Tensor | None = None
@@ -206,7 +205,7 @@ class BabelLens(Lens):
 
         `positions` selects tokens, by default all, and `mask` is the batch's attention mask.
         """
-        return reading.write(self._bound, gloss, positions, mask)
+        return reading.write(self.codebook, gloss, positions, mask)
 
     def steer(
         self,
@@ -230,7 +229,7 @@ class BabelLens(Lens):
         `nats`, in place of `sigmas`, is the KL per token that the push should cost on `text`, by
         default neutral text.
         """
-        return steering.steer(self._bound, channels, sigmas, to, scale, positions, mask, nats, text)
+        return steer(self.codebook, channels, sigmas, to, scale, positions, mask, nats, text)
 
     def transplant(
         self,
@@ -243,18 +242,18 @@ class BabelLens(Lens):
         positions: Positions = None,
         mask: Tensor | None = None,
         source_mask: Tensor | None = None,
-        full: bool = False,
+        full: bool = True,
     ) -> Hooks:
         """Hooks that give a run the readable part of the text `source` at `boundary`.
 
         The run keeps its own dark part. Tokens are paired from the `align` end; one with no partner
         is left alone. The readable part includes the token term, unless `token_term` is False or
         only some `channels` are moved. `positions` selects the run's tokens. `mask` and
-        `source_mask` are the attention masks of the run and of the source. With `full`, task
-        channels move too, and words move wherever the token term does.
+        `source_mask` are the attention masks of the run and of the source. Unless `full` is
+        False, task channels move too, and words move wherever the token term does.
         """
-        return transplanting.transplant(
-            self._bound,
+        return transplant(
+            self.codebook,
             source,
             boundary,
             channels,
@@ -288,7 +287,7 @@ class BabelLens(Lens):
         boundary. Gradients are integrated over at least `steps` stretches.
         """
         return attribution.explain(
-            self._bound, prompt, answer, against, baseline, boundary, full, sae, steps
+            self.codebook, prompt, answer, against, baseline, boundary, full, sae, steps
         )
 
     def kept(
@@ -296,7 +295,7 @@ class BabelLens(Lens):
         pairs: Pairs,
         boundary: Boundaries = None,
         *,
-        full: bool = False,
+        full: bool = True,
         together: bool = False,
         beside: Beside | None = None,
     ) -> Kept:
@@ -306,7 +305,7 @@ class BabelLens(Lens):
         else all `together`. `beside` names what else to measure: another lens, an SAE, or a corpus,
         which stands for its PCA with as many numbers as this lens reads.
         """
-        return measure_kept(self._bound, pairs, boundary, full, together, beside)
+        return measure_kept(self.codebook, pairs, boundary, full, together, beside)
 
     def widen(self, pairs: Pairs, *, channels: int = 8, afresh: bool = False) -> "BabelLens":
         """A new lens, whose full reading has task channels for the behaviours of `pairs`.
@@ -315,7 +314,7 @@ class BabelLens(Lens):
         take their place if `afresh`. This lens is unchanged.
         """
         wider = copy.copy(self)
-        wider._bound = widening.widen(self._bound, pairs, channels, afresh)  # noqa: SLF001
+        wider.codebook = widening.widen(self.codebook, pairs, channels, afresh)
         return wider
 
     def name_tasks(self, corpus: Corpus, recipe: RecipeSource | None = None) -> Lexicon:
@@ -323,7 +322,7 @@ class BabelLens(Lens):
 
         Only the [naming] section of `recipe` is used. `save` keeps the result.
         """
-        return name_tasks(self._bound, corpus, recipe)
+        return name_tasks(self.codebook, corpus, recipe)
 
     def account(
         self, corpus: Corpus, *, out: Folder | None = None, boundaries: Boundaries = None
@@ -333,7 +332,7 @@ class BabelLens(Lens):
         With a folder `out` it is saved and can resume. A folder keeps one account for each text,
         to which a later call adds boundaries.
         """
-        return draw_up(self._bound, corpus, out, boundaries)
+        return draw_up(self.codebook, corpus, out, boundaries)
 
     def name(
         self,
@@ -349,7 +348,7 @@ class BabelLens(Lens):
         folder `out` it is saved and can resume. `boundaries` are by default all. Any that were
         named before, with the same text and recipe, stay as they are.
         """
-        return name_channels(self._bound, corpus, recipe, out, boundaries)
+        return name_channels(self.codebook, corpus, recipe, out, boundaries)
 
     def speak(
         self, corpus: Corpus, recipe: RecipeSource | None = None, *, out: Folder | None = None
@@ -359,7 +358,7 @@ class BabelLens(Lens):
         Only the [speak] section of `recipe` is used; by default it is the codec's own. With a
         folder `out` it is saved and can resume.
         """
-        return run_speak_test(self._bound, corpus, recipe, out)
+        return run_speak_test(self.codebook, corpus, recipe, out)
 
     def report(
         self,
@@ -374,9 +373,9 @@ class BabelLens(Lens):
         worked example reads and explains a `prompt`, and steers it by a `channel`. Both have
         defaults, but a model larger than GPT-2 medium gets an example only if one is given.
         """
-        return write_report(self._bound, Path(path), results, prompt, channel)
+        return write_report(self.codebook, Path(path), results, prompt, channel)
 
     def __repr__(self) -> str:
         some = "" if isinstance(self.boundaries, range) else f"boundaries={self.boundaries}, "
         ranks = list(map(self.rank, self.boundaries))
-        return f"BabelLens({self._bound.host.name}, {some}ranks={ranks})"
+        return f"BabelLens({self.codebook.lm.name}, {some}ranks={ranks})"

@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 
 import babel_lens as bl
-from babel_lens.bound.codec import bound_of
+from babel_lens._jobs.storage import shipped
+from babel_lens.codebook import codebook_of
 from babel_lens.explain import kept, widening
-from babel_lens.jobs.storage import shipped
 
 GERMAN = (
     "Am Montag hat der Stadtrat beschlossen, die alte Brücke über den Fluss im nächsten Jahr zu "
@@ -60,13 +60,13 @@ def fresh(lens):
 
 
 def left_out(lens, part="test", *channels):
-    bound, boundaries, pairs = bound_of(lens), [8, 10], some(part, 12)
-    every, rows = widening.contrasts_of(bound, some("fit", 48), boundaries), []
+    book, boundaries, pairs = codebook_of(lens), [8, 10], some(part, 12)
+    every, rows = widening.contrasts_of(book, some("fit", 48), boundaries), []
     for number, family in enumerate(every.families):
         others = replace(every, weight=every.weight * (every.family != number))
         rows.append([family])
         for count in map(int, channels or [16]):
-            wide = widening.with_channels(bound, others, count, afresh=True, source=family)
+            wide = widening.with_channels(book, others, count, afresh=True, source=family)
             result = kept.measure_kept(wide, pairs[family], boundaries, True, False, None)
             rows[-1] += [result.share(family, b).mean for b in boundaries]
     show(["left out", *boundaries * max(1, len(channels))], rows)

@@ -6,8 +6,8 @@ import time
 import torch
 
 import babel_lens as bl
-from babel_lens.host import Runner
-from babel_lens.measure.pushes import Bank, Pushes
+from babel_lens._model import Runner
+from babel_lens.meter.pushes import PushContexts, Pushes
 
 torch.set_grad_enabled(False)
 torch.manual_seed(0)
@@ -25,7 +25,7 @@ def seconds(function):
 print(f"read, all boundaries, first call: {seconds(lambda: str(lens.read(SENTENCE))):.2f} s")
 
 for length in (512, 128):
-    bank, count = Bank(Runner(model), torch.randint(50256, (1, length))), 1024
+    bank, count = PushContexts(Runner(model), torch.randint(50256, (1, length))), 1024
     unit = torch.nn.functional.normalize(torch.randn(count, 768), dim=1)
     pushes = Pushes(unit, torch.randint(1, length, (1, count)), torch.full((1, count), 5.0))
     packed, plain = (run(6, pushes[:4])[-1] for run in (bank.run, bank.run_plain))

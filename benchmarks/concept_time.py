@@ -5,7 +5,7 @@ import time
 import torch
 
 import babel_lens as bl
-from babel_lens.fitting.fisher import ON_REQUEST, measure_fisher
+from babel_lens.fit.gradients import ON_REQUEST, measure_fisher
 
 EXAMPLES = ["What a lovely surprise!", "She gasped, and stared at it.", "I can hardly believe it."]
 

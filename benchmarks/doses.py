@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 import babel_lens as bl
-from babel_lens.inputs.corpora import spread
+from babel_lens.data.corpora import spread
 
 NATS = 0.3
 TOKENS = 1536  # of each text

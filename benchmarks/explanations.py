@@ -13,24 +13,23 @@ import torch
 from behaviours import gpt2_lens, show, some
 
 import babel_lens as bl
-from babel_lens.bound.codec import bound_of
+from babel_lens._maths.stats import block_mean
+from babel_lens.codebook import codebook_of
 from babel_lens.explain import attribution, paths
 from babel_lens.explain.explanation import TOP
-from babel_lens.explain.ledger import Ledger
-from babel_lens.explain.parts import Name, Parts
-from babel_lens.hooks.sae import Splice
-from babel_lens.maths.stats import block_mean
+from babel_lens.explain.items import Ledger, Name, Parts
+from babel_lens.sae.splice import SplicedSae
 
 LATE = 8, 10, 11
 
 
 def restore(part, *saes):
-    bound = bound_of(gpt2_lens())
-    splices = [Splice(bound.host, sae) for sae in saes]
+    book = codebook_of(gpt2_lens())
+    splices = [SplicedSae(book.lm, sae) for sae in saes]
     boundaries = sorted({*LATE, *(splice.boundary for splice in splices)})
     closed = defaultdict(lambda: defaultdict(list))
     for prompt, baseline, answer, against, family in some(part, 6):
-        contrast = attribution.contrast_of(bound, prompt, answer, against, baseline, boundaries[0])
+        contrast = attribution.contrast_of(book, prompt, answer, against, baseline, boundaries[0])
         if contrast.run.score > 0 > contrast.base.score:
             for key, share in patches(contrast, boundaries, splices):
                 closed[key][family].append(share)
@@ -48,7 +47,7 @@ def patches(contrast, boundaries, splices):
     """The share of the gap that each choice of 20 items closes, at each boundary."""
     lines = {b: contrast.path(b) for b in boundaries}
     paths.integrate(contrast.run.tails, lines, steps=2)
-    width = contrast.bound.host.d_model
+    width = contrast.book.lm.d_model
     names = [Name("channel", "coordinate")] * width
     ledgers = {
         "full reading": [contrast.ledger(b, line, None, True) for b, line in lines.items()],

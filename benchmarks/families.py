@@ -13,8 +13,8 @@ import transformers
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import babel_lens as bl
-from babel_lens.host import Runner
-from babel_lens.measure.pushes import Bank, Pushes
+from babel_lens._model import Runner
+from babel_lens.meter.pushes import PushContexts, Pushes
 
 SIZE = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 6, "head_dim": 64}
 SIZE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 1024}
@@ -35,7 +35,7 @@ def seconds(function, *arguments):
 def pushes(family):
     runner = Runner(random_model(family, 1000))
     for length in (128, 512):
-        bank = Bank(runner, torch.randint(1000, (1, length)))
+        bank = PushContexts(runner, torch.randint(1000, (1, length)))
         count = bank.batches(1)[0].stop
         unit = torch.nn.functional.normalize(torch.randn(count, 512), dim=1)
         some = Pushes(unit, torch.randint(1, length, (1, count)), torch.ones(1, count))

@@ -10,11 +10,9 @@ import transformers
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import babel_lens as bl
-from babel_lens.host import Runner
-from babel_lens.inputs.recipe import Recipe
-from babel_lens.planning.costs import USUAL_RANK, Costs
-from babel_lens.planning.plans import JOBS, plan_from
-from babel_lens.planning.trial import Trial
+from babel_lens._model import Runner
+from babel_lens.data.recipe import Recipe
+from babel_lens.fit.planning import JOBS, USUAL_RANK, Costs, Trial, plan_from
 
 SIZE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 SIZE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256}

@@ -5,7 +5,7 @@ import time
 import torch
 
 import babel_lens as bl
-from babel_lens.maths.kernels import linear
+from babel_lens._maths.kernels import linear
 
 torch.set_grad_enabled(False)
 model = bl.load_model("gpt2")
@@ -38,8 +38,8 @@ def operations(boundary):
 
 
 def sweep(path):
-    path(lens.substitute(6))  # warm up
-    return [timed(path, lens.substitute(b)) for b in lens.boundaries]
+    path(lens.substitute(6, full=False))  # warm up
+    return [timed(path, lens.substitute(b, full=False)) for b in lens.boundaries]
 
 
 slow_total = fast_total = 0.0

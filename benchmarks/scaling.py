@@ -10,8 +10,8 @@ import time
 from unittest import mock
 
 import babel_lens as bl
-from babel_lens.fitting import compact
-from babel_lens.inputs.recipe import Recipe
+from babel_lens.data.recipe import Recipe
+from babel_lens.fit import compact
 
 SIZES = 16_384, 163_840
 

@@ -18,9 +18,9 @@ import transformers
 from steering_methods import METHODS, UNDOSED, Methods
 
 import babel_lens as bl
-from babel_lens.host import Host, Runner
-from babel_lens.maths.kernels import full_precision
-from babel_lens.maths.stats import block_mean, ratio_of_sums
+from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import block_mean, ratio_of_sums
+from babel_lens._model import LanguageModel, Runner
 
 JUDGE = "sentence-transformers/all-MiniLM-L6-v2"
 TEMPERATURE, TOP_K = 0.7, 40
@@ -68,13 +68,13 @@ class Bench:
         self.options, self.concepts = options, dict(every[:: options.every])
         self.prompts = REQUESTS if options.chat else spec["prompts"]
         self.model, self.judge = bl.load_model(options.model), Judge()
-        self.host, self.runner = Host(self.model), Runner(self.model)
+        self.lm, self.runner = LanguageModel(self.model), Runner(self.model)
         self.methods = Methods(self.runner, self.concepts, spec, options)
         self.meanings = {
             name: F.normalize(self.judge.embed(concept.get("judge", [name])).mean(0), dim=0)
             for name, concept in self.concepts.items()
         }
-        self.plain = self.kept("plain", self.unsteered)
+        self.plain = self.kept("plain", self.unsteered, full=False)
 
     def kept(self, name: str, compute) -> dict:
         path = self.options.out / f"{name}.json"
@@ -85,9 +85,9 @@ class Bench:
     def batch(self, prompts: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
         def ids(prompt: str) -> torch.Tensor:
             if not self.options.chat:
-                return self.host.tokens(prompt)[0]
-            return self.host.encode(
-                self.host.tokenizer.apply_chat_template(
+                return self.lm.tokens(prompt)[0]
+            return self.lm.encode(
+                self.lm.tokenizer.apply_chat_template(
                     [{"role": "user", "content": prompt}],
                     tokenize=False,
                     add_generation_prompt=True,
@@ -124,7 +124,7 @@ class Bench:
         return torch.cat(new), surprisal
 
     def texts(self, rows) -> list[str]:
-        return self.host.tokenizer.batch_decode(rows, skip_special_tokens=True)
+        return self.lm.tokenizer.batch_decode(rows, skip_special_tokens=True)
 
     def scores(self, name: str, rows: torch.Tensor, embedded: torch.Tensor) -> dict:
         """The judge's scores of whole samples, and with the concept's target tokens deleted."""
@@ -167,7 +167,9 @@ class Bench:
         for nats in self.options.nats:
             for method in self.options.methods:
                 dose = 0 if method in UNDOSED else nats
-                self.kept(f"{dose} {method}", lambda m=method, d=dose: self.steered(m, d))
+                self.kept(
+                    f"{dose} {method}", lambda m=method, d=dose: self.steered(m, d), full=False
+                )
 
     def gains(self, result: dict, how: str = "whole") -> torch.Tensor:
         """Per concept, the mean score less that of unsteered text."""

@@ -10,13 +10,13 @@ from steering_vectors import mean_aggregator, record_activations
 from torch import Tensor
 
 import babel_lens as bl
-from babel_lens.concepts.target import NO_PHRASE, example_target, phrase_target
+from babel_lens._maths.stats import generator
+from babel_lens._model import Runner
+from babel_lens.data.texts import padded, windows
 from babel_lens.hooks.positions import AFTER_FIRST
-from babel_lens.hooks.sae import Splice
-from babel_lens.host import Runner
-from babel_lens.inputs.texts import padded, windows
-from babel_lens.maths.stats import generator
-from babel_lens.measure.floors import nearest_length
+from babel_lens.meter.floors import nearest_length
+from babel_lens.sae.splice import SplicedSae
+from babel_lens.steer.target import NO_PHRASE, example_target, phrase_target
 
 METHODS = [
     "ours",
@@ -36,12 +36,12 @@ Push = tuple[int, Tensor]  # a boundary and a vector
 
 class Methods:
     def __init__(self, runner: Runner, concepts: dict, spec: dict, options) -> None:
-        self.runner, self.host, self.model = runner, runner.host, runner.host.model
+        self.runner, self.lm, self.model = runner, runner.lm, runner.lm.model
         self.concepts, self.plain, self.options = concepts, spec["plain"], options
         texts, width = spec["passages"], 24
         if options.chat:  # the template makes the samples longer
             texts, width = map(" ".join, zip(texts[::2], texts[1::2], strict=True)), 56
-        self.text = torch.stack([next(windows(self.host, text, width)) for text in texts])
+        self.text = torch.stack([next(windows(self.lm, text, width)) for text in texts])
         self.found: dict[tuple[str, str], tuple[float, float]] = {}  # a size, and its KL
         self.directions: dict[str, Callable[[str], Push]] = {
             "ours": self.ours,
@@ -69,7 +69,7 @@ class Methods:
                 return example_target(self.runner, examples, self.plain).ids
             return phrase_target(self.runner, name, None).ids
 
-        return self.kept("targets", name, find)
+        return self.kept("targets", name, find, full=False)
 
     def ours(self, name: str) -> Push:
         examples = self.examples(name)
@@ -82,27 +82,27 @@ class Methods:
 
     def difference_of_means(self, name: str) -> Push:
         """Over all tokens, which on the tuning concepts steered better than the last alone."""
-        boundary = round(self.options.depth * self.host.n_layers)
+        boundary = round(self.options.depth * self.lm.n_layers)
 
         def mean_state(texts: list[str]) -> Tensor:
-            tokens, mask = padded(list(windows(self.host, texts)))
+            tokens, mask = padded(list(windows(self.lm, texts)))
             with record_activations(self.plain_model, layer_nums=[boundary - 1]) as seen:
                 self.plain_model(tokens, attention_mask=mask, logits_to_keep=1)
             return seen[boundary - 1][0][:, 1:][mask[:, 1:]].mean(0, keepdim=True)
 
-        plain = self.kept("mean", "plain", lambda: mean_state(self.plain))
+        plain = self.kept("mean", "plain", lambda: mean_state(self.plain), full=False)
         return boundary, mean_aggregator()(mean_state(self.concepts[name]["examples"]), plain)
 
     def states(self, texts: list[str]) -> list[Tensor]:
-        trace = self.runner.record(*padded(list(windows(self.host, texts))))
-        return [state[:, 1:][trace.mask[:, 1:]] for state in trace.states]
+        recording = self.runner.record(*padded(list(windows(self.lm, texts))))
+        return [state[:, 1:][recording.mask[:, 1:]] for state in recording.states]
 
     @cached_property
     def plain_states(self) -> list[Tensor]:
         return self.states(self.plain)
 
     def one_word(self, name: str) -> Push:
-        boundary = self.host.n_layers // 2
+        boundary = self.lm.n_layers // 2
         ours, other = (self.states([f" {text}"])[boundary][-1] for text in (name, NO_PHRASE))
         return boundary, ours - other
 
@@ -113,15 +113,15 @@ class Methods:
     def best_channel(self, name: str) -> Push:
         """The one that the examples raise most, in any but the first and last two boundaries."""
         states, found = self.states(self.concepts[name]["examples"]), []
-        for b in self.host.boundaries[2:-2]:
+        for b in self.lm.boundaries[2:-2]:
             maps, shift = self.lens.codec(b), states[b].mean(0) - self.plain_states[b].mean(0)
-            rise, index = (maps.read @ self.host.centre(shift)).max(0)
+            rise, index = (maps.read @ self.lm.centre(shift)).max(0)
             found.append((rise, b, 10 * maps.write[:, index]))
         return max(found, key=lambda row: row[0])[1:]
 
     @cached_property
-    def splice(self) -> Splice:
-        return Splice(self.host, self.options.sae)
+    def splice(self) -> SplicedSae:
+        return SplicedSae(self.lm, self.options.sae)
 
     def best_latent(self, name: str) -> Push:
         """The one that is most active on the examples, of those that plain text hardly has."""
@@ -131,14 +131,14 @@ class Methods:
         return b, splice.sae.W_dec[(ours - 3 * other).argmax()].detach().clone()
 
     def random(self, name: str) -> Push:
-        return self.host.n_layers // 2, torch.randn(self.host.d_model, generator=generator(name))
+        return self.lm.n_layers // 2, torch.randn(self.lm.d_model, generator=generator(name))
 
     @cached_property
     def meter(self) -> bl.Meter:
         return bl.Meter(self.runner, self.text)
 
     def push(self, method: str, name: str) -> Push:
-        return self.kept(method, name, lambda: self.directions[method](name))
+        return self.kept(method, name, lambda: self.directions[method](name), full=False)
 
     def dosed(self, method: str, nats: float) -> Iterator[tuple[bl.Hooks, float]]:
         """Each concept's hooks, of one size at all positions, and their KL."""

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pdoc
-from surface import public_objects
+from public_names import public_objects
 
 import babel_lens as bl
 

@@ -146,7 +146,7 @@ def toy_text(seed, words=9000):
 @pytest.fixture(scope="session", autouse=True)
 def exact_gradients():
     """So that the tiny codecs are the same whichever short types the processor has."""
-    with mock.patch("babel_lens.fitting.draft.draft_dtype", return_value=torch.float32):
+    with mock.patch("babel_lens.fit.gradients.rough_dtype", return_value=torch.float32):
         yield
 
 

@@ -8,11 +8,11 @@ import torch
 from conftest import D
 
 import babel_lens as bl
+from babel_lens._jobs import storage
+from babel_lens._maths.stats import derive_seed
 from babel_lens.codec.codec import load_codec
-from babel_lens.inputs.recipe import Recipe
-from babel_lens.jobs import storage
+from babel_lens.data.recipe import Recipe
 from babel_lens.lexicon.named import Named
-from babel_lens.maths.stats import derive_seed
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 

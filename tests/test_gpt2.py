@@ -10,17 +10,17 @@ import transformers
 from conftest import BRIDGE, left_padded, reference_kl
 
 import babel_lens as bl
-from babel_lens.bound.codec import bound_of
+from babel_lens._jobs.folder import read_manifest
+from babel_lens._jobs.job import Journal
+from babel_lens._model import LanguageModel, Runner
 from babel_lens.cli import app
-from babel_lens.fitting.mix import gather_sources, hard_wrap
-from babel_lens.host import Host, Runner
-from babel_lens.inputs.corpora import Repetition, stands_in, token_hash
-from babel_lens.inputs.recipe import Recipe
-from babel_lens.jobs.folder import read_manifest
-from babel_lens.jobs.journal import Journal
-from babel_lens.measure.floors import spread_of
-from babel_lens.measure.pushes import Bank, Pushes
-from babel_lens.trials.texts import divide
+from babel_lens.codebook import codebook_of
+from babel_lens.data.corpora import Repetition, stands_in, token_hash
+from babel_lens.data.recipe import Recipe
+from babel_lens.fit.mix import gather_sources, hard_wrap
+from babel_lens.meter.floors import spread_of
+from babel_lens.meter.pushes import PushContexts, Pushes
+from babel_lens.naming.procedure import divide
 
 pytestmark = pytest.mark.gpt2
 only_bridge = pytest.mark.skipif(not BRIDGE, reason="it is the same on either host")
@@ -51,7 +51,7 @@ def fresh_gpt2(processed):
 
 @only_bridge
 def test_the_holdouts_are_the_papers(gpt2, paper_corpus):
-    splits = paper_corpus.split(Host(gpt2), SPLITS)
+    splits = paper_corpus.split(LanguageModel(gpt2), SPLITS)
     hashes = [token_hash(split.holdout) for split in splits.values()]
     assert hashes == ["5fe5707b275f02bc", "04629c35a30ee6a8", "ceb9cdcbf751c08b"]
     rms = [spread_of(Runner(gpt2).start(split.holdout).states[0]) for split in splits.values()]
@@ -72,11 +72,11 @@ def test_every_host_and_weight_form_gives_the_stored_price(gpt2, account, proces
     model = fresh_gpt2(processed) if processed else gpt2
     lens, block = (
         bl.BabelLens.from_pretrained(model),
-        Repetition().split(Host(model), SPLITS).holdout[:1],
+        Repetition().split(LanguageModel(model), SPLITS).holdout[:1],
     )
     meter = bl.Meter(model, block)
     for cell in account.cells[26::6]:
-        hooks = lens.substitute(cell.boundary)
+        hooks = lens.substitute(cell.boundary, full=False)
         assert meter.kl(hooks).mean == pytest.approx(cell.first_block_kl, abs=1e-4)
     assert reference_kl(model, block, hooks).mean() == pytest.approx(cell.first_block_kl, abs=1e-4)
 
@@ -86,20 +86,25 @@ def test_the_fast_meter_agrees_with_float64_at_every_token(gpt2, frozen):
     meter, runner = bl.Meter(gpt2, tokens), Runner(gpt2)
     assert runner.replica and runner.head
     for b in (0, 3, 6, 12):
-        expected = reference_kl(exact, tokens, frozen.substitute(b))
-        assert (meter.kl(frozen.substitute(b)).per_token - expected).abs().max() < 2e-4
+        expected = reference_kl(exact, tokens, frozen.substitute(b, full=False))
+        assert (meter.kl(frozen.substitute(b, full=False)).per_token - expected).abs().max() < 2e-4
 
 
 def test_a_padded_batch_equals_single_prompts(gpt2, frozen):
     prompts = [gpt2.to_tokens(text)[0] for text in (SENTENCE, "def f(x):")]
     tokens, mask = left_padded(prompts)
-    batch = bl.Meter(gpt2, tokens, mask=mask).kl(frozen.substitute(6, mask=mask)).per_token
-    singles = [bl.Meter(gpt2, prompt).kl(frozen.substitute(6)).per_token[0] for prompt in prompts]
+    batch = (
+        bl.Meter(gpt2, tokens, mask=mask).kl(frozen.substitute(6, mask=mask, full=False)).per_token
+    )
+    singles = [
+        bl.Meter(gpt2, prompt).kl(frozen.substitute(6, full=False)).per_token[0]
+        for prompt in prompts
+    ]
     assert torch.allclose(batch[mask.bool()], torch.cat(singles), atol=1e-4)
 
 
 def test_packed_pushes_equal_full_passes(gpt2, frozen):
-    bank, write = Bank(Runner(gpt2), gpt2.to_tokens(SENTENCE)), frozen.codec(6).write.T[:3]
+    bank, write = PushContexts(Runner(gpt2), gpt2.to_tokens(SENTENCE)), frozen.codec(6).write.T[:3]
     lengths = write.norm(dim=1)
     pushes = Pushes(write / lengths[:, None], torch.tensor([[1, 4, 9]]), lengths[None])
     packed, plain = (
@@ -110,7 +115,7 @@ def test_packed_pushes_equal_full_passes(gpt2, frozen):
 
 
 def test_the_frozen_account_meets_our_floors_and_the_papers(account, frozen):
-    assert account.codec_hash == bound_of(frozen).codec.hash
+    assert account.codec_hash == codebook_of(frozen).codec.hash
     assert account.provenance.recipe == Recipe.load("compact").record()
     assert account.passed() == account.passed("legacy") == 39
     for cell in account.cells:
@@ -130,7 +135,7 @@ def test_the_frozen_lexicon_and_speak_test(frozen):
     assert {entry.label_source for entry in strongest} == {"model-labelled"}
     assert frozen.lexicon.search("ship")[0].named
     speak = bl.SpeakTest.load(FROZEN / "speak-paper.json")
-    assert speak.lexicon_hash == bound_of(frozen).named.hash
+    assert speak.lexicon_hash == codebook_of(frozen).named.hash
     assert all(speak.summary()[tier] for tier in ("reconstruct", "transplant", "edit"))
 
 
@@ -138,12 +143,12 @@ def test_the_frozen_lexicon_and_speak_test(frozen):
 def test_the_frozen_paper_codec_passes_and_its_rungs_beat_their_twins(gpt2):
     lens = bl.BabelLens.from_pretrained(gpt2, "paper")
     account = bl.Account.load(FROZEN.with_name("paper") / "account-paper.json")
-    assert account.codec_hash == bound_of(lens).codec.hash and account.passed() >= 36
+    assert account.codec_hash == codebook_of(lens).codec.hash and account.passed() >= 36
     assert 0 < account.opened() < account.passed()
     assert account.provenance.recipe == Recipe.load("paper").record()
-    rungs = bound_of(lens).codec.paper().layout.rung_kl
+    rungs = codebook_of(lens).codec.paper().layout.rung_kl
     assert list(rungs) == [5, 6, 7] and all(own <= twin / 2 for own, twin in rungs.values())
-    meter = bl.Meter(gpt2, Repetition().split(Host(gpt2), SPLITS).holdout[:1, :256])
+    meter = bl.Meter(gpt2, Repetition().split(LanguageModel(gpt2), SPLITS).holdout[:1, :256])
     span, rung = (meter.kl(lens.substitute(5, grain=grain)).mean for grain in ("span", "rung"))
     assert rung < span / 2
 
@@ -153,14 +158,16 @@ def test_emoji_and_other_scripts_are_read_and_written(gpt2, frozen):
     gloss = frozen.read(text, 6)
     assert torch.equal(gloss.tokens, gpt2.to_tokens(text)) and "\ufffd" not in str(gloss)
     meter, hooks = bl.Meter(gpt2, text), frozen.write(bl.Gloss.from_text(gloss.to_text(decimals=3)))
-    assert meter.kl(hooks).mean == pytest.approx(meter.kl(frozen.substitute(6)).mean, abs=2e-3)
+    assert meter.kl(hooks).mean == pytest.approx(
+        meter.kl(frozen.substitute(6, full=False)).mean, abs=2e-3
+    )
 
 
 @only_bridge
 def test_wrapping_keeps_the_words_and_the_length(gpt2):
-    host = Host(gpt2)
-    row = host.encode(" ".join([SENTENCE] * 4))
-    wrapped = hard_wrap(host, row, 30, "\t")
+    lm = LanguageModel(gpt2)
+    row = lm.encode(" ".join([SENTENCE] * 4))
+    wrapped = hard_wrap(lm, row, 30, "\t")
     text = gpt2.tokenizer.decode(wrapped)
     assert len(wrapped) == len(row) and text.count("\n\t") >= 3
     assert text.split()[:18] == SENTENCE.split() * 2
@@ -172,7 +179,7 @@ def test_the_frozen_prose_and_code_cells_replay(gpt2, frozen, account, paper_cor
     for regime in ("prose", "code"):
         meter = bl.Meter(gpt2, splits[regime].holdout[:1])
         for cell in [cell for cell in account.cells if cell.regime == regime][3::4]:
-            price = meter.kl(frozen.substitute(cell.boundary))
+            price = meter.kl(frozen.substitute(cell.boundary, full=False))
             assert price.mean == pytest.approx(cell.first_block_kl, abs=1e-4)
 
 
@@ -184,9 +191,9 @@ def test_saving_the_frozen_lens_leaves_nothing_out(frozen, tmp_path):
 
 @only_bridge
 def test_the_default_mix_adds_builtin_text_that_no_holdout_shares(gpt2):
-    host, recipe = Host(gpt2), Recipe.load({"mix": {"sampled": 0}})
-    splits = bl.Corpus.builtin().split(host, SPLITS)
-    sources = gather_sources(host, splits, recipe, Journal())
+    lm, recipe = LanguageModel(gpt2), Recipe.load({"mix": {"sampled": 0}})
+    splits = bl.Corpus.builtin().split(lm, SPLITS)
+    sources = gather_sources(lm, splits, recipe, Journal())
     added = [source for source in sources if source.regime is None]
     assert sum(source.share for source in added) == pytest.approx(recipe.mix.builtin)
     assert {source.rows.shape[1] for source in added} == {1024}

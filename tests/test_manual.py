@@ -24,8 +24,8 @@ from sae_lens.saes.sae import SAEMetadata
 
 import babel_lens as bl
 from babel_lens import cli
-from babel_lens.bound.codec import BoundCodec
-from babel_lens.inputs import recipe
+from babel_lens.codebook import Codebook
+from babel_lens.data import recipe
 
 pytestmark = pytest.mark.skipif(not BRIDGE, reason="the manual is written for the default host")
 
@@ -163,7 +163,7 @@ def desk(gpt2, small_model, concept, readers_files, tmp_path, monkeypatch):
     monkeypatch.setitem(vars(bl), "load_model", lambda name, **_: models.get(name, small_model))
     monkeypatch.setitem(vars(bl), "concept", concept)
     monkeypatch.setattr(recipe, "_read", small_recipe)
-    monkeypatch.setattr(BoundCodec, "splits", lambda self, text: text.split(self.host, splits))
+    monkeypatch.setattr(Codebook, "splits", lambda self, text: text.split(self.lm, splits))
     monkeypatch.setattr(SAE, "from_pretrained", lambda *_, **__: small_sae())
 
 

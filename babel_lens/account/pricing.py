@@ -8,28 +8,26 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from babel_lens._jobs.job import Journal, result_job
+from babel_lens._jobs.storage import Folder
+from babel_lens._maths.algebra import random_axes
+from babel_lens._maths.stats import Estimate
+from babel_lens._model import Boundaries, Runner
+from babel_lens._model.checkpoints import job_key
 from babel_lens.account.results import Account, Cell, GrainCell, PaperAccount, joined, judge
-from babel_lens.bound.codec import BoundCodec
+from babel_lens.codebook import Codebook
 from babel_lens.codec.boundary import Reconstruction
 from babel_lens.codec.codec import Codec, PaperCodec
-from babel_lens.codec.construction import GRAINS, Construction
 from babel_lens.codec.provenance import Provenance, same_inputs
+from babel_lens.codec.reconstruction import reconstruct, substitute
+from babel_lens.data.corpora import Corpus, Splits, spread
 from babel_lens.errors import BabelError
+from babel_lens.fit.planning import following, plan_for
 from babel_lens.hooks import keep
-from babel_lens.hooks.reconstruction import reconstruct, substitute
-from babel_lens.host import Boundaries, Runner
-from babel_lens.host.identity import job_key
-from babel_lens.inputs.corpora import Corpus, Splits, spread
-from babel_lens.jobs.job import result_job
-from babel_lens.jobs.journal import Journal
-from babel_lens.jobs.storage import Folder
-from babel_lens.maths.algebra import random_axes
-from babel_lens.maths.stats import Estimate
-from babel_lens.measure.baselines import principal_axes
-from babel_lens.measure.floors import Floor, NoiseMeter, NoiseSize
-from babel_lens.measure.meter import Gate, Meter, Price
-from babel_lens.measure.rounding import rounding_cost
-from babel_lens.planning.plans import following, plan_for
+from babel_lens.meter.baselines import principal_axes
+from babel_lens.meter.floors import Floor, NoiseMeter, NoiseSize
+from babel_lens.meter.meter import Gate, Meter, Price, rounding_cost
+from babel_lens.paper.construction import GRAINS, Construction
 
 Gates = Callable[[int], Gate]  # by boundary: the hooks are the same on any text
 
@@ -48,7 +46,7 @@ class Pricer:
 
     def __init__(self, noisy: NoiseMeter, codec: Codec, regime: str) -> None:
         self.noisy, self.codec, self.regime = noisy, codec, regime
-        self.runner, self.host, self.blocks = noisy.runner, noisy.host, noisy.blocks
+        self.runner, self.lm, self.blocks = noisy.runner, noisy.lm, noisy.blocks
 
     @cached_property
     def baselines(self) -> Meter:
@@ -56,15 +54,15 @@ class Pricer:
         return Meter(self.runner, blocks, boundaries=self.noisy.boundaries)
 
     def price(self, meter: Meter, b: int, how: Reconstruction) -> Price:
-        return meter.kl(reconstruct(self.host, b, how))
+        return meter.kl(reconstruct(self.lm, b, how))
 
     def cell(self, b: int, floor: Floor, pca: dict[str, Tensor], gates: Gates) -> Cell:
-        host, how = self.host, self.codec.reconstruction(b, self.regime, None)
+        lm, how = self.lm, self.codec.reconstruction(b, self.regime, None)
         kl, gate = self.price(self.noisy.meter, b, how), gates(b)
         rank = how.maps.rank
-        drawn = random_axes(rank, host.d_model, self.noisy.seed, "baseline", b)
+        drawn = random_axes(rank, lm.d_model, self.noisy.seed, "baseline", b)
         principal, random = (
-            self.baselines.kl(keep(host.model, b, axes, mean=pca[f"b{b}.mean"])).estimate
+            self.baselines.kl(keep(lm.model, b, axes, mean=pca[f"b{b}.mean"])).estimate
             for axes in (pca[f"b{b}.axes"][:rank], drawn)
         )
         verdict, first = judge(kl.mean, floor, gate), float(kl.per_token[0].mean())
@@ -92,7 +90,7 @@ class PaperPricer(Pricer):
         open_kl = ladder["doors+token"]
         if open_kl <= PLAINLY_OVER * max(floor.legacy.mean, floor.relative.mean):
             open_kl = price(self.noisy.meter, "doors+token")
-        checked = b in (self.host.n_layers // 2, self.host.n_layers)
+        checked = b in (self.lm.n_layers // 2, self.lm.n_layers)
         controls = checked and GRAINS[chosen].guess == "token"
         rotated, random = self.other_bases(paper, b, chosen) if controls else (None, None)
         corridor, fold = ends["corridor"] - ends["doors"], paper.rank(chosen) - ends["corridor"]
@@ -106,11 +104,11 @@ class PaperPricer(Pricer):
             replace(maps, read=axes, write=axes.T)
             for axes in (turned, torch.cat([maps.read[:doors], drawn]))
         ]
-        return [self.few.kl(substitute(self.host, b, other)).mean for other in others]
+        return [self.few.kl(substitute(self.lm, b, other)).mean for other in others]
 
 
 def price_cells(
-    bound: BoundCodec,
+    book: Codebook,
     runner: Runner,
     splits: dict[str, Splits],
     provenance: Provenance,
@@ -118,7 +116,7 @@ def price_cells(
     journal: Journal,
 ) -> Account:
     """One regime at a time, so that only its clean pass is held. The first sets the noise."""
-    codec, recipe = bound.codec, bound.recipe()
+    codec, recipe = book.codec, book.recipe()
     holdouts, anchor = [split.holdout for split in splits.values()], Estimate(recipe.floors.anchor)
     axes = partial(principal_axes, runner, splits, boundaries)
     (pca,) = journal.tensor_steps("pca", [axes], "baselines")
@@ -144,12 +142,12 @@ def price_cells(
     account = Account(
         provenance=provenance,
         codec_hash=codec.hash,
-        d_model=bound.host.d_model,
+        d_model=book.lm.d_model,
         parameters=codec.parameters,
         holdout_shape={name: (len(s.holdout), s.holdout.shape[1]) for name, s in splits.items()},
         noise=list(sizes.values()),
         cells=cells,
-        rounding=rounding_cost(runner, *runner.host.batch(holdouts[0][:1])),
+        rounding=rounding_cost(runner, *runner.lm.batch(holdouts[0][:1])),
         baseline_blocks=baseline_blocks(recipe.splits.holdout),
     )
     few = min(LADDER_BLOCKS, recipe.splits.holdout)
@@ -157,32 +155,32 @@ def price_cells(
 
 
 def draw_up(
-    bound: BoundCodec, corpus: Corpus, out: Folder | None, boundaries: Boundaries = None
+    book: Codebook, corpus: Corpus, out: Folder | None, boundaries: Boundaries = None
 ) -> Account:
     """Price cells under the codec's own recipe. A stored account gains those that it lacks."""
-    codec, splits, wanted = bound.codec, bound.splits(corpus), sorted(bound.choose(boundaries))
-    provenance = Provenance.of(bound.host, bound.recipe(), corpus.name, splits)
+    codec, splits, wanted = book.codec, book.splits(corpus), sorted(book.choose(boundaries))
+    provenance = Provenance.of(book.lm, book.recipe(), corpus.name, splits)
     for regime in codec.unseen_holdouts(splits):
-        bound.reconstruction(wanted[0], regime)  # refuses a regime that it lacks, before any work
+        book.reconstruction(wanted[0], regime)  # refuses a regime that it lacks, before any work
 
     def compute(journal: Journal) -> Account:
         earlier = None if out is None else job.finished(Path(out))
         lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
-        runner, ranks = Runner(bound.model), {b: bound.maps(b).rank for b in lacking}
-        with following(plan_for(["account"], runner, bound.recipe(), splits, ranks)):
-            priced = price_cells(bound, runner, splits, provenance, lacking, journal)
+        runner, ranks = Runner(book.model), {b: book.maps(b).rank for b in lacking}
+        with following(plan_for(["account"], runner, book.recipe(), splits, ranks)):
+            priced = price_cells(book, runner, splits, provenance, lacking, journal)
         return joined([earlier, priced]) if earlier else priced
 
     def is_same(found: Account, path: Path) -> bool:
         if found.codec_hash != codec.hash:
             raise BabelError(f"{path} is about another codec. Choose a new folder.")
-        same_precision = (found.rounding is None) == (bound.host.dtype.itemsize >= 4)
+        same_precision = (found.rounding is None) == (book.lm.dtype.itemsize >= 4)
         return same_precision and same_inputs(provenance, found.provenance)
 
     def finished(folder: Path) -> Account | None:
         found = job.finished(folder)
         return found if found and set(wanted) <= set(found.boundaries) else None
 
-    inputs = codec.hash, job_key(bound.host), provenance, wanted
+    inputs = codec.hash, job_key(book.lm), provenance, wanted
     job = result_job("account", corpus.name, inputs, compute, Account, is_same)
     return joined([replace(job, finished=finished).run(out)], wanted)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from babel_lens._display import plots, tables
+from babel_lens._jobs import storage
+from babel_lens._maths.stats import Estimate
 from babel_lens.codec.provenance import Provenance
-from babel_lens.display import plots, tables
 from babel_lens.errors import BabelError
-from babel_lens.jobs import storage
-from babel_lens.maths.stats import Estimate
-from babel_lens.measure.floors import Floor, NoiseSize
-from babel_lens.measure.meter import Gate
+from babel_lens.meter.floors import Floor, NoiseSize
+from babel_lens.meter.meter import Gate
 
 FloorKind = Literal["relative", "legacy"]
 Verdict = Literal["pass", "fail", "no verdict"]

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from babel_lens._display import plots, tables
+from babel_lens._jobs import storage
+from babel_lens._jobs.folder import checksum, read_manifest
+from babel_lens._jobs.progress import track
+from babel_lens._model import Model, load_model
 from babel_lens.account.results import Account, Cell
-from babel_lens.bound.codec import BoundCodec
-from babel_lens.codec.codec import load_codec
-from babel_lens.codec.places import locate, model_of
-from babel_lens.display import plots, tables
+from babel_lens.codebook import Codebook
+from babel_lens.codec.codec import load_codec, locate, model_of
+from babel_lens.codec.reconstruction import reconstruct
+from babel_lens.data.corpora import Corpus, as_first_read, split_regime, token_hash
 from babel_lens.errors import BabelError
-from babel_lens.hooks.reconstruction import reconstruct
-from babel_lens.host import Model, load_model
-from babel_lens.inputs.corpora import Corpus, as_first_read, split_regime, token_hash
-from babel_lens.jobs import storage
-from babel_lens.jobs.folder import checksum, read_manifest
-from babel_lens.jobs.progress import track
-from babel_lens.measure.meter import Meter
+from babel_lens.meter.meter import Meter
 
 REPLAY_TOLERANCE = 2e-3
 WORDS = {True: "ok", False: "FAILED", None: "skipped"}
@@ -92,25 +91,23 @@ def verify(
         checks.append(Check(name, same, "SHA-256 matches" if same else "changed or missing"))
     if all(check.passed for check in checks):
         codec = load_codec(folder)
-        bound = BoundCodec(load_model(model_of(codec)) if model is None else model, codec)
+        book = Codebook(load_model(model_of(codec)) if model is None else model, codec)
         accounts = {path.name: Account.load(path) for path in sorted(folder.glob("account-*.json"))}
-        checks += _replay(accounts, bound, corpus)
+        checks += _replay(accounts, book, corpus)
     return Verification(checks)
 
 
-def _holdouts(bound: BoundCodec, corpus: Corpus) -> dict[str, Tensor]:
+def _holdouts(book: Codebook, corpus: Corpus) -> dict[str, Tensor]:
     found = []
     for source in [*corpus.regimes.values(), *as_first_read(corpus).values()]:
         with suppress(BabelError):  # too short to be the text that an account used
-            found.append(split_regime(source, bound.host, bound.recipe().splits).holdout)
+            found.append(split_regime(source, book.lm, book.recipe().splits).holdout)
     return {token_hash(holdout): holdout for holdout in found}
 
 
-def _replay(
-    accounts: dict[str, Account], bound: BoundCodec, corpus: Corpus | None
-) -> Iterator[Check]:
-    given = _holdouts(bound, corpus) if corpus else {}
-    holdouts = given | (_holdouts(bound, Corpus.builtin()) if accounts else {})
+def _replay(accounts: dict[str, Account], book: Codebook, corpus: Corpus | None) -> Iterator[Check]:
+    given = _holdouts(book, corpus) if corpus else {}
+    holdouts = given | (_holdouts(book, Corpus.builtin()) if accounts else {})
     # A folder may hold accounts of several texts of one name. The one given must be among them.
     is_known = any(
         all(hashes["holdout"] in given for hashes in account.provenance.splits.values())
@@ -120,7 +117,7 @@ def _replay(
         for regime, hashes in account.provenance.splits.items():
             what, cells = f"{name}, {regime}", [c for c in account.cells if c.regime == regime]
             if hashes["holdout"] in holdouts:
-                worst = _worst_miss(bound, holdouts[hashes["holdout"]][:1], cells)
+                worst = _worst_miss(book, holdouts[hashes["holdout"]][:1], cells)
                 detail = f"{len(cells)} cells, off by {worst:.1e} at most"
                 yield Check(what, worst <= REPLAY_TOLERANCE, detail)
             elif corpus and corpus.name == account.provenance.corpus and not is_known:
@@ -129,10 +126,10 @@ def _replay(
                 yield Check(what, None, "name its corpus to replay it")
 
 
-def _worst_miss(bound: BoundCodec, block: Tensor, cells: list[Cell]) -> float:
-    meter, misses = Meter(bound.model, block), []
+def _worst_miss(book: Codebook, block: Tensor, cells: list[Cell]) -> float:
+    meter, misses = Meter(book.model, block), []
     for cell in track(cells, "replay"):
-        how = bound.reconstruction(cell.boundary, cell.regime)
-        price = meter.kl(reconstruct(bound.host, cell.boundary, how))
+        how = book.reconstruction(cell.boundary, cell.regime)
+        price = meter.kl(reconstruct(book.lm, cell.boundary, how))
         misses.append(abs(price.mean - cell.first_block_kl))
     return max(misses, default=0)

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 import babel_lens as bl
-from babel_lens.cli.common import load_on, open_lens, save_plot, show
-from babel_lens.cli.options import (
+from babel_lens.cli.common import (
     Boundaries,
     Device,
     Dtype,
@@ -17,7 +16,11 @@ from babel_lens.cli.options import (
     LensOption,
     OwnModel,
     Source,
+    load_on,
+    open_lens,
     path_option,
+    save_plot,
+    show,
 )
 from babel_lens.errors import BabelError
 
@@ -105,14 +108,14 @@ def steer(
     if sigmas is not None and (concept or nats is not None):
         raise BabelError("--sigmas goes with --channel, in place of --nats.")
 
-    from babel_lens.bound.codec import bound_of
-    from babel_lens.measure.dose import NATS
-    from babel_lens.speak.side_by_side import continue_both, side_by_side
+    from babel_lens.codebook import codebook_of
+    from babel_lens.steer.dose import NATS
+    from babel_lens.steer.side_by_side import continue_both, side_by_side
 
     nats = NATS if nats is None else nats
     if channel:
-        bound = bound_of(open_lens(source, model, device, dtype))
-        show(side_by_side(bound, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
+        book = codebook_of(open_lens(source, model, device, dtype))
+        show(side_by_side(book, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
         return
     # A concept needs no codec, so the model is taken bare unless a lens is named.
     if source == "compact":

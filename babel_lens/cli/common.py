@@ -1,15 +1,43 @@
-"""The steps that commands share."""
+"""The options and the steps that commands share."""
 
 import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import typer
 from rich.console import Console
 
 import babel_lens as bl
 from babel_lens.errors import BabelError
+
+
+def path(text: str) -> Path:
+    """An unset shell variable gives an empty path, which would mean the working folder."""
+    if not str(text).strip():
+        raise FileNotFoundError("A path is empty. Give a file or a folder, or '.' for this one.")
+    return Path(text)
+
+
+def path_option(help: str) -> Any:
+    return typer.Option(parser=path, metavar="PATH", help=help)
+
+
+LENS_HELP = "A frozen codec's name, a folder, or OWNER/NAME[@REVISION] on the hub."
+Source = Annotated[str, typer.Argument(metavar="LENS", help=LENS_HELP)]
+OwnModel = Annotated[
+    str | None, typer.Option("--model", help="Hub name or folder. Default: the codec's own model.")
+]
+LensOption = Annotated[str, typer.Option("--lens", help=LENS_HELP)]
+Boundaries = Annotated[
+    list[int] | None, typer.Option("--boundary", help="Repeat it for several. Default: all.")
+]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or mps.")]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"], typer.Option(help="Of the model's weights.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def corpus_of(names: list[str], data: Path | None, column: list[str] | None = None) -> "bl.Corpus":
@@ -28,7 +56,7 @@ def corpus_of(names: list[str], data: Path | None, column: list[str] | None = No
 
 
 def _regime(option: str) -> tuple[str, str]:
-    from babel_lens.inputs.corpora import name_of
+    from babel_lens.data.corpora import name_of
 
     name, is_named, source = option.partition("=")
     return (name, source) if is_named and not Path(option).exists() else (name_of(option), option)
@@ -37,7 +65,7 @@ def _regime(option: str) -> tuple[str, str]:
 def load_on(name: str, device: str, dtype: str = "float32") -> Any:
     import torch
 
-    from babel_lens.jobs import workers
+    from babel_lens._jobs import workers
 
     workers.join()
     if device == "cuda":  # under torchrun, each worker takes a GPU of its own
@@ -57,10 +85,9 @@ def model_for(
     recipe: str | None = None,
 ) -> Any:
     """A codec's model. Loading is slow, so any job's `text` and `recipe` are checked first."""
-    from babel_lens.codec.codec import load_codec
-    from babel_lens.codec.places import locate, model_of
-    from babel_lens.inputs.corpora import check_corpus
-    from babel_lens.inputs.recipe import Recipe
+    from babel_lens.codec.codec import load_codec, locate, model_of
+    from babel_lens.data.corpora import check_corpus
+    from babel_lens.data.recipe import Recipe
 
     if recipe is not None:
         Recipe.load(recipe)
@@ -91,7 +118,7 @@ def open_lens(
 
 def destination(source: str, out: Path | None) -> Path:
     """Results go beside the user's own codec, and never into the installed package."""
-    from babel_lens.codec.places import locate
+    from babel_lens.codec.codec import locate
 
     own = locate(source) == Path(source)
     return out or Path(source if own else f"babel-{source.replace('/', '-')}")
@@ -116,7 +143,7 @@ def tell(message: str) -> None:
 
 def is_first() -> bool:
     """Under torchrun, one worker speaks for all."""
-    from babel_lens.jobs import workers
+    from babel_lens._jobs import workers
 
     return workers.is_first()
 

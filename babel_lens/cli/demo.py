@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import babel_lens as bl
-from babel_lens.cli.common import load_on, save_heatmap, show, tell
-from babel_lens.cli.options import Device, Json, path_option
+from babel_lens.cli.common import Device, Json, load_on, path_option, save_heatmap, show, tell
 
 RECIPE = "demo"
 BOUNDARY = 6
@@ -41,7 +40,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Start here: read, explain and steer GPT-2, and get a report."""
-    from babel_lens.speak.side_by_side import continue_both
+    from babel_lens.steer.side_by_side import continue_both
 
     def step(what: str, make: Callable[[], Any]) -> Any:
         if not as_json:

@@ -9,7 +9,7 @@ import typer
 
 import babel_lens as bl
 from babel_lens.cli import common
-from babel_lens.cli.options import (
+from babel_lens.cli.common import (
     Boundaries,
     Device,
     Dtype,
@@ -44,8 +44,8 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only estimate the time,
 
 def _model_to_fit(name: str, device: str, dtype: str, text: "bl.Corpus", recipe: str) -> Any:
     """Refuse what can be refused before the model is loaded."""
-    from babel_lens.inputs.corpora import check_corpus
-    from babel_lens.inputs.recipe import Recipe
+    from babel_lens.data.corpora import check_corpus
+    from babel_lens.data.recipe import Recipe
 
     check_corpus(text, Recipe.load(recipe).splits)
     return common.load_on(name, device, dtype)
@@ -70,8 +70,8 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Make your own model readable: fit, account, name and report."""
-    from babel_lens.inputs.recipe import Recipe
-    from babel_lens.planning.plans import following
+    from babel_lens.data.recipe import Recipe
+    from babel_lens.fit.planning import following
 
     text, wanted = common.corpus_of(corpus, data, column), boundary or None
     loaded = _model_to_fit(model, device, dtype, text, recipe)
@@ -153,7 +153,7 @@ def name(
     as_json: Json = False,
 ) -> None:
     """Describe a codec's channels by tokens, and test that."""
-    from babel_lens.inputs.labels import read_labels
+    from babel_lens.data.labels import read_labels
 
     text, out = common.corpus_of(corpus, data, column), common.destination(source, out)
     if labels:

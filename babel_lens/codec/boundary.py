@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._maths.algebra import small, solve
+from babel_lens._maths.kernels import affine
 from babel_lens.errors import BabelError
-from babel_lens.maths.algebra import small, solve
-from babel_lens.maths.kernels import affine
 
 INVERSE_TOLERANCE = 1e-3
 STORED_MAPS = ("mean", "read", "write", "token_weight", "token_bias")  # hashed in this order

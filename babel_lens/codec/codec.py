@@ -1,24 +1,29 @@
-"""A whole codec, compact or paper, and its files."""
+"""A whole codec, its files, and where it and its model are found."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sized
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from huggingface_hub import constants
 from torch import Tensor
 
+from babel_lens._jobs import hub, storage
+from babel_lens._jobs.folder import PARTIAL, Files
+from babel_lens._model import LanguageModel
+from babel_lens._model.checkpoints import Identity, matches
 from babel_lens.codec.boundary import STORED_MAPS, BoundaryCodec, Reconstruction
-from babel_lens.codec.construction import Construction, Layout
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header
+from babel_lens.data.corpora import Splits, holds_any
 from babel_lens.errors import BabelError
-from babel_lens.host import Host
-from babel_lens.host.identity import Identity, matches
-from babel_lens.inputs.corpora import Splits, holds_any
-from babel_lens.jobs import storage
-from babel_lens.jobs.folder import Files
+from babel_lens.paper.construction import Construction, Layout
+
+FROZEN_NAMES = ("compact", "paper")  # reserved, so that shipping one never shadows a user's folder
 
 
 @dataclass(frozen=True)
@@ -84,16 +89,14 @@ class Codec(ABC):
             for b in other.header.added or []
         )
 
-    def require_fitted_on(self, host: Host) -> None:
-        host.require_plain_stream()
+    def require_fitted_on(self, lm: LanguageModel) -> None:
+        lm.require_plain_stream()
         beside = storage.shipped("frozen") / "identities.json"  # theirs are older than that field
         frozen = storage.read_json(beside, "identities", dict[str, Identity])
-        if not matches(
-            host, self.header.fingerprint, self.header.identity or frozen.get(self.hash)
-        ):
+        if not matches(lm, self.header.fingerprint, self.header.identity or frozen.get(self.hash)):
             raise BabelError(
                 f"This codec was fitted on {self.header.provenance.model}, and the weights of "
-                f"{host.name} are another checkpoint's. Load that model, or fit this one."
+                f"{lm.name} are another checkpoint's. Load that model, or fit this one."
             )
 
     def unseen_holdouts(self, splits: dict[str, Splits]) -> dict[str, Tensor]:
@@ -196,3 +199,48 @@ def load_codec(folder: Path) -> Codec:
         return PaperCodec.of(header, Construction(file.layout, tensors))
     maps = {b: BoundaryCodec.unpack(storage.group(tensors, f"b{b}")) for b in boundaries}
     return CompactCodec(header, maps)
+
+
+def locate(source: storage.Folder, revision: str | None = None) -> Path:
+    """A frozen codec by name, a folder, or OWNER/NAME[@REVISION] on the hub."""
+    name, _, pinned = str(source).partition("@")
+    if revision or (isinstance(source, str) and hub.is_id(name)):
+        return hub.download(name, revision or pinned or None)
+    frozen = {
+        path.parent.name: path.parent for path in storage.shipped("frozen").glob("*/codec.json")
+    }
+    if isinstance(source, str) and source in FROZEN_NAMES:
+        if Path(source, "codec.json").exists():
+            raise BabelError(
+                f"{source!r} is the name of a frozen codec, and of a folder here. Write "
+                f"'./{source}' for the folder, or rename it."
+            )
+        if source in frozen:
+            return frozen[source]
+    if not (Path(source) / "codec.json").exists():
+        unfinished = (Path(source) / PARTIAL).is_dir()
+        advice = (
+            "Run the same fit again to finish it"
+            if unfinished
+            else (f"Give a folder that `fit` wrote, or one of {sorted(frozen)}")
+        )
+        raise BabelError(f"There is no codec in {source}. {advice}.")
+    return Path(source)
+
+
+def note_model(codec: Codec, lm: LanguageModel) -> None:
+    """A local model's path is private, so it is kept in the user's cache and not with the codec."""
+    if lm.source != lm.name:
+        with suppress(OSError):  # without the note, the command asks for --model
+            storage.write_bytes(_note(codec), os.fsencode(Path(lm.source).resolve()))
+
+
+def model_of(codec: Codec) -> str:
+    """The hub name or folder to load for a codec."""
+    with suppress(OSError):
+        return os.fsdecode(_note(codec).read_bytes())
+    return codec.header.provenance.model
+
+
+def _note(codec: Codec) -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "babel-lens", "models", codec.hash)

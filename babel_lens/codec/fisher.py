@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.host import Host
-from babel_lens.host.identity import Identity, fingerprint, identify, matches
-from babel_lens.jobs import storage
-from babel_lens.jobs.folder import Files
+from babel_lens._jobs import storage
+from babel_lens._jobs.folder import Files
+from babel_lens._model import LanguageModel
+from babel_lens._model.checkpoints import Identity, fingerprint, identify, matches
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,16 @@ class Fisher:
     tensors: dict[str, Tensor]
 
     @classmethod
-    def of(cls, host: Host, matrices: Mapping[int, Float[Tensor, "d_model d_model"]]) -> "Fisher":
-        tensors, (rows, columns) = {}, torch.triu_indices(host.d_model, host.d_model, 1)
+    def of(
+        cls, lm: LanguageModel, matrices: Mapping[int, Float[Tensor, "d_model d_model"]]
+    ) -> "Fisher":
+        tensors, (rows, columns) = {}, torch.triu_indices(lm.d_model, lm.d_model, 1)
         for b, matrix in matrices.items():
             matrix = matrix / matrix.diagonal().mean().clamp(min=1e-30)
             scale = matrix.diagonal().sqrt().clamp(min=1e-6)
             tensors[f"b{b}.scale"] = scale.float()
             tensors[f"b{b}.triangle"] = (matrix / scale.outer(scale))[rows, columns].half()
-        return cls(fingerprint(host), identify(host), tensors)
+        return cls(fingerprint(lm), identify(lm), tensors)
 
     def __contains__(self, boundary: int) -> bool:
         return f"b{boundary}.scale" in self.tensors
@@ -58,12 +60,12 @@ class Fisher:
         return {"fisher.safetensors": data, "fisher.json": storage.document("fisher", file)}
 
     @classmethod
-    def load(cls, folder: Path, host: Host) -> "Fisher | None":
+    def load(cls, folder: Path, lm: LanguageModel) -> "Fisher | None":
         """The folder's matrices, if it has those of this model."""
         if not (folder / "fisher.json").exists():
             return None
         file = storage.read_json(folder / "fisher.json", "fisher", _File)
-        if not matches(host, file.fingerprint, file.identity):
+        if not matches(lm, file.fingerprint, file.identity):
             return None
         return cls(
             file.fingerprint,

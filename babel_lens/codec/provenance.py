@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from babel_lens._jobs import storage
+from babel_lens._model import LanguageModel
+from babel_lens._model.checkpoints import Identity, fingerprint, identify
+from babel_lens.data.corpora import Splits, into_blocks, token_hash
+from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
-from babel_lens.host import Host
-from babel_lens.host.identity import Identity, fingerprint, identify
-from babel_lens.inputs.corpora import Splits, into_blocks, token_hash
-from babel_lens.inputs.recipe import Recipe
-from babel_lens.jobs import storage
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,12 @@ class Provenance:
 
     @classmethod
     def of(
-        cls, host: Host, recipe: Recipe, corpus: str, splits: dict[str, Splits], *stages: str
+        cls, lm: LanguageModel, recipe: Recipe, corpus: str, splits: dict[str, Splits], *stages: str
     ) -> "Provenance":
-        """For a job on `host` with this `recipe`, `corpus` name, `splits` and later `stages`."""
+        """For a job on `lm` with this `recipe`, `corpus` name, `splits` and later `stages`."""
         settings = recipe.record(*stages)
         hashes = {name: split.hashes() for name, split in splits.items()}
-        return cls(
-            host.name, settings, storage.digest(settings), corpus, hashes, storage.versions()
-        )
+        return cls(lm.name, settings, storage.digest(settings), corpus, hashes, storage.versions())
 
     def require_same(self, finished: "Provenance", path: Path) -> None:
         """Raise unless `finished`, read from `path`, had the same recipe and the same text."""
@@ -64,7 +62,7 @@ class Header:
     @classmethod
     def of(
         cls,
-        host: Host,
+        lm: LanguageModel,
         recipe: Recipe,
         provenance: Provenance,
         seen: list[Tensor],
@@ -77,12 +75,12 @@ class Header:
         ]
         return cls(
             provenance=provenance,
-            fingerprint=fingerprint(host),
-            centred=host.centred,
+            fingerprint=fingerprint(lm),
+            centred=lm.centred,
             prepend_bos=bool(bos),
             seen_blocks=list(map(token_hash, blocks)),
             validation_kl=[dict(zip(provenance.splits, row, strict=True)) for row in kl],
             validation_bar=[dict(zip(provenance.splits, row, strict=True)) for row in bars],
             later_stages=recipe.model_dump(mode="json", include={"naming", "speak"}),
-            identity=identify(host),
+            identity=identify(lm),
         )

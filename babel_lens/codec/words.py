@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from babel_lens._maths.algebra import damped, small
+from babel_lens._maths.kernels import affine, linear
+from babel_lens._model import Runner
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.host import Runner
-from babel_lens.maths.algebra import damped, small
-from babel_lens.maths.kernels import affine, linear
 
 WORDS = 32  # per token
 DAMPING = 0.1
@@ -36,9 +36,9 @@ class Words:
 
 def token_directions(runner: Runner) -> Float[Tensor, "vocab d_model"]:
     """Unit rows, the same for raw and processed weights."""
-    host, head = runner.host, runner.head
-    rows = head.rows[: len(host.model.tokenizer or head.rows)]  # the rest is padding
-    return runner.once("token directions", lambda: F.normalize(host.centre(rows * head.norm.gain)))
+    lm, head = runner.lm, runner.head
+    rows = head.rows[: len(lm.model.tokenizer or head.rows)]  # the rest is padding
+    return runner.once("token directions", lambda: F.normalize(lm.centre(rows * head.norm.gain)))
 
 
 def whitener_of(fisher: Float[Tensor, "d_model d_model"]) -> Float[Tensor, "d_model d_model"]:

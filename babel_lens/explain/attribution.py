@@ -6,18 +6,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.bound.codec import BoundCodec
+from babel_lens._maths.kernels import full_precision
+from babel_lens._model import Boundaries, Prompts, Runner
+from babel_lens.codebook import Codebook
+from babel_lens.data.pairs import spaced
+from babel_lens.data.texts import ORDINARY
 from babel_lens.errors import BabelError
 from babel_lens.explain.explanation import TOP, Explanation, balance_of, onto_baseline
-from babel_lens.explain.ledger import Ledger
-from babel_lens.explain.parts import codec_parts, latent_parts
+from babel_lens.explain.items import Ledger, codec_parts, latent_parts
 from babel_lens.explain.paths import Path, Tails, integrate
 from babel_lens.explain.questions import Answer, Question, ask, next_logits, one_row, partners
-from babel_lens.hooks.sae import Sae, Splice
-from babel_lens.host import Boundaries, Prompts, Runner
-from babel_lens.inputs.neutral import ORDINARY
-from babel_lens.inputs.pairs import spaced
-from babel_lens.maths.kernels import full_precision
+from babel_lens.sae.splice import Sae, SplicedSae
 
 LENGTH = 24  # tokens of each ordinary text
 
@@ -32,8 +31,8 @@ def average_states(runner: Runner, length: int) -> Float[Tensor, "site length d_
     def measure() -> Tensor:
         # Each text runs on into the next, so that all are long enough.
         texts = map(" ".join, zip(ORDINARY, ORDINARY[1:] + ORDINARY[:1], strict=True))
-        trace = runner.record(torch.cat([runner.host.tokens(text)[:, :LENGTH] for text in texts]))
-        return torch.stack([states.mean(0) for states in [trace.embedding, *trace.states]])
+        recording = runner.record(torch.cat([runner.lm.tokens(text)[:, :LENGTH] for text in texts]))
+        return torch.stack([states.mean(0) for states in [recording.embedding, *recording.states]])
 
     early = runner.once("average states", measure)
     late = early[:, LENGTH // 2 :].mean(1, keepdim=True).expand(-1, length, -1)
@@ -44,10 +43,10 @@ class Run:
     """A prompt's clean pass: its states, and its score's slope at every boundary from `first`."""
 
     def __init__(self, runner: Runner, question: Question, first: int) -> None:
-        trace = runner.record(question.tokens)
+        recording = runner.record(question.tokens)
         self.tokens, self.tails = question.tokens, Tails(runner, question)
-        self.embedding = trace.embedding[0].float()
-        self.states = [state[0] for state in trace.states]
+        self.embedding = recording.embedding[0].float()
+        self.states = [state[0] for state in recording.states]
         (self.points,) = self.tails.points([(first, self.states[first])])
         self.score = self.points[first].score
 
@@ -56,8 +55,8 @@ class Contrast:
     """A prompt's run, and what each of its tokens is set against: its partner in any baseline's
     run, or else an average state."""
 
-    def __init__(self, bound: BoundCodec, run: Run, base: Run | None) -> None:
-        self.bound, self.run, self.base = bound, run, base
+    def __init__(self, book: Codebook, run: Run, base: Run | None) -> None:
+        self.book, self.run, self.base = book, run, base
         self.partner, here = None, torch.arange(len(run.tokens))
         if base is None:
             embedding, *self.starts = average_states(run.tails.runner, len(here))
@@ -68,21 +67,21 @@ class Contrast:
             same = (run.tokens == base.tokens[partner]).cpu() & (partner == here)
         # Up to the first difference, any change is only rounding.
         self.moved = 1 - same.cumprod(0)[:, None].to(embedding)
-        self.embedding_change = bound.host.centre(run.embedding - embedding) * self.moved
+        self.embedding_change = book.lm.centre(run.embedding - embedding) * self.moved
 
     def path(self, b: int) -> Path:
-        state, centre = self.run.states[b], self.bound.host.centre
+        state, centre = self.run.states[b], self.book.lm.centre
         path = Path(state, (centre(state) - centre(self.starts[b])) * self.moved)
         path.points[1] = self.run.points[b]
         if self.base and len(self.base.tokens) == len(state):
             path.points[0] = self.base.points[b]
         return path
 
-    def ledger(self, b: int, path: Path, splice: Splice | None, full: bool) -> Ledger:
+    def ledger(self, b: int, path: Path, splice: SplicedSae | None, full: bool) -> Ledger:
         if splice:
             parts = latent_parts(splice, path.state, self.starts[b], self.moved)
         else:
-            parts = codec_parts(self.bound, b, path, self.run.tokens, self.embedding_change, full)
+            parts = codec_parts(self.book, b, path, self.run.tokens, self.embedding_change, full)
         return Ledger(b, parts, path.change, path.slope)
 
     def moved_by(self, vectors: dict[int, Tensor]) -> list[float]:
@@ -97,33 +96,33 @@ class Contrast:
 
 
 def contrast_of(
-    bound: BoundCodec,
+    book: Codebook,
     prompt: Prompts,
     answer: Answer | None,
     against: Answer | None,
     baseline: Prompts | None,
     first: int,
 ) -> Contrast:
-    runner, host = Runner(bound.model), bound.host
+    runner, lm = Runner(book.model), book.lm
     runner.require_stepwise()
     if answer is None:
-        final = runner.record(one_row(host, prompt)).states[-1][:, -1]
+        final = runner.record(one_row(lm, prompt)).states[-1][:, -1]
         answer = int(next_logits(runner, final).argmax())
-    question = ask(host, prompt, answer, against)
+    question = ask(lm, prompt, answer, against)
     if baseline is None:
         if len(question.tokens) == 1:
             raise BabelError("A prompt of one token needs a baseline. Give one, or more text.")
-        return Contrast(bound, Run(runner, question, first), None)
-    other = replace(question, tokens=ask(host, baseline, answer, against).tokens)
+        return Contrast(book, Run(runner, question, first), None)
+    other = replace(question, tokens=ask(lm, baseline, answer, against).tokens)
     if torch.equal(other.tokens, question.tokens):
         raise BabelError("The baseline is the prompt itself. Give one that differs, or none.")
-    return Contrast(bound, Run(runner, question, first), Run(runner, other, first))
+    return Contrast(book, Run(runner, question, first), Run(runner, other, first))
 
 
 @full_precision()
 @torch.no_grad()
 def explain(
-    bound: BoundCodec,
+    book: Codebook,
     prompt: Prompts,
     answer: Answer | None,
     against: Answer | None,
@@ -133,14 +132,14 @@ def explain(
     sae: Sae | None,
     steps: int,
 ) -> Explanation:
-    host, boundaries = bound.host, sorted(bound.choose(boundary))
+    lm, boundaries = book.lm, sorted(book.choose(boundary))
     if not isinstance(steps, int) or not 1 <= steps <= 1000:
         raise BabelError(f"steps must be a whole number from 1 to 1000, not {steps!r}.")
-    if splice := None if sae is None else Splice(host, sae):
+    if splice := None if sae is None else SplicedSae(lm, sae):
         if splice.inside or (boundary is not None and boundaries != [splice.boundary]):
             raise BabelError(f"This SAE reads {splice.site}, and explains no other boundary.")
         boundaries = [splice.boundary]
-    contrast = contrast_of(bound, prompt, answer, against, baseline, boundaries[0])
+    contrast = contrast_of(book, prompt, answer, against, baseline, boundaries[0])
     run, base, question = contrast.run, contrast.base, contrast.run.tails.question
     paths = {b: contrast.path(b) for b in boundaries}
     integrate(run.tails, paths, steps)
@@ -157,17 +156,17 @@ def explain(
         for text in (answer, against)
         if isinstance(prompt, str) and isinstance(text, str) and spaced(prompt, text) != text
     ]
-    if isinstance(answer, str) and len(host.encode(answer)) > 1:
+    if isinstance(answer, str) and len(lm.encode(answer)) > 1:
         notes.append(f"{answer!r} has several tokens, of which one is explained.")
     return Explanation(
-        tokens=host.spell(run.tokens.tolist()),
-        baseline=host.spell(base.tokens.tolist()) if base else None,
-        answer=host.spell([question.answer])[0],
-        against=None if question.against is None else host.spell([question.against])[0],
+        tokens=lm.spell(run.tokens.tolist()),
+        baseline=lm.spell(base.tokens.tolist()) if base else None,
+        answer=lm.spell([question.answer])[0],
+        against=None if question.against is None else lm.spell([question.against])[0],
         score=run.score,
         balances=balances,
         notes=notes,
-        _host=host,
+        _lm=lm,
         _ledgers=ledgers,
         _partner=contrast.partner,
     )

@@ -9,14 +9,13 @@ from jaxtyping import Int
 from rich.text import Text
 from torch import Tensor
 
-from babel_lens.display import plots, tables
+from babel_lens._display import plots, tables
+from babel_lens._jobs.storage import plain
+from babel_lens._model import Hooks, LanguageModel
 from babel_lens.errors import BabelError
-from babel_lens.explain.ledger import Item, Ledger
-from babel_lens.explain.parts import TOKEN_TERM
+from babel_lens.explain.items import TOKEN_TERM, Item, Ledger
 from babel_lens.explain.paths import State
 from babel_lens.hooks.core import at_positions, edit
-from babel_lens.host import Hooks, Host
-from babel_lens.jobs.storage import plain
 
 TOP = 20
 PLOTTED_TOKENS = 24
@@ -81,7 +80,7 @@ class Explanation(tables.Shown):
     score: float
     balances: dict[int, Balance]
     notes: list[str]
-    _host: Host
+    _lm: LanguageModel
     _ledgers: dict[int, Ledger]
     _partner: Int[Tensor, "pos"] | None
 
@@ -131,11 +130,11 @@ class Explanation(tables.Shown):
 
     def _add(self, boundary: int, vector: State, mask: Tensor | None) -> Hooks:
         return edit(
-            self._host, boundary, lambda _, at: at_positions(vector[None], at.index), None, mask
+            self._lm, boundary, lambda _, at: at_positions(vector[None], at.index), None, mask
         )
 
     def _ledger(self, boundary: int) -> Ledger:
-        if self._host.boundary(boundary) not in self._ledgers:
+        if self._lm.boundary(boundary) not in self._ledgers:
             raise BabelError(f"Boundary {boundary} was not explained: only {list(self._ledgers)}.")
         return self._ledgers[int(boundary)]
 

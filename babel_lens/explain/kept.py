@@ -3,31 +3,35 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from rich.table import Table
 from torch import Tensor
 
-from babel_lens.bound.codec import BoundCodec, Lens, bound_of
-from babel_lens.bound.reading import substitute_full
-from babel_lens.display import plots, tables
+from babel_lens._display import plots, tables
+from babel_lens._jobs import storage
+from babel_lens._jobs.progress import track
+from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import Estimate, ratio_of_sums
+from babel_lens._model import Boundaries, Hooks, Runner
+from babel_lens.codebook import Codebook, codebook_in, codebook_of
+from babel_lens.codec.reconstruction import reconstruct
+from babel_lens.data.corpora import Corpus
+from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
 from babel_lens.explain.questions import ask_pairs, batches, is_right, score
 from babel_lens.hooks.directions import keep
-from babel_lens.hooks.reconstruction import reconstruct
-from babel_lens.hooks.sae import Sae, Splice
-from babel_lens.host import Boundaries, Hooks, Runner
-from babel_lens.inputs.corpora import Corpus
-from babel_lens.inputs.pairs import Pairs
-from babel_lens.jobs import storage
-from babel_lens.jobs.progress import track
-from babel_lens.maths.kernels import full_precision
-from babel_lens.maths.stats import Estimate, ratio_of_sums
-from babel_lens.measure.baselines import principal_axes
+from babel_lens.meter.baselines import principal_axes
+from babel_lens.reading.reading import substitute_full
+from babel_lens.sae.splice import Sae, SplicedSae
+
+if TYPE_CHECKING:
+    from babel_lens.lens import BabelLens
 
 PAGE = 7  # boundaries per table
 
-Beside = Mapping[str, Lens | Corpus | Sae]
+Beside: TypeAlias = Mapping[str, "BabelLens | Corpus | Sae"]
 Edits = dict[int, tuple[int | None, Hooks]]  # by boundary: the numbers read per token, and hooks
 
 
@@ -131,58 +135,58 @@ class Kept(tables.Shown, storage.Stored):
         return tables.stack(*parts, *map(tables.visible, notes))
 
 
-def codec_edits(bound: BoundCodec, boundaries: list[int], full: bool) -> Edits:
+def codec_edits(book: Codebook, boundaries: list[int], full: bool) -> Edits:
     if full:
-        return {b: (bound.full_rank(b), substitute_full(bound, b)) for b in boundaries}
-    regime = next(iter(bound.codec.header.provenance.splits))
-    ways = {b: bound.codec.any_text(b, regime) for b in boundaries}
-    return {b: (how.maps.rank, reconstruct(bound.host, b, how)) for b, how in ways.items()}
+        return {b: (book.full_rank(b), substitute_full(book, b)) for b in boundaries}
+    regime = next(iter(book.codec.header.provenance.splits))
+    ways = {b: book.codec.any_text(b, regime) for b in boundaries}
+    return {b: (how.maps.rank, reconstruct(book.lm, b, how)) for b, how in ways.items()}
 
 
-def pca_edits(bound: BoundCodec, found: dict[str, Tensor], like: Edits) -> Edits:
+def pca_edits(book: Codebook, found: dict[str, Tensor], like: Edits) -> Edits:
     """With as many numbers as the edits `like`. Position 0 is spared, as it is by an SAE."""
-    pca = partial(keep, bound.model, positions=slice(1, None))
+    pca = partial(keep, book.model, positions=slice(1, None))
     return {
         b: (rank, pca(b, found[f"b{b}.axes"][:rank], mean=found[f"b{b}.mean"]))
         for b, (rank, _) in like.items()
     }
 
 
-def sae_edits(splice: Splice) -> Edits:
+def sae_edits(splice: SplicedSae) -> Edits:
     return {splice.boundary: (None, splice.hooks(None, None, special_tokens=False))}
 
 
-def _other_edits(bound: BoundCodec, other: Lens | Corpus | Sae, own: Edits) -> Edits:
+def _other_edits(book: Codebook, other: "BabelLens | Corpus | Sae", own: Edits) -> Edits:
     if isinstance(other, Corpus):
-        found = principal_axes(Runner(bound.model), bound.splits(other), list(own))
-        return pca_edits(bound, found, own)
-    if not isinstance(other, Lens):
-        return sae_edits(Splice(bound.host, other))
-    if (theirs := bound_of(other)).model is not bound.model:
+        found = principal_axes(Runner(book.model), book.splits(other), list(own))
+        return pca_edits(book, found, own)
+    if not codebook_in(other):
+        return sae_edits(SplicedSae(book.lm, other))
+    if (theirs := codebook_of(other)).model is not book.model:
         raise BabelError("A lens in beside= must be loaded for the same model object.")
     return codec_edits(theirs, theirs.choose(list(own)), full=False)
 
 
 @full_precision()
 def measure_kept(
-    bound: BoundCodec,
+    book: Codebook,
     pairs: Pairs,
     boundary: Boundaries,
     full: bool,
     together: bool,
     beside: Beside | None,
 ) -> Kept:
-    own = codec_edits(bound, bound.choose(boundary), full)
+    own = codec_edits(book, book.choose(boundary), full)
     methods = {"full reading" if full else "channels": own}
     if not isinstance(beside := beside or {}, Mapping) or set(beside) & set(methods):
         raise BabelError("beside= maps new names to lenses, corpora or SAEs: {'PCA': corpus}.")
-    methods |= {str(name): _other_edits(bound, other, own) for name, other in beside.items()}
-    return kept_under(bound, pairs, methods, together)
+    methods |= {str(name): _other_edits(book, other, own) for name, other in beside.items()}
+    return kept_under(book, pairs, methods, together)
 
 
 @torch.no_grad()
-def kept_under(bound: BoundCodec, pairs: Pairs, methods: dict[str, Edits], together: bool) -> Kept:
-    runner, questions = Runner(bound.model), ask_pairs(bound.host, pairs)
+def kept_under(book: Codebook, pairs: Pairs, methods: dict[str, Edits], together: bool) -> Kept:
+    runner, questions = Runner(book.model), ask_pairs(book.lm, pairs)
     runner.require_stepwise()
     runs: list[tuple[str, int | None, int | None, Hooks]] = []
     for name, edits in methods.items():
@@ -191,9 +195,9 @@ def kept_under(bound: BoundCodec, pairs: Pairs, methods: dict[str, Edits], toget
 
     scores = torch.zeros(1 + len(runs), len(questions))
     for numbers, tokens in track(list(batches(questions)), "pairs"):
-        trace, scored = runner.record(tokens), [questions[n] for n in numbers]
+        recording, scored = runner.record(tokens), [questions[n] for n in numbers]
         for row, hooks in zip(scores, [[], *(run[3] for run in runs)], strict=True):
-            row[numbers] = score(runner, runner.resume(trace, hooks)[:, -1], scored).cpu()
+            row[numbers] = score(runner, runner.resume(recording, hooks)[:, -1], scored).cpu()
     right, (clean, *edited) = is_right(scores[0]), scores[:, 0::2] - scores[:, 1::2]
     if not right.any():
         raise BabelError(
@@ -209,9 +213,9 @@ def kept_under(bound: BoundCodec, pairs: Pairs, methods: dict[str, Edits], toget
         for run, gap in zip(runs, edited, strict=True)
     ]
     return Kept(
-        model=bound.host.name,
-        codec_hash=bound.codec.hash,
-        task_sources=bound.tasks.sources if bound.tasks else [],
+        model=book.lm.name,
+        codec_hash=book.codec.hash,
+        task_sources=book.tasks.sources if book.tasks else [],
         counted={family: int(used.sum()) for family, used in counted.items()},
         left_out={family: int((member & ~right).sum()) for family, member in members.items()},
         rows=rows,

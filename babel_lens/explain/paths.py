@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._model import Runner
 from babel_lens.explain.questions import Question, score
-from babel_lens.host import Runner
 
 TOLERANCE = 0.02  # of the difference to be explained, or of MINOR if that is larger
 MINOR = 0.5  # nats
@@ -31,15 +31,15 @@ class Tails:
 
     def __init__(self, runner: Runner, question: Question) -> None:
         self.runner, self.question = runner, question
-        self.trace = cache(lambda rows: runner.start(question.tokens.expand(rows, -1)))
+        self.recording = cache(lambda rows: runner.start(question.tokens.expand(rows, -1)))
 
     def _run(self, starts: list[tuple[int, State]]) -> tuple[Tensor, dict[int, Tensor]]:
         """The scores, and the batch at each boundary. `starts` are in order of boundary."""
-        last, batches, rows = self.runner.host.n_layers, {}, list[Tensor]()
+        last, batches, rows = self.runner.lm.n_layers, {}, list[Tensor]()
         for b in range(starts[0][0], last + 1):
             rows += [state[None].detach().requires_grad_() for at, state in starts if at == b]
             batches[b] = batch = torch.cat(rows)
-            rows = [self.runner.block(b, batch, self.trace(len(batch)))] if b < last else []
+            rows = [self.runner.block(b, batch, self.recording(len(batch)))] if b < last else []
         return score(self.runner, batch[:, -1], [self.question] * len(batch)), batches
 
     def _groups(self, starts: list[tuple[int, State]]) -> Iterator[list[tuple[int, State]]]:
@@ -59,7 +59,7 @@ class Tails:
             slopes = torch.autograd.grad(scores.sum(), list(batches.values()))
             found += [
                 {
-                    b: Point(value, self.runner.host.centre(slope[row]))
+                    b: Point(value, self.runner.lm.centre(slope[row]))
                     for b, slope in zip(batches, slopes, strict=True)
                     if row < len(slope)
                 }

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from babel_lens._model import LanguageModel, Prompts, Runner
+from babel_lens._model.runner import CHUNK_TOKENS
+from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.host import Host, Prompts, Runner
-from babel_lens.host.runner import CHUNK_TOKENS
-from babel_lens.inputs.pairs import Pairs
 
 Answer = str | int | Tensor  # text, or one token's id
 
@@ -26,52 +26,52 @@ class Question:
     against: int | None = None
 
 
-def ask(host: Host, prompt: Prompts, answer: Answer, against: Answer | None) -> Question:
+def ask(lm: LanguageModel, prompt: Prompts, answer: Answer, against: Answer | None) -> Question:
     """Answers of several tokens are compared at the first token in which they differ.
 
     Any tokens that they share before it are added to the prompt.
     """
-    tokens, ours = one_row(host, prompt), _continuation(host, prompt, answer)
+    tokens, ours = one_row(lm, prompt), _continuation(lm, prompt, answer)
     if against is None:
         return Question(tokens, ours[0])
-    theirs = _continuation(host, prompt, against)
+    theirs = _continuation(lm, prompt, against)
     for shared, (one, other) in enumerate(zip(ours, theirs, strict=False)):
         if one != other:
             tokens = torch.cat([tokens, tokens.new_tensor(ours[:shared])])
-            return Question(one_row(host, tokens), one, other)
+            return Question(one_row(lm, tokens), one, other)
     raise BabelError(
         f"The answers {answer!r} and {against!r} are the same tokens for as long as both last. "
         "Give two that part ways."
     )
 
 
-def one_row(host: Host, prompt: Prompts) -> Int[Tensor, "pos"]:
-    if len(tokens := host.batch(prompt, None)[0]) != 1:
+def one_row(lm: LanguageModel, prompt: Prompts) -> Int[Tensor, "pos"]:
+    if len(tokens := lm.batch(prompt, None)[0]) != 1:
         raise BabelError(f"Give one prompt, not a batch of {len(tokens)}.")
     return tokens[0]
 
 
-def _continuation(host: Host, prompt: Prompts, answer: Answer) -> list[int]:
+def _continuation(lm: LanguageModel, prompt: Prompts, answer: Answer) -> list[int]:
     number = answer.item() if isinstance(answer, Tensor) and answer.numel() == 1 else answer
     if isinstance(number, Integral) and not isinstance(number, bool):
-        return host.tokens(torch.tensor([number]))[0].tolist()
-    if not isinstance(answer, str) or not len(alone := host.encode(answer)):
+        return lm.tokens(torch.tensor([number]))[0].tolist()
+    if not isinstance(answer, str) or not len(alone := lm.encode(answer)):
         raise BabelError(f"An answer is some text, such as ' Mary', or a token id, not {answer!r}.")
     if not isinstance(prompt, str):
         return alone.tolist()
     # Some tokenizers spell a word otherwise at the start of a text than after a prompt.
-    before, after = host.encode(prompt).tolist(), host.encode(prompt + answer).tolist()
+    before, after = lm.encode(prompt).tolist(), lm.encode(prompt + answer).tolist()
     return (after[len(before) :] if after[: len(before)] == before else []) or alone.tolist()
 
 
-def ask_pairs(host: Host, pairs: Pairs) -> list[Question]:
+def ask_pairs(lm: LanguageModel, pairs: Pairs) -> list[Question]:
     """Each pair's prompt and then its other prompt, both scored for the first one's answer."""
     if not isinstance(pairs, Pairs):
         raise BabelError("Give Pairs: Pairs.builtin(), Pairs.load(path) or Pairs([...]).")
     questions = []
     for number, pair in enumerate(pairs, 1):
         try:
-            questions += [ask(host, text, pair.answer, pair.other_answer) for text in pair[:2]]
+            questions += [ask(lm, text, pair.answer, pair.other_answer) for text in pair[:2]]
         except BabelError as error:
             raise BabelError(f"Pair {number} ({pair.prompt[:40]!r}): {error}") from None
     return questions

@@ -7,17 +7,17 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens.bound.codec import BoundCodec, fisher_of
+from babel_lens._jobs import storage
+from babel_lens._jobs.progress import track
+from babel_lens._maths.kernels import full_precision, gram, linear
+from babel_lens._model import Runner
+from babel_lens.codebook import Codebook, fisher_of
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.words import whitener_of
+from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
 from babel_lens.explain.questions import ask_pairs, batches, is_right, partners, score
-from babel_lens.host import Runner
-from babel_lens.inputs.pairs import Pairs
-from babel_lens.jobs import storage
-from babel_lens.jobs.progress import track
 from babel_lens.lexicon.tasks import TaskAxes, Tasks
-from babel_lens.maths.kernels import full_precision, gram, linear
 
 FEWEST = 2  # a gloss is tested against random mixes of a boundary's task channels
 NEGLIGIBLE = 1e-3  # of one behaviour
@@ -40,25 +40,25 @@ class Contrasts:
     slopes: Float[Tensor, "row boundary d_model"]  # of the score
 
 
-def contrasts_of(bound: BoundCodec, pairs: Pairs, boundaries: list[int]) -> Contrasts:
-    runner, host = Runner(bound.model), bound.host
+def contrasts_of(book: Codebook, pairs: Pairs, boundaries: list[int]) -> Contrasts:
+    runner, lm = Runner(book.model), book.lm
     runner.require_stepwise()
-    questions = ask_pairs(host, pairs)
+    questions = ask_pairs(lm, pairs)
     lengths = torch.tensor([len(question.tokens) for question in questions])
     starts, owner = lengths.cumsum(0) - lengths, torch.repeat_interleave(lengths)
-    scores, shape = torch.zeros(len(questions)), (len(owner), len(boundaries), host.d_model)
-    tables = torch.zeros(len(owner), host.d_model), torch.zeros(shape), torch.zeros(shape)
+    scores, shape = torch.zeros(len(questions)), (len(owner), len(boundaries), lm.d_model)
+    tables = torch.zeros(len(owner), lm.d_model), torch.zeros(shape), torch.zeros(shape)
     for numbers, tokens in track(list(batches(questions)), "pairs"):
-        trace = runner.record(tokens, stop=min(boundaries))
+        recording = runner.record(tokens, stop=min(boundaries))
         with torch.enable_grad():
-            every = runner.differentiable(trace)
-            found = score(runner, every[host.n_layers][:, -1], [questions[n] for n in numbers])
+            every = runner.differentiable(recording)
+            found = score(runner, every[lm.n_layers][:, -1], [questions[n] for n in numbers])
             states = [every[b] for b in boundaries]
             slopes = torch.autograd.grad(found.sum(), states)
         scores[numbers] = found.detach().cpu()
-        parts = trace.embedding, torch.stack(states, 2).detach(), torch.stack(slopes, 2)
+        parts = recording.embedding, torch.stack(states, 2).detach(), torch.stack(slopes, 2)
         for table, part in zip(tables, parts, strict=True):
-            table[starts[numbers, None] + torch.arange(tokens.shape[1])] = host.centre(part).cpu()
+            table[starts[numbers, None] + torch.arange(tokens.shape[1])] = lm.centre(part).cpu()
 
     gaps = (scores[0::2] - scores[1::2]) * is_right(scores)
     family = torch.tensor([pairs.families.index(pair.family) for pair in pairs])
@@ -136,27 +136,27 @@ def one_behaviour_each(
 
 
 @full_precision()
-def widen(bound: BoundCodec, pairs: Pairs, count: int, afresh: bool) -> BoundCodec:
+def widen(book: Codebook, pairs: Pairs, count: int, afresh: bool) -> Codebook:
     if not isinstance(count, int) or count < FEWEST:
         raise BabelError(f"channels must be a whole number, at least {FEWEST}.")
-    contrasts = contrasts_of(bound, pairs, bound.boundaries)
-    return with_channels(bound, contrasts, count, afresh, storage.digest([list(pairs), count]))
+    contrasts = contrasts_of(book, pairs, book.boundaries)
+    return with_channels(book, contrasts, count, afresh, storage.digest([list(pairs), count]))
 
 
 def with_channels(
-    bound: BoundCodec, contrasts: Contrasts, count: int, afresh: bool, source: str
-) -> BoundCodec:
-    old = bound.tasks if bound.tasks and not afresh else Tasks(bound.codec.hash, [], {})
+    book: Codebook, contrasts: Contrasts, count: int, afresh: bool, source: str
+) -> Codebook:
+    old = book.tasks if book.tasks and not afresh else Tasks(book.codec.hash, [], {})
     axes = {}
     for b in contrasts.boundaries:
-        maps = (bound.widened(b) if b in old.axes else bound.maps(b)).to("cpu")
-        fisher = fisher_of(bound, b)
+        maps = (book.widened(b) if b in old.axes else book.maps(b)).to("cpu")
+        fisher = fisher_of(book, b)
         new = fit_axes(maps, fisher, contrasts, b, count - count // 4, paired=True)
         # Most channels carry what differs within a pair. Losing what its prompts share can still
         # make the model overreact to that difference, so the last quarter make up for it.
         if count // 4:
             new += fit_axes(new.beside(maps), fisher, contrasts, b, count // 4, paired=False)
         axes[b] = old.axes[b] + new if b in old.axes else new
-    wider = copy.copy(bound)
+    wider = copy.copy(book)
     wider.take_tasks(replace(old, sources=[*old.sources, source], axes=axes))
     return wider

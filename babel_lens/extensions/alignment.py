@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from babel_lens._jobs.progress import track
+from babel_lens._maths.algebra import small
+from babel_lens._maths.stats import generator
+from babel_lens._model import Runner
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
-from babel_lens.host import Runner
-from babel_lens.jobs.progress import track
-from babel_lens.maths.algebra import small
-from babel_lens.maths.stats import generator
-from babel_lens.measure.shifts import Shifts
+from babel_lens.meter.readout import Shifts
 
 
 def rotated_copy(
@@ -48,22 +48,22 @@ class VocabularyAlignment:
 
     def __call__(self, bench: Bench) -> Iterator[Finding]:
         runner = Runner(bench.model)
-        host = runner.host
+        lm = runner.lm
         if any(isinstance(token, str) for token in self.token_ids):
             raise BabelError("Give token ids, not text: see model.to_single_token.")
-        ids, contexts = host.tokens(torch.as_tensor(self.token_ids))[0], host.tokens(self.contexts)
-        if not 2 <= len(ids.unique()) == len(ids) < host.d_model // 2:
-            raise BabelError(f"Give from 2 to {host.d_model // 2 - 1} different token ids.")
+        ids, contexts = lm.tokens(torch.as_tensor(self.token_ids))[0], lm.tokens(self.contexts)
+        if not 2 <= len(ids.unique()) == len(ids) < lm.d_model // 2:
+            raise BabelError(f"Give from 2 to {lm.d_model // 2 - 1} different token ids.")
         if contexts.shape[1] < 2 or self.copies < 1 or not self.size > 0:
             raise BabelError("Give contexts of two tokens or more, a copy, and a positive size.")
         shifts, states = Shifts(runner, contexts), bench.states(contexts)[:, 1:]
         rows = shifts.readout.rows[ids]
-        aligned = host.centre(shifts.readout.unnormed(rows))
+        aligned = lm.centre(shifts.readout.unnormed(rows))
         aligned *= self.size * states.norm(dim=-1).median() / aligned.norm(dim=1).mean()
 
         def measure(pushes: Tensor) -> Tensor:
             moves, echoes = (
-                shifts.odd(site, pushes)[:, -1].mean(1) for site in (bench.boundary, host.n_layers)
+                shifts.odd(site, pushes)[:, -1].mean(1) for site in (bench.boundary, lm.n_layers)
             )
             values = torch.linalg.svdvals(small(moves))
             entropy = torch.special.entr(values / values.sum()).sum()
@@ -77,7 +77,7 @@ class VocabularyAlignment:
             return torch.tensor(list(map(float, found)))
 
         draws = torch.randn(self.copies, *rows.shape, generator=generator(bench.seed, "copies"))
-        copies = [rotated_copy(aligned, host.centre(draw.to(rows))) for draw in draws]
+        copies = [rotated_copy(aligned, lm.centre(draw.to(rows))) for draw in draws]
         null = torch.stack(list(map(measure, track(copies, "rotated copies"))))
         names = "gain", "reachable rank", "conditioning", "label preservation"
         yield from map(Finding, names, measure(aligned), null.T)

@@ -4,21 +4,25 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.bound.codec import Lens, bound_of, host_of
-from babel_lens.display import plots, tables
+from babel_lens._display import plots, tables
+from babel_lens._jobs import storage
+from babel_lens._jobs.progress import track
+from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import Estimate, false_discovery, p_value
+from babel_lens._model import Hooks, Model, Runner
+from babel_lens.codebook import codebook_in, codebook_of, lm_of
+from babel_lens.data.corpora import token_hash
 from babel_lens.errors import BabelError
-from babel_lens.host import Hooks, Model, Runner
-from babel_lens.inputs.corpora import token_hash
-from babel_lens.jobs import storage
-from babel_lens.jobs.progress import track
-from babel_lens.maths.kernels import full_precision
-from babel_lens.maths.stats import Estimate, false_discovery, p_value
-from babel_lens.measure.meter import Meter, Price
+from babel_lens.meter.meter import Meter, Price
+
+if TYPE_CHECKING:
+    from babel_lens.lens import BabelLens
 
 SHOWN = 60
 PLOTTED = 7  # subjects, as lines over the boundaries
@@ -31,16 +35,16 @@ class Bench:
     boundary: int
     seed: int
     _runner: Runner
-    _lens: Lens | None
+    _lens: "BabelLens | None"
     _meters: dict[object, Meter]
 
     @property
     def model(self) -> Model:
         """The model under test."""
-        return self._runner.host.model
+        return self._runner.lm.model
 
     @property
-    def lens(self) -> Lens:
+    def lens(self) -> "BabelLens":
         """The BabelLens under test. It is an error to ask for it in a run on a bare model."""
         if self._lens is None:
             raise BabelError("This test needs a codec. Run it on a BabelLens, not on a model.")
@@ -57,7 +61,7 @@ class Bench:
         return self._meter(tokens, mask).kl(hooks)
 
     def _meter(self, source: str | Tensor, given: Tensor | None) -> Meter:
-        tokens, mask = self._runner.host.batch(source, given)
+        tokens, mask = self._runner.lm.batch(source, given)
         key = tokens.shape, token_hash(tokens), token_hash(mask)
         if key not in self._meters:
             self._meters[key] = Meter(self._runner, tokens, mask=mask)
@@ -185,7 +189,7 @@ def _listed(found: Iterable[Finding]) -> Iterable[Finding]:
 
 @full_precision()
 def run(
-    subject: Lens | Model,
+    subject: "BabelLens | Model",
     tests: Sequence[Test] | Mapping[str, Test],
     boundaries: int | Iterable[int] | None = None,
     *,
@@ -197,11 +201,11 @@ def run(
     Each is called with a `Bench` at each of `boundaries`, by default all that it has, and with
     `seed`. `q` is the false-discovery rate over each test's findings.
     """
-    lens = subject if isinstance(subject, Lens) else None
-    runner = Runner(host_of(subject).model)
+    lens = subject if codebook_in(subject) else None
+    runner = Runner(lm_of(subject).model)
     runner.require_stepwise()
-    every = runner.host.boundaries if lens is None else bound_of(lens).boundaries
-    wanted = runner.host.choose(every if boundaries is None else boundaries)
+    every = runner.lm.boundaries if lens is None else codebook_of(lens).boundaries
+    wanted = runner.lm.choose(every if boundaries is None else boundaries)
     if isinstance(tests, Sequence):
         names = [getattr(test, "__name__", type(test).__name__) for test in tests]
         if len(set(names)) < len(names):

@@ -8,18 +8,18 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens.bound.codec import bound_of
+from babel_lens._maths.algebra import random_directions
+from babel_lens._maths.kernels import gram, linear
+from babel_lens._maths.stats import generator
+from babel_lens._model import CHUNK_TOKENS, Runner
+from babel_lens.codebook import codebook_of
+from babel_lens.data.corpora import Corpus
+from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
-from babel_lens.hooks.sae import Sae, Splice
-from babel_lens.host import CHUNK_TOKENS, Runner
-from babel_lens.inputs.corpora import Corpus
-from babel_lens.inputs.recipe import Recipe, RecipeSource
 from babel_lens.lexicon.entries import Entry
-from babel_lens.maths.algebra import random_directions
-from babel_lens.maths.kernels import gram, linear
-from babel_lens.maths.stats import generator
-from babel_lens.trials.candidates import Trial
+from babel_lens.sae.candidates import Trial
+from babel_lens.sae.splice import Sae, SplicedSae
 
 SHOWN = 3
 NULLS = 999
@@ -40,13 +40,13 @@ class NearestLatents:
     recipe: RecipeSource = "quick"
 
     def __call__(self, bench: Bench) -> Iterator[Finding]:
-        bound = bound_of(bench.lens)
-        splice, maps = Splice(bound.host, self.sae), bound.maps(bench.boundary)
+        book = codebook_of(bench.lens)
+        splice, maps = SplicedSae(book.lm, self.sae), book.maps(bench.boundary)
         if splice.boundary != bench.boundary:
             raise BabelError(f"This SAE is at boundary {splice.boundary}. Run the test only there.")
-        entries = list(bound.lexicon.filter(boundary=bench.boundary, named=False))
-        splits, recipe = bound.splits(self.corpus), Recipe.load(self.recipe)
-        trial = Trial(Runner(bound.model), splice, maps, self.corpus, splits, recipe)
+        entries = list(book.lexicon.filter(boundary=bench.boundary, named=False))
+        splits, recipe = book.splits(self.corpus), Recipe.load(self.recipe)
+        trial = Trial(Runner(book.model), splice, maps, self.corpus, splits, recipe)
         return nearest_latents(trial, entries, bench.seed)
 
 

@@ -8,15 +8,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from babel_lens._jobs.progress import track
+from babel_lens._maths.stats import block_mean, generator
+from babel_lens._model import Hooks, Model, Runner
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Bench, Finding
 from babel_lens.extensions.probes import auc, scores
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
-from babel_lens.host import Hooks, Model, Runner
-from babel_lens.instruments.common import random_like, states_after_first
-from babel_lens.jobs.progress import track
-from babel_lens.maths.stats import block_mean, generator
+from babel_lens.paper.instruments.common import random_like, states_after_first
 
 PROBED = 2000  # tokens per group, at most
 
@@ -48,7 +48,7 @@ class MeanOffset:
         `mask` is the batch's attention mask.
         """
         runner = Runner(model)
-        runner.host.site(boundary)
+        runner.lm.site(boundary)
         ours, theirs = (
             states_after_first(runner, rows.chunk(2)[0], [boundary])[0].mean((0, 1))
             for rows in (self.own, self.other)
@@ -60,7 +60,7 @@ class MeanOffset:
         (fit, test), (other_fit, other_test) = self.own.chunk(2), self.other.chunk(2)
         ours, theirs = (bench.states(rows)[:, 1:].mean((0, 1)) for rows in (fit, other_fit))
         offset, rng = theirs - ours, generator(bench.seed, "offsets")
-        vectors = [offset, *random_like(runner.host, offset, self.nulls, rng)]
+        vectors = [offset, *random_like(runner.lm, offset, self.nulls, rng)]
         edits = [add(bench.model, bench.boundary, v, positions=AFTER_FIRST) for v in vectors]
         cost, *null = (bench.price(test, hooks).per_token for hooks in track(edits, "offsets"))
         start = 1
@@ -74,11 +74,11 @@ class MeanOffset:
 
         @torch.no_grad()
         def last(rows: Tensor, hooks: Hooks) -> Float[Tensor, "row pos d_model"]:
-            return runner.host.centre(runner.resume(runner.record(rows), hooks))[:, 1:].cpu()
+            return runner.lm.centre(runner.resume(runner.record(rows), hooks))[:, 1:].cpu()
 
         others = [last(rows, []) for rows in (other_fit, other_test)]
         conditions: dict[str, Hooks] = {"identity before": []}
-        if bench.boundary < runner.host.n_layers:  # else equal means leave the probe nothing
+        if bench.boundary < runner.lm.n_layers:  # else equal means leave the probe nothing
             conditions["identity after"] = edits[0]
         for subject, hooks in conditions.items():
             x, y, _ = _labelled(last(fit, hooks), others[0])

@@ -16,10 +16,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
+from babel_lens._maths.stats import Estimate, bootstrap, derive_seed
+from babel_lens.data.corpora import token_hash
 from babel_lens.errors import BabelError
 from babel_lens.extensions.interface import Finding
-from babel_lens.inputs.corpora import token_hash
-from babel_lens.maths.stats import Estimate, bootstrap, derive_seed
 
 NULLS = 999
 FOLDS = 4

@@ -8,20 +8,20 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from babel_lens._maths.kernels import no_autocast
+from babel_lens._model import EMBED_SITE, Hooks, LanguageModel, Tap
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Place, Positions, Selection
-from babel_lens.host import EMBED_SITE, Hooks, Host, Tap
-from babel_lens.maths.kernels import no_autocast
 
 Change = Callable[[Tensor, Place], Tensor]  # state -> what to add to it
 
 
 def edit(
-    host: Host, boundary: int, change: Change, positions: Positions, mask: Tensor | None
+    lm: LanguageModel, boundary: int, change: Change, positions: Positions, mask: Tensor | None
 ) -> Hooks:
     """Add a change to the state at a boundary. It is worked out in codec coordinates."""
-    site = host.site(boundary)
-    return edit_at(site, lambda state, place: change(host.centre(state), place), positions, mask)
+    site = lm.site(boundary)
+    return edit_at(site, lambda state, place: change(lm.centre(state), place), positions, mask)
 
 
 def with_batch(activation: Tensor) -> Float[Tensor, "batch pos d_model"]:
@@ -63,13 +63,13 @@ def at_columns(values: Float[Tensor, "#batch #pos width"], place: Place) -> Tens
     return at_positions(place.per_row(values), place.column * (values.shape[1] > 1))
 
 
-def require_width(host: Host, tensor: Tensor, name: str, ranks: tuple[int, ...]) -> None:
+def require_width(lm: LanguageModel, tensor: Tensor, name: str, ranks: tuple[int, ...]) -> None:
     if not isinstance(tensor, Tensor):
         raise BabelError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
-    if tensor.ndim not in ranks or tensor.shape[-1] != host.d_model or not tensor.numel():
+    if tensor.ndim not in ranks or tensor.shape[-1] != lm.d_model or not tensor.numel():
         raise BabelError(
             f"{name} has shape {list(tensor.shape)}. It needs {' or '.join(map(str, ranks))} "
-            f"dimensions, the last of them the model's width, {host.d_model}."
+            f"dimensions, the last of them the model's width, {lm.d_model}."
         )
     if not tensor.isfinite().all():
         raise BabelError(f"{name} holds NaN or infinity.")
@@ -93,7 +93,7 @@ def tapped(sites: list[str]) -> tuple[Hooks, Callable[[Tensor], list[Tensor]]]:
 
 
 def edit_with_tokens(
-    host: Host,
+    lm: LanguageModel,
     boundary: int,
     change: Callable[[Tensor, Tensor, Place], Tensor],
     positions: Positions,
@@ -104,12 +104,12 @@ def edit_with_tokens(
 
     With `earlier`, that boundary's state in the same pass is put beside the embedding.
     """
-    taps, take = tapped([EMBED_SITE] if earlier is None else [EMBED_SITE, host.site(earlier)])
+    taps, take = tapped([EMBED_SITE] if earlier is None else [EMBED_SITE, lm.site(earlier)])
 
     def with_embedding(state: Tensor, place: Place) -> Tensor:
-        return change(state, torch.cat([host.centre(x).to(state) for x in take(state)], -1), place)
+        return change(state, torch.cat([lm.centre(x).to(state) for x in take(state)], -1), place)
 
-    return taps + edit(host, boundary, with_embedding, positions, mask)
+    return taps + edit(lm, boundary, with_embedding, positions, mask)
 
 
 def without_padding(values: Tensor, mask: Tensor) -> Tensor:

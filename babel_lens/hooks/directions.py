@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._maths.algebra import small
+from babel_lens._maths.kernels import affine
+from babel_lens._model import Hooks, LanguageModel, Model
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import Change, at_columns, at_positions, edit, edit_at, require_width
 from babel_lens.hooks.positions import Place, Positions
-from babel_lens.host import Hooks, Host, Model
-from babel_lens.maths.algebra import small
-from babel_lens.maths.kernels import affine
 
 
 def add(
@@ -28,13 +28,13 @@ def add(
     The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
     the batch's attention mask.
     """
-    host = Host(model)
-    require_width(host, vector, "vector", (1, 3))
+    lm = LanguageModel(model)
+    require_width(lm, vector, "vector", (1, 3))
 
     def change(state: Tensor, place: Place) -> Tensor:
         return vector if vector.ndim == 1 else at_columns(vector, place)
 
-    return edit(host, boundary, change, positions, mask)
+    return edit(lm, boundary, change, positions, mask)
 
 
 def replace(
@@ -57,7 +57,7 @@ def replace(
             raise BabelError(f"The function must return a tensor of shape {list(state.shape)}.")
         return new - state
 
-    return edit(Host(model), boundary, change, positions, mask)
+    return edit(LanguageModel(model), boundary, change, positions, mask)
 
 
 def keep(
@@ -74,9 +74,9 @@ def keep(
     The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
     the batch's attention mask.
     """
-    host = Host(model)
-    split = _splitter(host, directions, mean)
-    return edit(host, boundary, lambda x, _: -split(x)[1], positions, mask)
+    lm = LanguageModel(model)
+    split = _splitter(lm, directions, mean)
+    return edit(lm, boundary, lambda x, _: -split(x)[1], positions, mask)
 
 
 def ablate(
@@ -93,9 +93,9 @@ def ablate(
     The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
     the batch's attention mask.
     """
-    host = Host(model)
-    split = _splitter(host, directions, mean)
-    return edit(host, boundary, lambda x, _: -split(x)[0], positions, mask)
+    lm = LanguageModel(model)
+    split = _splitter(lm, directions, mean)
+    return edit(lm, boundary, lambda x, _: -split(x)[0], positions, mask)
 
 
 def door(
@@ -114,17 +114,17 @@ def door(
 
     `group` is of `model`. `positions` selects tokens, and `mask` is the batch's attention mask.
     """
-    host, hooks = Host(model), []
-    split, sites = _splitter(host, directions, None), host.writers(group)
+    lm, hooks = LanguageModel(model), []
+    split, sites = _splitter(lm, directions, None), lm.writers(group)
 
     def outside(mean: Tensor) -> Change:
-        return lambda write, _: -split(host.centre(write - mean.to(write)))[1]
+        return lambda write, _: -split(lm.centre(write - mean.to(write)))[1]
 
     for site in sites:
         if means is not None and site not in means:
             raise BabelError(f"means has no entry for {site}. Give one for each write, or none.")
-        mean = torch.zeros(host.d_model) if means is None else means[site]
-        require_width(host, mean, "mean", (1,))
+        mean = torch.zeros(lm.d_model) if means is None else means[site]
+        require_width(lm, mean, "mean", (1,))
         hooks += edit_at(site, outside(mean), positions, mask)
     return hooks
 
@@ -146,7 +146,7 @@ def noise(
     The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
     the batch's attention mask.
     """
-    host = Host(model)
+    lm = LanguageModel(model)
     lengths = torch.as_tensor(length, dtype=torch.float32)
     if lengths.ndim not in (0, 2) or not (lengths.isfinite() & (lengths >= 0)).all() or seed < 0:
         raise BabelError(
@@ -156,7 +156,7 @@ def noise(
 
     def change(state: Tensor, place: Place) -> Tensor:
         # NumPy's stream starts the same however much is drawn, which cached generation needs.
-        shape = (int(place.index.max()) + 1, host.d_model)
+        shape = (int(place.index.max()) + 1, lm.d_model)
         streams = [np.random.default_rng(seed + row) for row in range(len(state))]
         draws = np.stack([stream.standard_normal(shape, dtype=np.float32) for stream in streams])
         unit = torch.nn.functional.normalize(
@@ -165,26 +165,26 @@ def noise(
         size = at_columns(lengths[..., None], place) if lengths.ndim else lengths
         return unit.to(state) * size.to(state)
 
-    return edit(host, boundary, change, positions, mask)
+    return edit(lm, boundary, change, positions, mask)
 
 
 def _splitter(
-    host: Host, directions: Tensor, mean: Tensor | None
+    lm: LanguageModel, directions: Tensor, mean: Tensor | None
 ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     """state -> its offset from the mean inside the span, and outside it."""
-    require_width(host, directions, "directions", (1, 2))
+    require_width(lm, directions, "directions", (1, 2))
     if mean is not None:
-        require_width(host, mean, "mean", (1,))
+        require_width(lm, mean, "mean", (1,))
 
     def solve() -> tuple[Tensor, Tensor]:
-        rows = small(host.centre(torch.atleast_2d(directions)))
+        rows = small(lm.centre(torch.atleast_2d(directions)))
         return rows, torch.linalg.pinv(rows, rtol=1e-6)  # the rows need not be independent
 
     fixed = None if directions.requires_grad else solve()  # a graph serves one backward pass
 
     def split(state: Tensor) -> tuple[Tensor, Tensor]:
         rows, dual = fixed or solve()
-        offset = state if mean is None else state - host.centre(mean).to(state)
+        offset = state if mean is None else state - lm.centre(mean).to(state)
         inside = affine(affine(offset, dual.T.to(state)), rows.T.to(state))
         return inside, offset - inside
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from babel_lens._model.call import Call, current_call
+from babel_lens._model.model import as_mask
 from babel_lens.errors import BabelError
-from babel_lens.host.call import Call, current_call
-from babel_lens.host.model import as_mask
 
 Positions: TypeAlias = int | slice | Sequence[int] | Tensor | Literal["prompt", "generated"] | None
 AFTER_FIRST = slice(1, None)  # position 0 holds a state unlike any other

@@ -1,37 +1,107 @@
-"""A channel's entry: its label, its verdict and the evidence for both."""
+"""A channel's entry: its label, its verdict, the evidence for both, and its card."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from jaxtyping import Float
+from plotly.subplots import make_subplots
 from torch import Tensor
 
-from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.display import plots, tables
+from babel_lens._display import plots, tables
+from babel_lens._jobs import storage
+from babel_lens._model import LanguageModel, Model, Runner
+from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
-from babel_lens.host import Host, Model
-from babel_lens.inputs.texts import Texts
-from babel_lens.jobs import storage
-from babel_lens.lexicon.card import card, dose_curve
 from babel_lens.lexicon.evidence import HASHED, Evidence, LexiconHeader
-from babel_lens.lexicon.examples import Passages, shipped, strongest
-from babel_lens.trials.battery import TESTS, paper_verdict
-from babel_lens.trials.glossing import LISTS, mechanical_label
+from babel_lens.meter.readout import Shifts
+from babel_lens.naming.battery import TESTS, paper_verdict
+from babel_lens.naming.glossing import LISTS, mechanical_label
+from babel_lens.passages.passage import Passages, shipped, strongest
+
+if TYPE_CHECKING:
+    from babel_lens.lens import BabelLens
+
+DOSES = (-9, -6, -3, -1, 0, 1, 3, 6, 9)
+TEXT = "When we arrived on Monday, the people there told us what had happened to the rest of them."
 
 MECHANICAL = "mechanical"
 Verdict = Literal["named", "no gloss", "underpowered"]
 
 
-class LensView(Protocol):
-    """What an entry needs of a `BabelLens`, which lies in a higher layer."""
+def dose_curve(
+    model: Model,
+    boundary: int,
+    push: Tensor,
+    token_ids: dict[str, list[int]],
+    text: str | Tensor | None,
+) -> dict[int, float]:
+    """The mean logit of its promoted tokens minus its suppressed ones', by sigmas pushed."""
+    tokens = LanguageModel(model).tokens(TEXT if text is None else text)
+    if tokens.shape[1] < 2:
+        raise BabelError("Position 0 is never pushed, so give at least two tokens.")
+    shifts = Shifts(Runner(model), tokens)
+    ends = (torch.tensor(token_ids[name]) for name in ("promotes", "suppresses"))
+    last = shifts.run(boundary, torch.tensor(DOSES).to(push)[:, None] * push)[:, -1]
+    response = last.mean(1) @ shifts.readout.contrast(*ends)
+    return dict(zip(DOSES, (response - response[DOSES.index(0)]).tolist(), strict=True))
 
-    @property
-    def model(self) -> Model: ...
-    @property
-    def lexicon(self) -> Any: ...
-    def codec(self, boundary: int) -> BoundaryCodec: ...
+
+def card(
+    title: str,
+    tokens: dict[str, list[str]],
+    shares: dict[str, float],
+    score: float,
+    null: Sequence[float],
+    doses: dict[int, float] | None,
+) -> plots.Figure:
+    below = [{}, {}] if doses else [{"colspan": 2}, None]
+    figure = make_subplots(
+        2, 2, specs=[[{"colspan": 2}, None], below], vertical_spacing=0.16, horizontal_spacing=0.14
+    )
+    own, grey, *_ = plots.SERIES
+    lists = {name: list(map(repr, words)) for name, words in tokens.items()}
+    ticks = [[f"{name}: {' '.join(ts[:3])}", " ".join(ts[3:7])] for name, ts in lists.items()]
+    figure.add_bar(
+        x=list(shares.values()),
+        y=list(map(plots.label, ticks)),
+        hovertext=[plots.label(" ".join(words)) for words in lists.values()],
+        hoverinfo="text",
+        orientation="h",
+        marker_color=own,
+        showlegend=False,
+    )
+    figure.update_yaxes(autorange="reversed", type="category", tickfont_size=11, row=1)
+    figure.update_xaxes(title="share of variance predicted", domain=[0.42, 1], row=1)
+
+    spans = [(low, high) for low, high in pairwise(null[::5]) if high > low]
+    figure.add_bar(
+        x=[(low + high) / 2 for low, high in spans],
+        y=[0.05 / (high - low) for low, high in spans],
+        width=[high - low for low, high in spans],
+        marker_color=grey,
+        name="random directions",
+        hovertemplate="a twentieth of them score about %{x:.2f}",
+        row=2,
+        col=1,
+    )
+    tallest = max((0.05 / (high - low) for low, high in spans), default=1)
+    mark = {"mode": "lines", "line": {"color": own, "width": 3}, "name": "this channel"}
+    figure.add_scatter(
+        x=[score] * 2, y=[0, tallest], **mark, hovertemplate="score: %{x:.2f}", row=2, col=1
+    )
+    figure.update_xaxes(title="gloss's score on unseen text", row=2, col=1)
+    figure.update_yaxes(title="density", row=2, col=1)
+    if doses:
+        curve = {"x": list(doses), "y": list(doses.values()), "line_color": own}
+        hover = "sigmas: %{x}<br>logits: %{y:.2f}<extra></extra>"
+        figure.add_scatter(**curve, showlegend=False, hovertemplate=hover, row=2, col=2)
+        figure.update_xaxes(title="sigmas pushed", row=2, col=2)
+        figure.update_yaxes(title="its tokens' logits", row=2, col=2)
+    return plots.styled(figure, title, 640).update_layout(legend={"orientation": "h", "y": -0.14})
 
 
 @dataclass(frozen=True)
@@ -91,13 +161,13 @@ class Entry(tables.Shown):
         """Whether its tokens predicted it on unseen text, better than chance."""
         return self.verdict == "named"
 
-    def vector(self, lens: LensView) -> Float[Tensor, "d_model"]:
+    def vector(self, lens: "BabelLens") -> Float[Tensor, "d_model"]:
         """What one sigma of this channel of the `lens` adds to the stream at its boundary."""
         index = self._index_in(lens)
         return lens.codec(self.boundary).write[:, index].clone()
 
     def examples(
-        self, lens: LensView | None = None, texts: Texts | None = None, *, count: int = 5
+        self, lens: "BabelLens | None" = None, texts: Texts | None = None, *, count: int = 5
     ) -> Passages:
         """The `count` passages of `texts` in which this channel of the `lens` is highest.
 
@@ -111,15 +181,15 @@ class Entry(tables.Shown):
             return Passages(self.id, self.label, shipped()[self.evidence_hash][:count])
         index = self._index_in(lens)
         assert lens is not None
-        host, maps = Host(lens.model), lens.codec(self.boundary)
+        lm, maps = LanguageModel(lens.model), lens.codec(self.boundary)
 
         def values(row: Tensor) -> Tensor:
-            state = host.observe(host.tokens(row), stop=self.boundary)[1][self.boundary]
+            state = lm.observe(lm.tokens(row), stop=self.boundary)[1][self.boundary]
             return maps.encode(state[0].to(maps.mean))[:, index]
 
-        return Passages(self.id, self.label, strongest(host, values, texts, count))
+        return Passages(self.id, self.label, strongest(lm, values, texts, count))
 
-    def _index_in(self, lens: LensView | None) -> int:
+    def _index_in(self, lens: "BabelLens | None") -> int:
         if lens is None or not hasattr(lens, "lexicon"):
             raise BabelError(f"Give the lens that {self.id} is from, not {type(lens).__name__}.")
         return lens.lexicon[self].index
@@ -128,7 +198,7 @@ class Entry(tables.Shown):
         return {"named": self.named}
 
     def plot(
-        self, lens: "LensView | None" = None, text: str | Tensor | None = None
+        self, lens: "BabelLens | None" = None, text: str | Tensor | None = None
     ) -> plots.Figure:
         """Its evidence and its null; with the `lens`, also its dose curve, measured on `text`."""
         doses = None

@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from babel_lens._jobs import storage
+from babel_lens._jobs.folder import Files
 from babel_lens.codec.provenance import Provenance
-from babel_lens.jobs import storage
-from babel_lens.jobs.folder import Files
 
 # An entry's hash digests its row of these stored tensors, by these names.
 HASHED = (

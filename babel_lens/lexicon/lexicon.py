@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, overload
 
-from babel_lens.display import plots, tables
+from babel_lens._display import plots, tables
+from babel_lens._jobs import storage
+from babel_lens._model import LanguageModel
+from babel_lens.data.labels import read_labels
 from babel_lens.errors import BabelError
-from babel_lens.host import Host
-from babel_lens.inputs.labels import read_labels
-from babel_lens.jobs import storage
 from babel_lens.lexicon.entries import MECHANICAL, Entry, Verdict, entries_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.search import GOOD, ranked
@@ -32,8 +32,8 @@ Labels = Callable[[Entry], str | None] | Mapping[str, str] | storage.Folder
 class Entries(tables.Shown):
     """Some of a lexicon's entries, in order. Index it by number, or by id or label."""
 
-    def __init__(self, host: Host, entries: list[Entry]) -> None:
-        self._host, self._by_id = host, {entry.id: entry for entry in entries}
+    def __init__(self, lm: LanguageModel, entries: list[Entry]) -> None:
+        self._lm, self._by_id = lm, {entry.id: entry for entry in entries}
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._by_id.values())
@@ -54,7 +54,7 @@ class Entries(tables.Shown):
         return written or [e for e in self if e.mechanical_label.casefold() == name.casefold()]
 
     def _part(self, entries: list[Entry]) -> "Entries":
-        return Entries(self._host, entries)
+        return Entries(self._lm, entries)
 
     def __repr__(self) -> str:
         return f"<{len(self)} channels, {sum(entry.named for entry in self)} named>"
@@ -81,7 +81,7 @@ class Entries(tables.Shown):
                 f"{name} is a task channel's id. `lens.tasks` lists those, and `lens.steer` "
                 "takes them. Only a channel of `lens.lexicon` has a vector and examples."
             )
-        nearest = ranked(self._host, list(self), name)[:3]
+        nearest = ranked(self._lm, list(self), name)[:3]
         near = "; ".join(f"{entry.id} ({entry.label})" for entry, _ in nearest)
         advice = (
             f"Did you mean {near}? To steer by a topic, use bl.concept."
@@ -99,7 +99,7 @@ class Entries(tables.Shown):
     ) -> "Entries":
         """The entries at `boundary` that are `named`, or not, and pass the function `test`."""
         if boundary is not None:
-            self._host.site(boundary)
+            self._lm.site(boundary)
         return self._part(
             [
                 entry
@@ -117,7 +117,7 @@ class Entries(tables.Shown):
         """
         if not isinstance(word, str):
             raise BabelError(f"Search for a word or a phrase, not a {type(word).__name__}.")
-        found = Matches(self._host, word, ranked(self._host, list(self), word))
+        found = Matches(self._lm, word, ranked(self._lm, list(self), word))
         if word.strip() and not found.good:
             warnings.warn(found.advice, stacklevel=2)
         return found
@@ -159,8 +159,8 @@ class Entries(tables.Shown):
 class Matches(Entries):
     """What a search found, best first. `scores` holds each id's match, from 0 to 1."""
 
-    def __init__(self, host: Host, query: str, found: list[tuple[Entry, float]]) -> None:
-        super().__init__(host, [entry for entry, _ in found])
+    def __init__(self, lm: LanguageModel, query: str, found: list[tuple[Entry, float]]) -> None:
+        super().__init__(lm, [entry for entry, _ in found])
         self.query, self.scores = query, {entry.id: score for entry, score in found}
 
     @property
@@ -175,7 +175,7 @@ class Matches(Entries):
         return "" if self.good else f"No channel matches {self.query!r} well. {instead}"
 
     def _part(self, entries: list[Entry]) -> Entries:
-        return Matches(self._host, self.query, [(e, self.scores[e.id]) for e in entries])
+        return Matches(self._lm, self.query, [(e, self.scores[e.id]) for e in entries])
 
     def summary(self) -> dict[str, object]:
         """The counts, the query, whether it was matched well, and the scores."""
@@ -195,11 +195,13 @@ class Matches(Entries):
 class Lexicon(Entries):
     """Every channel of a codec, from `lens.lexicon`. Index, search or filter it."""
 
-    def __init__(self, host: Host, header: LexiconHeader, evidence: dict[int, Evidence]) -> None:
+    def __init__(
+        self, lm: LanguageModel, header: LexiconHeader, evidence: dict[int, Evidence]
+    ) -> None:
         self._header = header
-        spell = cache(lambda token: host.spell([token])[0])
+        spell = cache(lambda token: lm.spell([token])[0])
         super().__init__(
-            host, [e for b in sorted(evidence) for e in entries_of(header, b, evidence[b], spell)]
+            lm, [e for b in sorted(evidence) for e in entries_of(header, b, evidence[b], spell)]
         )
 
     def relabel(self, labels: Labels, *, source: str = "user") -> None:

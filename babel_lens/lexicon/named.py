@@ -5,10 +5,10 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
+from babel_lens._jobs import storage
+from babel_lens._jobs.folder import Files
+from babel_lens._model import LanguageModel
 from babel_lens.errors import BabelError
-from babel_lens.host import Host
-from babel_lens.jobs import storage
-from babel_lens.jobs.folder import Files
 from babel_lens.lexicon.entries import MECHANICAL
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, evidence_files, load_evidence
 from babel_lens.lexicon.lexicon import Lexicon
@@ -30,12 +30,12 @@ class Named:
     lexicon: Lexicon
 
     @classmethod
-    def of(cls, host: Host, header: LexiconHeader, evidence: dict[int, Evidence]) -> "Named":
-        return cls(header, evidence, Lexicon(host, header, evidence))
+    def of(cls, lm: LanguageModel, header: LexiconHeader, evidence: dict[int, Evidence]) -> "Named":
+        return cls(header, evidence, Lexicon(lm, header, evidence))
 
     @classmethod
-    def load(cls, host: Host, folder: Path) -> "Named":
-        named, path = cls.of(host, *load_evidence(folder)), folder / "labels.json"
+    def load(cls, lm: LanguageModel, folder: Path) -> "Named":
+        named, path = cls.of(lm, *load_evidence(folder)), folder / "labels.json"
         for key, label in stored_labels(folder).items():
             if named.lexicon[key].evidence_hash != label.evidence_hash:
                 raise BabelError(
@@ -58,7 +58,7 @@ class Named:
     def includes(self, other: "Named") -> bool:
         return other.hash in self.hashes.values()
 
-    def grown(self, host: Host, more: "Named") -> "Named":
+    def grown(self, lm: LanguageModel, more: "Named") -> "Named":
         """With the boundaries of `more`. Its own entries and labels stay as they are."""
         ours, theirs = self.header, more.header
         header = replace(
@@ -67,7 +67,7 @@ class Named:
             controls_passed=ours.controls_passed + theirs.controls_passed,
             naming_order=ours.boundaries + theirs.boundaries,
         )
-        grown = Named.of(host, header, self.evidence | more.evidence)
+        grown = Named.of(lm, header, self.evidence | more.evidence)
         grown.take_labels(self)
         return grown
 

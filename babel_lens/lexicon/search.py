@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from babel_lens.host import Host
+from babel_lens._model import LanguageModel
 from babel_lens.lexicon.entries import MECHANICAL, Entry
 
 GOOD = 0.5  # a lower score is no reason to think that a channel is about the query
@@ -19,12 +19,12 @@ UNNAMED = 0.1  # an unnamed channel's tokens failed their test, so they score be
 FILLERS = {"a", "an", "the", "of", "in", "on", "to", "and", "or", "for", "about", "with", "as"}
 
 
-def ranked(host: Host, entries: list[Entry], query: str) -> list[tuple[Entry, float]]:
+def ranked(lm: LanguageModel, entries: list[Entry], query: str) -> list[tuple[Entry, float]]:
     """The entries that mention the query or match it well, best first; or else the nearest."""
     words = _content(query.split()) or [query]
     if not query or not entries:
         return []
-    likeness, terms = _likeness(host, entries, words), set(map(_stem, words))
+    likeness, terms = _likeness(lm, entries, words), set(map(_stem, words))
     rows, nearest = [], []
     for entry, alike in zip(entries, likeness or [0.0] * len(entries), strict=True):
         by_label = 0.0 if entry.label_source == MECHANICAL else _label_match(entry.label, words)
@@ -59,33 +59,33 @@ def _label_match(label: str, words: list[str]) -> float:
     return (found / len(words)) ** 2 * (0.5 + 0.4 * found / length)
 
 
-def pieces_of(host: Host, words: list[str]) -> Tensor | None:
+def pieces_of(lm: LanguageModel, words: list[str]) -> Tensor | None:
     """The tokens of the words, if there is a tokenizer that knows them."""
-    if host.model.tokenizer is None:
+    if lm.model.tokenizer is None:
         return None
-    pieces = host.encode("".join(f" {word}" for word in words))
-    spelt = "".join(host.tokenizer.decode(pieces, clean_up_tokenization_spaces=False).split())
+    pieces = lm.encode("".join(f" {word}" for word in words))
+    spelt = "".join(lm.tokenizer.decode(pieces, clean_up_tokenization_spaces=False).split())
     return pieces if spelt and spelt.casefold() == "".join(words).casefold() else None
 
 
 @torch.no_grad()
-def directions(host: Host, ids: Tensor, listed: Tensor) -> Tensor:
+def directions(lm: LanguageModel, ids: Tensor, listed: Tensor) -> Tensor:
     """Unit embeddings, from the listed tokens' mean: any two common tokens have much in common."""
-    ours, theirs = (host.centre(host.model.W_E[some]).cpu() for some in (ids, listed))
+    ours, theirs = (lm.centre(lm.model.W_E[some]).cpu() for some in (ids, listed))
     return F.normalize(ours - theirs.mean(0))
 
 
-def _likeness(host: Host, entries: list[Entry], words: list[str]) -> list[float] | None:
+def _likeness(lm: LanguageModel, entries: list[Entry], words: list[str]) -> list[float] | None:
     """The cosine of the query's embedding with each entry's nearest list, early tokens foremost.
 
     The lists hold common tokens only, so most words are in none, but have neighbours that are.
     """
-    if (pieces := pieces_of(host, words)) is None:
+    if (pieces := pieces_of(lm, words)) is None:
         return None
     lists = [name for name in entries[0].token_ids if name in LIST_WEIGHTS]
     listed = torch.tensor([[entry.token_ids[name] for name in lists] for entry in entries])
     tokens, places = listed.unique(return_inverse=True)
-    ours, theirs = (directions(host, ids, tokens) for ids in (pieces, tokens))
+    ours, theirs = (directions(lm, ids, tokens) for ids in (pieces, tokens))
     by_place = 1 / (2 + torch.arange(listed.shape[-1]))
     by_list = (theirs @ ours.mean(0))[places] @ (by_place / by_place.sum())
     weights = torch.tensor([LIST_WEIGHTS[name] for name in lists])

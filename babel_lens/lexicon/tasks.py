@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._jobs import storage
+from babel_lens._jobs.folder import Files
+from babel_lens._model import LanguageModel
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
-from babel_lens.host import Host
-from babel_lens.jobs import storage
-from babel_lens.jobs.folder import Files
 from babel_lens.lexicon.entries import MECHANICAL, Entry
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, pack_evidence, unpack_evidence
 from babel_lens.lexicon.lexicon import Entries, Lexicon
@@ -66,9 +66,9 @@ class TaskLexicon(Lexicon):
     """The entries of task channels. An entry's index is its column after the codec's own."""
 
     def __init__(
-        self, host: Host, codec: Codec, header: LexiconHeader, evidence: dict[int, Evidence]
+        self, lm: LanguageModel, codec: Codec, header: LexiconHeader, evidence: dict[int, Evidence]
     ) -> None:
-        super().__init__(host, header, evidence)
+        super().__init__(lm, header, evidence)
         self.header, self.evidence = header, evidence
         entries = [
             replace(
@@ -78,7 +78,7 @@ class TaskLexicon(Lexicon):
             )
             for e in self
         ]
-        Entries.__init__(self, host, entries)
+        Entries.__init__(self, lm, entries)
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Tasks:
         return {"tasks.safetensors": data, "tasks.json": storage.document("task channels", file)}
 
     @classmethod
-    def load(cls, host: Host, codec: Codec, folder: Path) -> "Tasks | None":
+    def load(cls, lm: LanguageModel, codec: Codec, folder: Path) -> "Tasks | None":
         if not (path := folder / "tasks.json").exists():
             return None
         file = storage.read_json(path, "task channels", _File)
@@ -131,7 +131,7 @@ class Tasks:
         lexicon = None
         if file.header:
             evidence = unpack_evidence(file.header, storage.group(tensors, "evidence"))
-            lexicon = TaskLexicon(host, codec, file.header, evidence)
+            lexicon = TaskLexicon(lm, codec, file.header, evidence)
             for key, label in file.labels.items():
                 lexicon.relabel({key: label.text}, source=label.source)
         return cls(file.codec_hash, file.sources, axes, lexicon)

@@ -6,9 +6,9 @@ from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from babel_lens.maths.algebra import damped, orthonormal, roots
-from babel_lens.maths.kernels import draft_dtype, gram, linear
-from babel_lens.maths.stats import generator
+from babel_lens._maths.algebra import damped, orthonormal, roots
+from babel_lens._maths.kernels import gram, linear, rough_dtype
+from babel_lens._maths.stats import generator
 
 # With momentum, 24 steps do about as well as 40 without. More of it gives axes that read worse.
 MOMENTA = [0.0] * 3 + [0.4] * 18 + [0.0] * 3
@@ -42,7 +42,7 @@ def _most_skewed(rows: Float[Tensor, "token rank"], rng: torch.Generator) -> Ten
     Axes that are nearly Gaussian never settle. A second seed reports how many do.
     """
     # The rounding of bfloat16 is far below the noise of the sample.
-    dtype = torch.bfloat16 if draft_dtype(rows.device) == torch.bfloat16 else rows.dtype
+    dtype = torch.bfloat16 if rough_dtype(rows.device) == torch.bfloat16 else rows.dtype
     parts = [(part, part.T.contiguous()) for part in rows.to(dtype).split(ICA_ROWS)]
     rotation = before = orthonormal(torch.randn(rows.shape[1], rows.shape[1], generator=rng))
     for momentum in MOMENTA:

@@ -1,36 +1,36 @@
-"""Naming a codec's channels, from text to lexicon."""
+"""Naming channels and task channels, from text to lexicon."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from babel_lens.bound.codec import BoundCodec
-from babel_lens.bound.files import codec_files
-from babel_lens.codec.codec import Codec
+from babel_lens._jobs.folder import Files, listed
+from babel_lens._jobs.job import Job, Journal
+from babel_lens._jobs.storage import Folder
+from babel_lens._maths.algebra import standardising
+from babel_lens._maths.kernels import linear
+from babel_lens._maths.stats import derive_seed, false_discovery, generator, holm, p_value
+from babel_lens._model import Boundaries, Runner
+from babel_lens._model.checkpoints import job_key
+from babel_lens.codebook import Codebook, codec_files
+from babel_lens.codec.codec import Codec, CompactCodec
 from babel_lens.codec.provenance import Provenance, same_inputs
-from babel_lens.host import Boundaries, Runner
-from babel_lens.host.identity import job_key
-from babel_lens.inputs.corpora import Corpus, Splits
-from babel_lens.inputs.recipe import Recipe, RecipeSource
-from babel_lens.jobs.folder import Files, listed
-from babel_lens.jobs.job import Job
-from babel_lens.jobs.journal import Journal
-from babel_lens.jobs.storage import Folder
+from babel_lens.data.corpora import Corpus, Splits
+from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.errors import BabelError
+from babel_lens.fit.planning import following, plan_for
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.lexicon.named import Named
-from babel_lens.maths.algebra import standardising
-from babel_lens.maths.kernels import linear
-from babel_lens.maths.stats import derive_seed, false_discovery, generator, holm, p_value
-from babel_lens.measure.readout import Readout
+from babel_lens.lexicon.tasks import TaskLexicon
+from babel_lens.meter.readout import Readout
 from babel_lens.naming.axes import axes_in_common, readable_mixing
+from babel_lens.naming.battery import Directions
+from babel_lens.naming.glossing import detectable
+from babel_lens.naming.procedure import Span, Texts, try_directions
 from babel_lens.naming.survey import survey
-from babel_lens.planning.plans import following, plan_for
-from babel_lens.trials.adjudication import detectable
-from babel_lens.trials.battery import Directions
-from babel_lens.trials.procedure import Span, try_directions
-from babel_lens.trials.texts import Texts
 
 CONTROLS = 200
 
@@ -46,11 +46,11 @@ class Naming:
         journal: Journal,
         boundaries: list[int],
     ) -> None:
-        self.runner, self.host, self.readout = runner, runner.host, Readout(runner)
+        self.runner, self.lm, self.readout = runner, runner.lm, Readout(runner)
         self.codec, self.recipe, self.settings, self.journal = codec, recipe, recipe.naming, journal
         self.regimes = list(splits)
         self.texts = Texts(runner, corpus, splits, recipe, journal)
-        self.maps = {b: codec.boundaries[b].to(self.host.device) for b in boundaries}
+        self.maps = {b: codec.boundaries[b].to(self.lm.device) for b in boundaries}
         self.surveys = {
             name: survey(runner, self.texts, name, self.maps, journal) for name in self.texts.rows
         }
@@ -130,19 +130,19 @@ class Naming:
 
 
 def name_channels(
-    bound: BoundCodec,
+    book: Codebook,
     corpus: Corpus,
     source: RecipeSource | None,
     out: Folder | None,
     boundaries: Boundaries,
 ) -> Lexicon:
-    runner, host, codec = Runner(bound.model), bound.host, bound.codec
-    recipe, splits = bound.recipe("naming", source), bound.splits(corpus)
-    provenance = Provenance.of(host, recipe, corpus.name, splits, "naming")
-    wanted = sorted(bound.choose(boundaries))
+    runner, lm, codec = Runner(book.model), book.lm, book.codec
+    recipe, splits = book.recipe("naming", source), book.splits(corpus)
+    provenance = Provenance.of(lm, recipe, corpus.name, splits, "naming")
+    wanted = sorted(book.choose(boundaries))
 
     def compute(journal: Journal) -> Named:
-        ours = bound.named if bound.named and is_alike(bound.named) else None
+        ours = book.named if book.named and is_alike(book.named) else None
         earlier = (None if out is None else stored(Path(out))) or ours
         if earlier and set(wanted) <= set(earlier.evidence):
             return earlier
@@ -150,8 +150,8 @@ def name_channels(
         ranks = {b: codec.boundaries[b].rank for b in lacking}
         with following(plan_for(["name"], runner, recipe, splits, ranks)):
             naming = Naming(runner, codec, corpus, splits, recipe, journal, lacking)
-            named = Named.of(host, *naming.run(provenance))
-        return earlier.grown(host, named) if earlier else named
+            named = Named.of(lm, *naming.run(provenance))
+        return earlier.grown(lm, named) if earlier else named
 
     def is_alike(named: Named) -> bool:
         return same_inputs(provenance, named.header.provenance)
@@ -160,7 +160,7 @@ def name_channels(
         codec_files(folder, codec)
         if not (folder / "lexicon.json").exists():
             return None
-        named = Named.load(host, folder)
+        named = Named.load(lm, folder)
         provenance.require_same(named.header.provenance, folder / "lexicon.json")
         return named
 
@@ -172,10 +172,32 @@ def name_channels(
         lacking = {name: data for name, data in codec.files().items() if name not in listed(folder)}
         return lacking | codec_files(folder, codec) | named.files(folder)
 
-    inputs = codec.hash, job_key(host), provenance, wanted
+    inputs = codec.hash, job_key(lm), provenance, wanted
     named = Job("name", inputs, compute, finished, files).run(out)
-    if bound.named is None or bound.named.hash != named.hash:
-        if bound.named:
-            named.take_labels(bound.named)  # they may be unsaved
-        bound.adopt(named)
-    return bound.lexicon
+    if book.named is None or book.named.hash != named.hash:
+        if book.named:
+            named.take_labels(book.named)  # they may be unsaved
+        book.adopt(named)
+    return book.lexicon
+
+
+class _TasksAlone(CompactCodec):
+    keeps_axes = True  # each was turned towards one behaviour
+
+
+def name_tasks(book: Codebook, corpus: Corpus, source: RecipeSource | None) -> Lexicon:
+    if (tasks := book.tasks) is None:
+        raise BabelError("This lens has no task channels. Use the lens that `widen` returns.")
+    recipe, splits = book.recipe("naming", source), book.splits(corpus)
+    recipe = recipe.changed("mix", sampled=0, builtin=0)
+    maps = {b: axes.alone(book.codec.boundaries[b]) for b, axes in tasks.axes.items()}
+    alone = _TasksAlone(book.codec.header, maps)
+    naming = Naming(Runner(book.model), alone, corpus, splits, recipe, Journal(), sorted(maps))
+    header, evidence = naming.run(Provenance.of(book.lm, recipe, corpus.name, splits, "naming"))
+    axes = {
+        b: axes.rescaled(evidence[b].mixing.diagonal(), evidence[b].centre)
+        for b, axes in tasks.axes.items()
+    }
+    lexicon = TaskLexicon(book.lm, book.codec, header, evidence)
+    book.take_tasks(replace(tasks, axes=axes, lexicon=lexicon))
+    return lexicon

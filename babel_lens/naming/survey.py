@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._jobs.job import Journal
+from babel_lens._maths.algebra import Moments
+from babel_lens._maths.kernels import linear
+from babel_lens._model import Runner
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.host import Runner
-from babel_lens.inputs.corpora import spread
-from babel_lens.jobs.journal import Journal
-from babel_lens.maths.algebra import Moments
-from babel_lens.maths.kernels import linear
-from babel_lens.trials.glossing import Cues, Sample
-from babel_lens.trials.texts import Texts
+from babel_lens.data.corpora import spread
+from babel_lens.naming.glossing import Cues, Sample
+from babel_lens.naming.procedure import Texts
 
 KEPT_ROWS = {"making": 30_000, "unseen": 0}  # axes are found on these
 
@@ -55,7 +55,7 @@ def survey(
         states = runner.record(batches[number], stop=max(maps), keep=maps).states
         here = (starts[number] <= kept) & (kept < starts[number + 1])
         for b, part in maps.items():
-            offsets = runner.host.centre(states[b][:, 1:]).flatten(0, 1) - part.mean
+            offsets = runner.lm.centre(states[b][:, 1:]).flatten(0, 1) - part.mean
             values = linear(offsets, part.read).cpu()
             Moments(found[b].moments).add(values, values)
             found[b].cue_sums.add_(cues.sums(values, starts[number]))

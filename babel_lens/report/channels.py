@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from babel_lens.display.tables import visible
-from babel_lens.host import Host
+from babel_lens._display.tables import visible
+from babel_lens._model import LanguageModel
 from babel_lens.lexicon import search
 from babel_lens.lexicon.entries import MECHANICAL, Entry
-from babel_lens.lexicon.examples import shipped
 from babel_lens.lexicon.lexicon import Lexicon
+from babel_lens.passages.passage import shipped
 
 
-def channel_data(host: Host, lexicon: Lexicon) -> dict[str, Any]:
+def channel_data(lm: LanguageModel, lexicon: Lexicon) -> dict[str, Any]:
     tokens = {
         token: text
         for entry in lexicon
@@ -33,7 +33,7 @@ def channel_data(host: Host, lexicon: Lexicon) -> dict[str, Any]:
             "weights": search.LIST_WEIGHTS,
             "fillers": sorted(search.FILLERS),
         },
-        **_embeddings(host, lexicon, sorted(words)),
+        **_embeddings(lm, lexicon, sorted(words)),
     }
 
 
@@ -55,13 +55,13 @@ def _channel(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _embeddings(host: Host, lexicon: Lexicon, words: list[str]) -> dict[str, Any]:
+def _embeddings(lm: LanguageModel, lexicon: Lexicon, words: list[str]) -> dict[str, Any]:
     """A page cannot hold every token's embedding. It has those of the lexicon's own words."""
-    pieces = {w: found for w in words if (found := search.pieces_of(host, [w])) is not None}
+    pieces = {w: found for w in words if (found := search.pieces_of(lm, [w])) is not None}
     lists = [entry.token_ids[name] for entry in lexicon for name in search.LIST_WEIGHTS]
     listed = torch.tensor(lists).unique()
     ids = torch.cat([listed, *pieces.values()]).unique()
-    rows = search.directions(host, ids, listed)
+    rows = search.directions(lm, ids, listed)
     rows = (127 * rows / rows.abs().amax(1, keepdim=True)).round().to(torch.int8)
     return {
         "pieces": [[word, found.tolist()] for word, found in pieces.items()],

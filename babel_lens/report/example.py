@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from babel_lens.bound.codec import BoundCodec
-from babel_lens.bound.reading import read
+from babel_lens.codebook import Codebook
 from babel_lens.errors import BabelError
 from babel_lens.explain.attribution import explain
 from babel_lens.explain.explanation import Explanation
-from babel_lens.lexicon.reading import Gloss
-from babel_lens.speak.side_by_side import Steered, side_by_side
+from babel_lens.reading.gloss import Gloss
+from babel_lens.reading.reading import read
+from babel_lens.steer.side_by_side import Steered, side_by_side
 
 PROMPT = "The old captain knew the storm would sink his"
 OPENING = "Yesterday we went to see the"  # steered in PROMPT's place, which leaves too little open
@@ -25,40 +25,40 @@ class Example:
     steered: Steered | None
 
 
-def worked_example(bound: BoundCodec, prompt: str | None, channel: str | None) -> Example | str:
+def worked_example(book: Codebook, prompt: str | None, channel: str | None) -> Example | str:
     """The example, or why there is none. Unasked, it must neither hold up nor stop the report."""
     if prompt is not None and not isinstance(prompt, str):
         raise BabelError(f"A report's prompt is one string, not a {type(prompt).__name__}.")
     if prompt is not None or channel is not None:
-        return _example(bound, prompt, channel)
-    if bound.host.n_layers * bound.host.d_model**2 > SMALL:
+        return _example(book, prompt, channel)
+    if book.lm.n_layers * book.lm.d_model**2 > SMALL:
         return "It runs the model a few dozen times, so a model of this size has one only if asked."
     try:
-        return _example(bound, None, None)
+        return _example(book, None, None)
     except BabelError as error:
         return f"It could not be made. {error}"
 
 
-def _example(bound: BoundCodec, given: str | None, channel: str | None) -> Example:
+def _example(book: Codebook, given: str | None, channel: str | None) -> Example:
     prompt, opening = (PROMPT, OPENING) if given is None else (given, given)
     reading = steered = None
-    if bound.named:
-        reading = read(bound, prompt, _nearest(bound, 1 / 4, 1 / 2, 3 / 4), None)
-    channel = _topical(bound) if channel is None else channel
+    if book.named:
+        reading = read(book, prompt, _nearest(book, 1 / 4, 1 / 2, 3 / 4), None)
+    channel = _topical(book) if channel is None else channel
     if channel is not None:
-        steered = side_by_side(bound, opening, [channel], SIGMAS, NEW_TOKENS, 0.7, 0)
-    full = bound.fisher is not None  # measuring the Fisher matrices would take minutes
-    why = explain(bound, prompt, None, None, None, _nearest(bound, 1 / 2, 5 / 6), full, None, 2)
+        steered = side_by_side(book, opening, [channel], SIGMAS, NEW_TOKENS, 0.7, 0)
+    full = book.fisher is not None  # measuring the Fisher matrices would take minutes
+    why = explain(book, prompt, None, None, None, _nearest(book, 1 / 2, 5 / 6), full, None, 2)
     return Example(prompt, why, reading, steered)
 
 
-def _topical(bound: BoundCodec) -> str | None:
+def _topical(book: Codebook) -> str | None:
     """The middle's named channel that recent tokens predict best. Such a one is often a topic."""
-    entries = bound.entries_at(_nearest(bound, 1 / 2)[0], full=False)
+    entries = book.entries_at(_nearest(book, 1 / 2)[0], full=False)
     shares = {entry.id: entry.shares["near"] for entry in entries if entry.named}
     return max(shares, key=shares.__getitem__, default=None)
 
 
-def _nearest(bound: BoundCodec, *depths: float) -> list[int]:
+def _nearest(book: Codebook, *depths: float) -> list[int]:
     """The boundaries nearest to these shares of the model's depth."""
-    return sorted({bound.nearest(depth * bound.host.n_layers) for depth in depths})
+    return sorted({book.nearest(depth * book.lm.n_layers) for depth in depths})

@@ -7,17 +7,17 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from babel_lens._display import plots
+from babel_lens._display.tables import visible
+from babel_lens._jobs import storage
 from babel_lens.account.results import Account, PaperAccount
-from babel_lens.bound.codec import BoundCodec
-from babel_lens.display import plots
-from babel_lens.display.tables import visible
+from babel_lens.codebook import Codebook
 from babel_lens.errors import BabelError
 from babel_lens.explain.kept import Kept
-from babel_lens.jobs import storage
+from babel_lens.paper.edit import EDIT_TEXT
+from babel_lens.paper.speak_results import MARGIN, SpeakTest
 from babel_lens.report.channels import channel_data
 from babel_lens.report.example import worked_example
-from babel_lens.speak.results import MARGIN, SpeakTest
-from babel_lens.trials.edit import EDIT_TEXT
 
 NARROW = 660  # pixels that a figure gets in the widest window that report.css calls narrow
 Result = Account | SpeakTest | Kept
@@ -25,16 +25,16 @@ FILES: dict[str, type[Result]] = {"account": Account, "speak": SpeakTest, "kept"
 
 
 def write_report(
-    bound: BoundCodec, path: Path, given: Sequence[Result], prompt: str | None, channel: str | None
+    book: Codebook, path: Path, given: Sequence[Result], prompt: str | None, channel: str | None
 ) -> Path:
-    if not all(_is_own(bound, result) for result in given):
+    if not all(_is_own(book, result) for result in given):
         raise BabelError(
             "A report takes accounts, speak tests and results of `kept`: only this lens's own."
         )
     if path.suffix.lower() not in (".html", ".htm"):
         raise BabelError(f"A report is a web page. Give a path that ends in .html, not {path}.")
     results = {
-        name: [result for result in given if isinstance(result, kind)] or _stored(bound, name)
+        name: [result for result in given if isinstance(result, kind)] or _stored(book, name)
         for name, kind in FILES.items()
     }
     pages = jinja2.Environment(
@@ -44,42 +44,42 @@ def write_report(
     )
     pages.filters |= {"visible": visible, "drawn": _drawn, "survival": _survival}
     pages.tests["paper"] = lambda account: isinstance(account, PaperAccount)
-    provenance = bound.codec.header.provenance
+    provenance = book.codec.header.provenance
     page = pages.get_template("report.html").render(
-        bound=bound,
+        book=book,
         number="{:,}".format,
-        boundaries=bound.boundaries,
+        boundaries=book.boundaries,
         provenance=provenance,
-        codec=f"Codec {bound.codec.hash[:8]} of {provenance.model}",
-        ranks=[bound.rank(b, regime) for b in bound.boundaries for regime in provenance.splits],
+        codec=f"Codec {book.codec.hash[:8]} of {provenance.model}",
+        ranks=[book.rank(b, regime) for b in book.boundaries for regime in provenance.splits],
         results=results,
         transplant_margin=MARGIN,
         edit_tokens=math.prod(EDIT_TEXT),
-        channels=bound.named and channel_data(bound.host, bound.named.lexicon),
-        example=worked_example(bound, prompt, channel),
+        channels=book.named and channel_data(book.lm, book.named.lexicon),
+        example=worked_example(book, prompt, channel),
         plotly=get_plotlyjs(),
     )
     storage.write_bytes(path, page.encode())
     return path
 
 
-def _is_own(bound: BoundCodec, result: object) -> bool:
+def _is_own(book: Codebook, result: object) -> bool:
     match result:
         case Account():
-            return result.codec_hash == bound.codec.hash
+            return result.codec_hash == book.codec.hash
         case SpeakTest():
-            return bound.named is not None and result.lexicon_hash in bound.named.hashes.values()
+            return book.named is not None and result.lexicon_hash in book.named.hashes.values()
         case Kept():
-            tasks = bound.tasks.sources if bound.tasks else []
-            return (result.codec_hash, result.task_sources) == (bound.codec.hash, tasks)
+            tasks = book.tasks.sources if book.tasks else []
+            return (result.codec_hash, result.task_sources) == (book.codec.hash, tasks)
     return False
 
 
-def _stored(bound: BoundCodec, name: str) -> list[Result]:
+def _stored(book: Codebook, name: str) -> list[Result]:
     """A lens that was widened or named anew has outgrown some of its folder's results."""
-    files = sorted(bound.home.glob(f"{name}-*.json")) if bound.home else []
+    files = sorted(book.home.glob(f"{name}-*.json")) if book.home else []
     found: list[Result] = [FILES[name].load(file) for file in files]
-    return [result for result in found if _is_own(bound, result)]
+    return [result for result in found if _is_own(book, result)]
 
 
 def _drawn(figure: plots.Figure, source: str = "") -> str:

@@ -6,10 +6,10 @@ from textwrap import indent
 
 from huggingface_hub import ModelCardData
 
+from babel_lens import codebook
+from babel_lens._jobs import hub
 from babel_lens.account.results import Account
-from babel_lens.bound import files
-from babel_lens.bound.codec import BoundCodec
-from babel_lens.jobs import hub
+from babel_lens.codebook import Codebook
 
 CARD = """\
 ---
@@ -44,18 +44,18 @@ its text.
 """
 
 
-def push(bound: BoundCodec, name: str, private: bool) -> str:
+def push(book: Codebook, name: str, private: bool) -> str:
     with TemporaryDirectory() as scratch:
-        files.save(bound, folder := Path(scratch))
-        (folder / "README.md").write_text(card(bound, folder, name), encoding="utf-8")
+        codebook.save(book, folder := Path(scratch))
+        (folder / "README.md").write_text(card(book, folder, name), encoding="utf-8")
         return hub.upload(folder, name, private)
 
 
-def card(bound: BoundCodec, folder: Path, name: str) -> str:
+def card(book: Codebook, folder: Path, name: str) -> str:
     def block(result: object) -> str:
         return indent(str(result), "    ")  # as code, in which users' text stays text
 
-    model, accounts = bound.host.name, map(Account.load, sorted(folder.glob("account-*.json")))
+    model, accounts = book.lm.name, map(Account.load, sorted(folder.glob("account-*.json")))
     metadata = ModelCardData(library_name="babel-lens", tags=["interpretability"])
     if "/" in model:  # the hub refuses a base model that it does not know
         metadata["base_model"], metadata["base_model_relation"] = model, "adapter"
@@ -63,8 +63,8 @@ def card(bound: BoundCodec, folder: Path, name: str) -> str:
         metadata=metadata,
         model=model,
         name=name,
-        boundary=bound.boundaries[len(bound.boundaries) // 2],
-        ranks="\n".join(f"- Boundary {b}: {bound.rank(b)} channels" for b in bound.boundaries),
+        boundary=book.boundaries[len(book.boundaries) // 2],
+        ranks="\n".join(f"- Boundary {b}: {book.rank(b)} channels" for b in book.boundaries),
         accounts="\n\n".join(map(block, accounts)) or "It has not been priced.",
-        lexicon=block(bound.lexicon.overview()) if bound.named else "They have not been named.",
+        lexicon=block(book.lexicon.overview()) if book.named else "They have not been named.",
     )

@@ -20,5 +20,5 @@ for name, path in (argument.split("=", 1) for argument in sys.argv[1:]):
     )[0]
     blocks = ids.unfold(0, 512, 512)
     meter = bl.Meter(model, blocks[(2 * torch.arange(4) + 1) * len(blocks) // 8])
-    prices = [f"{meter.kl(lens.substitute(b)).mean:.2f}" for b in lens.boundaries]
+    prices = [f"{meter.kl(lens.substitute(b, full=False)).mean:.2f}" for b in lens.boundaries]
     print(f"| {name} |", " | ".join(prices), "|", flush=True)

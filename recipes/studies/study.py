@@ -76,9 +76,9 @@ def read(path: Path) -> Any:
 def write(path: Path, text: str) -> None:
     """A kill leaves the old file or the whole new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}")
-    draft.write_bytes(text.encode())
-    draft.replace(path)
+    rough = path.with_name(f".{path.name}")
+    rough.write_bytes(text.encode())
+    rough.replace(path)
 
 
 def markdown(header: Sequence[object], rows: Sequence[Sequence[object]], none: str = "") -> str:

@@ -1,0 +1,85 @@
+"""A folder of results: its lock, its manifest, and publishing several files as one."""
+
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import filelock
+
+from babel_lens._jobs import storage
+
+PARTIAL = "partial"  # all that is unfinished lies in here
+MANIFEST = "manifest.json"
+
+Files = dict[str, bytes]  # by name
+
+
+def checksum(name: str, data: bytes) -> str:
+    """Git may give a JSON file other line endings, which does not change what it says."""
+    return storage.sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)
+
+
+def read_manifest(folder: Path) -> dict[str, str]:
+    return storage.read_json(folder / MANIFEST, "manifest", dict[str, str])
+
+
+def listed(folder: Path) -> dict[str, str]:
+    """The files that are both in the manifest and in the folder, with their checksums."""
+    manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
+    return {p.name: manifest[p.name] for p in sorted(folder.glob("*")) if p.name in manifest}
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait until no other job is writing here, and finish any publication that was cut short."""
+    path = folder / PARTIAL / "lock"
+    lock = filelock.FileLock(path)
+    for attempt in count():
+        with suppress(filelock.Timeout, FileNotFoundError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+            if path.exists():  # its last holder may have removed the file that we had opened
+                break
+            lock.release()
+        if attempt == 1:
+            print(f"Waiting for another job to finish with {folder}.", file=sys.stderr)
+        time.sleep(0.2)
+    try:
+        _move_in(folder)
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+        lock.release()
+        with suppress(OSError):  # it stays while it holds steps
+            path.parent.rmdir()
+
+
+def publish(folder: Path, files: Files) -> None:
+    """Add files to a locked folder, and to its manifest: all of them or none.
+
+    They are staged, and one rename then commits them. If a kill comes while they are being moved
+    in, the next holder of the lock moves the rest.
+    """
+    manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
+    manifest |= {name: checksum(name, data) for name, data in files.items()}
+    staged = folder / PARTIAL / "staged"
+    for name, data in files.items():
+        storage.write_bytes(staged / name, data)
+    storage.write_json(staged / MANIFEST, "manifest", dict(sorted(manifest.items())))
+    staged.rename(staged.with_name("committed"))
+    _move_in(folder)
+
+
+def _move_in(folder: Path) -> None:
+    staged, committed = (folder / PARTIAL / name for name in ("staged", "committed"))
+    shutil.rmtree(staged, ignore_errors=True)
+    if committed.exists():
+        # Readers start from the JSON files, so the tensors that they describe go first.
+        for path in sorted(committed.iterdir(), key=lambda path: (path.suffix == ".json", path)):
+            path.replace(folder / path.name)
+        committed.rmdir()

@@ -1,0 +1,16 @@
+"""Model access: the only code that knows a model's family, or which host runs it."""
+
+from babel_lens._model.checkpoints import load_model
+from babel_lens._model.generation import generate
+from babel_lens._model.model import (
+    EMBED_SITE,
+    Boundaries,
+    Hooks,
+    LanguageModel,
+    Model,
+    Prompts,
+    require_finite,
+    write_sites,
+)
+from babel_lens._model.runner import CHUNK_TOKENS, Recording, Runner
+from babel_lens._model.watching import Tap

@@ -1,0 +1,202 @@
+"""Loading a checkpoint, and telling it from another, whether its weights are raw or processed."""
+
+import math
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens._maths.algebra import small
+from babel_lens._maths.kernels import full_precision, widened
+from babel_lens._model.model import LanguageModel, Model, Norm, device_of
+from babel_lens.errors import BabelError
+
+SKETCH_ROWS = 16
+Sketches = list[list[float]]
+
+
+def load_model(name: str, *, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Model:
+    """Load `name`, a hub name or a local folder, on `device`, with raw weights in `dtype`."""
+    if not isinstance(name, str | Path):
+        raise BabelError("Give a model's name or folder. A model that is loaded needs no loading.")
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise BabelError(f"PyTorch cannot use the device {device!r} here. Try 'cpu'.") from error
+    is_hooked = version("transformer-lens").startswith("3.")
+    if Path(name).is_dir():
+        name = str(Path(name).resolve())
+    elif is_hooked or "/" not in str(name):  # a cache knows a full name only as it was typed
+        name = official_name(str(name))
+    try:
+        if is_hooked:
+            return _load_hooked(name, device, dtype).eval()
+        from transformer_lens.model_bridge import TransformerBridge
+
+        return TransformerBridge.boot_transformers(name, device=device, dtype=dtype).eval()
+    except BabelError:
+        raise
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise BabelError(
+            f"Could not load the model {name!r}. Check the name and your connection. ({reason})"
+        ) from error
+
+
+def official_name(name: str) -> str:
+    """The hub name behind one of TransformerLens's aliases, or behind a name with no publisher."""
+    from transformer_lens.supported_models import MODEL_ALIASES, OFFICIAL_MODEL_NAMES
+
+    for official in OFFICIAL_MODEL_NAMES:
+        spellings = official, Path(official).name, *MODEL_ALIASES.get(official, [])
+        if name.casefold() in map(str.casefold, spellings):
+            return official
+    return name
+
+
+def _load_hooked(name: str, device: str, dtype: torch.dtype) -> Model:
+    from transformer_lens import HookedTransformer
+    from transformer_lens import loading_from_pretrained as loading
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    if name in loading.OFFICIAL_MODEL_NAMES:
+        return HookedTransformer.from_pretrained_no_processing(name, device=device, dtype=dtype)
+    source = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+    source.config.n_ctx = getattr(source.config, "n_positions", None)  # it asks for the older name
+    refusal = BabelError(f"TransformerLens 3 cannot convert {name}. Upgrade it to 4.5.")
+    try:
+        with TemporaryDirectory() as folder:  # it would guess the family from words in a path
+            source.config.architectures = [type(source).__name__]
+            source.config.save_pretrained(folder)
+            cfg = loading.get_pretrained_model_config(folder, device=device, dtype=dtype)
+            weights = loading.get_pretrained_state_dict(folder, cfg, source, dtype)
+    except (AttributeError, KeyError, NotImplementedError) as error:
+        raise refusal from error
+    cfg.model_name = cfg.tokenizer_name = name
+    model = HookedTransformer(cfg, AutoTokenizer.from_pretrained(name))
+    model.load_state_dict(loading.fill_missing_keys(model, weights), strict=False)
+    tokens = torch.arange(min(64, cfg.n_ctx, cfg.d_vocab))[None]
+    with torch.no_grad():
+        ours, theirs = model(tokens).float().cpu(), source(tokens).logits.float()
+    if (ours - theirs).norm() > max(1e-3, 8 * torch.finfo(dtype).eps) * theirs.norm():
+        raise refusal
+    return model
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a fingerprint lacks: attention, MLP inputs, the head, and room for added tokens."""
+
+    vocabulary: int
+    precision: float  # of the weights that were sketched
+    sketches: Sketches
+
+
+def _direction(lm: LanguageModel, number: int = 1) -> Float[Tensor, "d_model"]:
+    """With no mean, so that centring the weights changes nothing."""
+    direction = (number * torch.arange(lm.d_model, dtype=torch.float64).square()).sin()
+    return direction - direction.mean()
+
+
+def _rows(lm: LanguageModel, weight: Tensor, count: int, gain: Tensor | int = 1) -> Tensor:
+    rows = torch.linspace(0, count - 1, SKETCH_ROWS, dtype=torch.float32).long()
+    return small(weight.detach()[rows]) @ (_direction(lm) * gain)
+
+
+def _gain(lm: LanguageModel, norm: Any) -> Float[Tensor, "d_model"]:
+    """Processing folds it into the weights that follow the norm, so sketches do too."""
+    if norm is None:
+        return torch.ones(lm.d_model)
+    return small(Norm.of(lm, norm, device_of(norm, lm)).gain)
+
+
+def _norm_before(lm: LanguageModel, block: Any, *names: str) -> Any:
+    """OLMo-2's norms come after attention and the MLP, and are never folded into them."""
+    if lm.family.startswith(("olmo2", "olmo3")):
+        return None
+    return next((getattr(block, name) for name in names if hasattr(block, name)), None)
+
+
+def _weight(block: Any, part: str, name: str) -> Tensor | None:
+    """None where a layout has no such matrix, as with experts or latent attention."""
+    try:
+        return getattr(getattr(block, part), name)
+    except (AttributeError, NotImplementedError, ValueError):
+        return None
+
+
+def fingerprint(lm: LanguageModel) -> Sketches:
+    """A few rows of the embedding, and of each MLP's output weights."""
+    writers = [_weight(block, "mlp", "W_out") for block in lm.model.blocks]
+    weights = [w for w in (lm.model.W_E, *writers) if w is not None and w.ndim == 2]
+    return [_rows(lm, weight, len(weight)).tolist() for weight in weights]
+
+
+@torch.no_grad()
+@full_precision()
+def _attention(lm: LanguageModel, block: Any) -> Sketches:
+    """Each head's QK and OV circuit, between fixed directions. The norm's gain is folded in."""
+    weights = [_weight(block, "attn", f"W_{k}") for k in "QKVO"]
+    if any(weight is None or weight.ndim != 3 for weight in weights):
+        return []
+    query, key, value, out = (widened(weight) for weight in weights)  # type: ignore[arg-type]
+    one, other = (torch.stack([_direction(lm, n) for n in ns]).to(out) for ns in ((1, 2), (3, 4)))
+    gain = _gain(lm, _norm_before(lm, block, "ln1")).to(out)
+    q, k, v = (
+        ((x * gain) @ w).repeat_interleave(len(out) // len(w), 0)
+        for x, w in [(one, query), (other, key), (one, value)]
+    )
+    return [circuit.flatten().tolist() for circuit in (q @ k.mT, v @ (out @ other.T))]
+
+
+def _mlp_inputs(lm: LanguageModel, block: Any) -> Sketches:
+    """A block with one norm gives its output to the MLP too."""
+    weights = [_weight(block, "mlp", name) for name in ("W_in", "W_gate")]
+    gain = _gain(lm, _norm_before(lm, block, "ln2", "ln1"))
+    dense = [w.T for w in weights if w is not None and w.ndim == 2]
+    return [_rows(lm, weight, len(weight), gain).tolist() for weight in dense]
+
+
+def _head(lm: LanguageModel, tokens: int) -> list[float]:
+    """Processing may shift and scale the logits, so the sketch is standardised."""
+    gain = _gain(lm, getattr(lm.model, "ln_final", None))
+    logits = _rows(lm, lm.model.W_U.T, tokens, gain)
+    return F.normalize(logits - logits.mean(), dim=0).tolist()
+
+
+def identify(lm: LanguageModel, vocabulary: int | None = None) -> Identity:
+    """Added tokens go at the end of the vocabulary, or into its unused last rows."""
+    vocabulary = vocabulary or lm.n_vocab
+    tokens = min(lm.n_vocab, 9 * vocabulary // 10)
+    with lm.bare():
+        sketches = [_rows(lm, lm.model.W_E, tokens).tolist(), _head(lm, tokens)]
+        for block in lm.model.blocks:
+            sketches += _attention(lm, block) + _mlp_inputs(lm, block)
+    return Identity(vocabulary, torch.finfo(lm.dtype).eps, sketches)
+
+
+def matches(lm: LanguageModel, stored: Sketches, identity: Identity | None) -> bool:
+    """With no identity, as in a codec from before they were kept, the fingerprint must do."""
+    rounding = max(torch.finfo(lm.dtype).eps, identity.precision if identity else 0)
+    if identity is None:
+        return _alike(fingerprint(lm), stored, max(1e-4, 2 * rounding))
+    return _alike(fingerprint(lm)[1:], stored[1:], max(1e-4, 2 * rounding)) and _alike(
+        identify(lm, identity.vocabulary).sketches, identity.sketches, max(2e-4, 4 * rounding)
+    )
+
+
+def _alike(ours: Sketches, theirs: Sketches, tolerance: float) -> bool:
+    return list(map(len, ours)) == list(map(len, theirs)) and all(
+        math.dist(a, b) <= tolerance * math.hypot(*b) for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def job_key(lm: LanguageModel) -> object:
+    """What of the model a job's result depends on."""
+    return fingerprint(lm), identify(lm)

@@ -1,0 +1,402 @@
+"""What the rest of the package may know about a model: sizes, sites, tokens and norms."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jinja2
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from babel_lens._maths.kernels import full_precision, widened
+from babel_lens.errors import BabelError
+
+Model: TypeAlias = Any  # a TransformerBridge or a HookedTransformer; they share no base class
+
+Chat: TypeAlias = Sequence[Mapping[str, Any]]
+
+Prompts: TypeAlias = str | Chat | Sequence[str | Chat] | Tensor
+Boundaries: TypeAlias = int | Iterable[int] | None
+Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
+
+EMBED_SITE = "hook_embed"
+LARGE_BYTES = 2**30
+LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before it is tokenised
+
+
+def require_finite(values: Tensor, where: str) -> None:
+    if not values.sum().isfinite() and not values.isfinite().all():
+        raise BabelError(f"Non-finite activations {where}. Check the weights and the hooks.")
+
+
+def write_sites(block: int) -> tuple[str, str]:
+    return f"blocks.{block}.hook_attn_out", f"blocks.{block}.hook_mlp_out"
+
+
+def as_mask(mask: Tensor) -> Bool[Tensor, "batch pos"]:
+    return torch.atleast_2d(torch.as_tensor(mask)).bool()
+
+
+def _not_prompts() -> BabelError:
+    return BabelError(
+        "Expected a string, a chat of {'role': ..., 'content': ...} messages, a list of either, "
+        "or integer token ids shaped [batch, pos]."
+    )
+
+
+class _Reached(Exception):
+    """Ends a pass that has got as far as it was needed."""
+
+
+def _is_wiring(handle: Any) -> bool:
+    """Where a block has no MLP module, as in OPT, the bridge's own hooks stand in for one."""
+    module = getattr(getattr(handle, "user_hook", None), "__module__", None) or ""
+    return handle.is_permanent and module.startswith("transformer_lens.model_bridge")
+
+
+def is_hooked(point: Any) -> bool:
+    return not all(map(_is_wiring, point.fwd_hooks))
+
+
+class LanguageModel:
+    """A thin view of a user's model. It changes nothing in it."""
+
+    def __init__(self, model: Model) -> None:
+        if not (hasattr(model, "run_with_hooks") and hasattr(model, "blocks")):
+            raise BabelError(
+                f"Expected a decoder-only TransformerLens model, not {type(model).__name__}. "
+                "Use babel_lens.load_model(name), or lens.model."
+            )
+        self.model: Model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+        self.is_bridge = hasattr(model, "original_model")
+        if self.is_bridge and version("transformer-lens").startswith("3."):
+            raise BabelError(
+                "The bridge of TransformerLens 3 ignores some hooks. "
+                "Use HookedTransformer, or upgrade to TransformerLens 4.5."
+            )
+        self.source: str = model.cfg.model_name  # a hub name, or a folder
+        is_local = Path(self.source).is_absolute() or Path(self.source).is_dir()
+        self.name = Path(self.source).name if is_local else self.source  # a path is private
+        self.n_layers: int = model.cfg.n_layers
+        self.d_model: int = model.cfg.d_model
+        self.n_ctx: int = model.cfg.n_ctx
+        self.n_vocab: int = model.W_E.shape[0]
+        # A LayerNorm model cannot see a vector's mean, and processed weights have dropped it.
+        self.centred: bool = str(model.cfg.normalization_type).startswith("LN")
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.W_E.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.W_E.dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum({w.data_ptr(): w.nbytes for w in self.model.parameters()}.values())
+
+    @property
+    def is_large(self) -> bool:
+        """Too large for faster copies of its weights to be worth their memory."""
+        return self.weight_bytes > LARGE_BYTES
+
+    @property
+    def config(self) -> Any:
+        """Hugging Face's on the bridge, and TransformerLens's own otherwise."""
+        return (
+            self.model.original_model.config.get_text_config() if self.is_bridge else self.model.cfg
+        )
+
+    @property
+    def family(self) -> str:
+        """Such as "gpt2" or "gemma3". A HookedTransformer that was built by hand has none."""
+        name = self.config.model_type if self.is_bridge else self.config.original_architecture
+        return re.sub("forcausallm|lmheadmodel|_text|_", "", (name or "").lower())
+
+    @property
+    def window(self) -> int | None:
+        """How far back any windowed attention sees."""
+        return getattr(self.config, "sliding_window", None) or getattr(
+            self.config, "window_size", None
+        )
+
+    @property
+    def needs_bos(self) -> bool:
+        """Without BOS at the start of its context, a Gemma is a broken model."""
+        return "gemma" in self.family
+
+    @property
+    def boundaries(self) -> range:
+        return range(self.n_layers + 1)
+
+    def boundary(self, boundary: int) -> int:
+        """A checked boundary, as a plain number."""
+        if isinstance(boundary, bool) or boundary not in self.boundaries:
+            raise BabelError(
+                f"There is no boundary {boundary!r}: "
+                f"choose a whole number from 0 to {self.n_layers}."
+            )
+        return int(boundary)
+
+    def choose(self, wanted: Boundaries) -> list[int]:
+        """Checked boundaries, each once. None means all."""
+        wanted = self.boundaries if wanted is None else wanted
+        is_several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
+        listed: Any = wanted if is_several and getattr(wanted, "ndim", 1) != 0 else [wanted]
+        if not (chosen := list(dict.fromkeys(map(self.boundary, listed)))):
+            raise BabelError("The list of boundaries is empty. Give at least one, or None for all.")
+        return chosen
+
+    def site(self, boundary: int) -> str:
+        """The hook name of a boundary, as both hosts know it."""
+        if self.boundary(boundary) == self.n_layers:
+            return f"blocks.{int(boundary) - 1}.hook_resid_post"
+        return f"blocks.{int(boundary)}.hook_resid_pre"
+
+    def writers(self, group: str | Sequence[str]) -> list[str]:
+        """The hook names of a group of attention and MLP writes."""
+        attention, mlps = zip(*map(write_sites, range(self.n_layers)), strict=True)
+        groups = {
+            "attention": attention,
+            "mlp": mlps[1:-1],
+            "union": attention + mlps[1:-1],
+            "front": mlps[:1],
+        }
+        sites = list(groups.get(group, [group]) if isinstance(group, str) else group)
+        if not sites or len(set(sites) & {*attention, *mlps}) < len(sites):
+            raise BabelError(
+                f"{group!r} is no group of this model's writes. Give one of {list(groups)}, or "
+                f"distinct names such as {attention[0]!r} and {mlps[0]!r}."
+            )
+        return sites
+
+    def centre(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        """A state in codec coordinates, which are the same for raw and processed weights."""
+        state = widened(state)
+        return state - state.mean(-1, keepdim=True) if self.centred else state
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.model.tokenizer is None:
+            raise BabelError("This model has no tokenizer. Pass token ids instead of text.")
+        return self.model.tokenizer
+
+    @property
+    def start_token(self) -> int:
+        """What comes before a text: BOS or, for a tokenizer with none, the end of another text."""
+        bos = self.tokenizer.bos_token_id
+        return self.tokenizer.eos_token_id if bos is None else bos
+
+    def encode(self, text: str) -> Int[Tensor, "token"]:
+        """A long stream of ids, with no special token added."""
+        if broken := re.search("[\ud800-\udfff]", text):
+            raise BabelError(f"The text holds {broken[0]!a}, half of a character. Remove it.")
+        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return torch.tensor(ids, dtype=torch.long)
+
+    def spell(self, ids: list[int]) -> list[str]:
+        """Each token as text. Part of a character is shown as the tokenizer writes it."""
+        if self.model.tokenizer is None:
+            return [f"<{token}>" for token in ids]
+        texts = [self.tokenizer.decode([i], clean_up_tokenization_spaces=False) for i in ids]
+        return [
+            self.tokenizer.convert_ids_to_tokens(i) if "\ufffd" in text else text
+            for i, text in zip(ids, texts, strict=True)
+        ]
+
+    def tokens(self, source: Prompts) -> Int[Tensor, "batch pos"]:
+        """Checked ids, where there is no place for a mask."""
+        tokens, mask = self.batch(source)
+        if not mask.all():
+            raise BabelError("These texts differ in length. Give one, or rows of equal length.")
+        return tokens
+
+    def batch(
+        self, source: Prompts, mask: Tensor | None = None
+    ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
+        """Checked ids and their mask. Several texts or chats are padded on the left."""
+        if isinstance(source, str | list | tuple):
+            is_one = isinstance(source, str) or (source and isinstance(source[0], Mapping))
+            rows = [self._tokenise(one) for one in ([source] if is_one else source)]
+            ids = pad_sequence(rows or [torch.arange(0)], True, -1, padding_side="left")
+            if (ids < 0).any() and mask is not None:
+                raise BabelError("Texts are padded here, so give no mask with them.")
+            source, mask = (
+                ids.where(ids >= 0, self.tokenizer.pad_token_id or 0),
+                ids >= 0 if mask is None else mask,
+            )
+        if not isinstance(source, Tensor) or source.is_floating_point() or source.ndim > 2:
+            raise _not_prompts()
+        tokens = torch.atleast_2d(source).long()
+        if tokens.numel() == 0:
+            raise BabelError("There are no tokens. Give at least one.")
+        if tokens.shape[1] > self.n_ctx:
+            raise self.too_long(f"{tokens.shape[1]:,} tokens")
+        if tokens.min() < 0 or tokens.max() >= self.n_vocab:
+            raise BabelError(
+                f"Token ids must lie from 0 to {self.n_vocab - 1}. Use this model's own tokenizer."
+            )
+        tokens = tokens.to(self.device)
+        return tokens, self.mask(mask, tokens)
+
+    def _tokenise(self, prompt: object) -> Int[Tensor, "token"]:
+        """A string gets a BOS as in `model(string)`, but never two. A chat's template decides."""
+        text = prompt if isinstance(prompt, str) else self.render(prompt)
+        if not text:
+            raise BabelError("The text is empty. Give at least one character.")
+        if len(text) > LONGEST_TOKEN * self.n_ctx:
+            raise self.too_long(f"{len(text):,} characters")
+        ids, bos = self.encode(text), self.tokenizer.bos_token_id
+        wants_bos = (
+            isinstance(prompt, str) and self.model.cfg.default_prepend_bos and bos is not None
+        )
+        return F.pad(ids, (1, 0), value=bos) if wants_bos and ids[:1].tolist() != [bos] else ids
+
+    def render(self, chat: Any) -> str:
+        """Messages as the model's template lays them out, ready for its answer if one is due."""
+        is_chat = (
+            isinstance(chat, list | tuple) and chat and all(isinstance(m, Mapping) for m in chat)
+        )
+        if not is_chat or not all("role" in message and "content" in message for message in chat):
+            raise _not_prompts()
+        if not self.tokenizer.chat_template:
+            raise BabelError(f"{self.name} has no chat template. Give plain text.")
+        is_due = chat[-1]["role"] != "assistant"
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(chat), tokenize=False, add_generation_prompt=is_due
+            )
+        except jinja2.TemplateError as error:
+            raise BabelError(f"The chat template of {self.name} says: {error}") from error
+
+    def too_long(self, size: str) -> BabelError:
+        return BabelError(
+            f"{size} do not fit the model's context of {self.n_ctx:,} tokens. Use shorter pieces."
+        )
+
+    def mask(self, mask: Tensor | None, tokens: Tensor) -> Bool[Tensor, "batch pos"]:
+        """A checked attention mask: True on real tokens."""
+        if mask is None:
+            return torch.ones_like(tokens, dtype=torch.bool)
+        mask = as_mask(mask).to(tokens.device)
+        if mask.shape != tokens.shape or not mask.any(1).all():
+            raise BabelError(
+                f"The mask must have the tokens' shape, {list(tokens.shape)}, "
+                "and mark at least one real token in each row."
+            )
+        return mask
+
+    def trunk(self, tokens: Tensor, mask: Tensor, stop: int) -> Tensor:
+        """The model's own forward pass, up to a boundary."""
+        extra = {"use_cache": False} if self.is_bridge else {}
+        state = self.model(tokens, attention_mask=mask.long(), stop_at_layer=stop, **extra)
+        return widened(state).to(self.device)
+
+    @torch.no_grad()
+    @full_precision()
+    def observe(
+        self, tokens: Tensor, mask: Tensor | None = None, stop: int | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The embedding and each boundary's state up to `stop`, centred, under attached hooks."""
+        seen: list[Tensor] = []
+
+        def note(activation: Tensor, hook: Any) -> None:
+            seen.append(self.centre(activation).to(self.device, copy=True))
+
+        self.require_no_dropout()
+        stop = self.n_layers if stop is None else stop
+        sites = [EMBED_SITE, *map(self.site, range(stop + 1))]
+        mask = self.mask(mask, tokens)
+        with self.model.hooks(fwd_hooks=[(site, note) for site in sites]):
+            self.trunk(tokens, mask, min(stop + 1, self.n_layers))  # a block fires its own input
+        for site, value in zip(sites, seen, strict=True):
+            require_finite(value[mask], f"at {site}")
+        return seen[0], seen[1:]
+
+    @torch.no_grad()
+    def embed(self, tokens: Tensor) -> Float[Tensor, "batch pos d_model"]:
+        """As the model's own hook gives it, which on some comes after a norm or a multiplier."""
+
+        def stop(embedding: Tensor, hook: Any) -> None:
+            raise _Reached(embedding)
+
+        try:
+            with self.bare(), self.model.hooks(fwd_hooks=[(EMBED_SITE, stop)]):
+                self.model(tokens)
+        except _Reached as reached:
+            return self.centre(reached.args[0])
+        raise BabelError(f"{EMBED_SITE} never fires in {self.name}.")
+
+    @contextmanager
+    def bare(self) -> Iterator[None]:
+        """The model without the hooks that are attached to it, which come back afterwards."""
+        held = {p: vars(p).copy() for p in self.model.hook_dict.values() if is_hooked(p)}
+        try:
+            for point, attributes in held.items():
+                own = list(filter(_is_wiring, point.fwd_hooks))
+                every = attributes["_forward_hooks"]
+                calls = OrderedDict((handle.hook.id, every[handle.hook.id]) for handle in own)
+                vars(point).update(_forward_hooks=calls, fwd_hooks=own)
+            yield
+        finally:
+            for point, attributes in held.items():
+                vars(point).update(attributes)
+
+    def require_no_dropout(self) -> None:
+        rates = ("p", "attention_dropout", "hidden_dropout")
+        for module in self.model.modules():
+            if module.training and any(
+                isinstance(r := vars(module).get(k), float) and r for k in rates
+            ):
+                raise BabelError("The model's dropout is on. Call model.eval() first.")
+
+    def require_plain_stream(self) -> None:
+        """A codec needs one stream, from the embedding to a final norm."""
+        is_normed = hasattr(self.model, "ln_final") and getattr(
+            self.config, "do_layer_norm_before", True
+        )
+        if not is_normed or self.model.W_E.shape[1] != self.d_model:
+            raise BabelError(
+                f"{self.name} has no single residual stream from its embedding to a final norm, "
+                "as OPT-350m has none, so babel-lens cannot measure it."
+            )
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A LayerNorm or RMSNorm in one fused call, and in float32 at least."""
+
+    centred: bool
+    eps: float
+    gain: Float[Tensor, "d_model"]
+    bias: Float[Tensor, "d_model"]
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, lm: LanguageModel, module: Any, device: torch.device) -> "Norm":
+        """Gains may be stored as 1 + w, or folded away, so two known vectors are sent through."""
+        signs = 1 - 2 * (torch.arange(lm.d_model, device=device) % 2)
+        x = (signs * torch.tensor([[[128], [-128]]], device=device)).to(lm.dtype)
+        up, down = widened(module(x))[0].to(lm.device)
+        gain = (up - down) / 2 * signs.to(up)
+        return cls(lm.centred, lm.model.cfg.eps, gain, (up + down) / 2)
+
+    def __call__(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
+        x = x.to(self.gain.dtype)
+        if self.centred:
+            return F.layer_norm(x, x.shape[-1:], self.gain, self.bias, self.eps)
+        return F.rms_norm(x, [x.shape[-1]], self.gain, self.eps)
+
+
+def device_of(module: Any, lm: LanguageModel) -> torch.device:
+    """Where a part of a split model is. One that is offloaded moves its own inputs."""
+    return next((w.device for w in module.parameters() if not w.is_meta), lm.device)

@@ -1,1 +1,0 @@
-"""A codec and its lexicon on a model: what jobs and instruments take."""

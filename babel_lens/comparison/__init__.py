@@ -1,1 +1,0 @@
-"""An SAE beside codecs and PCA."""

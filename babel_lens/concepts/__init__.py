@@ -1,1 +1,0 @@
-"""Concepts: pushes that are made from English, and dosed in nats."""

@@ -1,0 +1,407 @@
+"""Text to fit and score on, and its three splits."""
+
+import json
+import os
+import sysconfig
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Int
+from torch import Tensor
+
+from babel_lens._jobs.storage import Folder, sha256
+from babel_lens._model import LanguageModel
+from babel_lens.data import documents, sampling
+from babel_lens.data.recipe import SplitSettings
+from babel_lens.data.textfiles import json_rows, read_text
+from babel_lens.errors import BabelError
+
+Blocks = Int[Tensor, "block pos"]
+Column = str | Sequence[str] | None
+
+REPEATS = 8
+PASSAGE = 64  # tokens
+MOSTLY_NEW = 0.9  # the share of a text that must be left once repeated paragraphs are gone
+ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
+STDLIB_MODULES = (
+    "argparse bdb calendar codecs configparser dataclasses difflib enum fractions ftplib gettext "
+    "heapq inspect ipaddress mailbox pickle pprint random shutil smtplib statistics tarfile "
+    "tempfile textwrap threading tokenize"
+)
+
+
+def token_hash(tokens: Tensor) -> str:
+    return sha256(tokens.cpu().contiguous().numpy().astype("<i8").tobytes())[:16]
+
+
+def spread(blocks: Blocks, count: int) -> Blocks:
+    """At most `count` blocks, evenly spaced."""
+    count = min(count, len(blocks))
+    return blocks[torch.arange(count) * len(blocks) // max(count, 1)]
+
+
+def into_blocks(stream: Tensor, length: int) -> Blocks:
+    stream = stream.flatten()
+    return stream[: len(stream) // length * length].view(-1, length)
+
+
+def windows(row: Int[Tensor, "pos"], length: int) -> Blocks:
+    """Every stretch of `length` tokens, at every offset."""
+    return row.unfold(0, length, 1) if len(row) >= length else row.new_empty(0, length)
+
+
+def stands_in(text: Blocks, blocks: Blocks) -> bool:
+    """Whether one of the blocks stands whole in the text, at any offset."""
+    haystack = text.numpy().tobytes()
+    return any(block.numpy().tobytes() in haystack for block in blocks)
+
+
+def holds_any(rows: Blocks, hashes: Collection[str], length: int) -> bool:
+    """Whether a block of `length` tokens with one of these hashes stands in the rows.
+
+    At any offset: the same text, begun a word later, is cut into other blocks.
+    """
+    return not set(map(token_hash, windows(rows.flatten(), length))).isdisjoint(hashes)
+
+
+def apart_from(texts: list[Blocks], rows: Blocks, length: int = PASSAGE) -> Blocks:
+    """The rows that share no passage of `length` tokens with any of the texts."""
+    length = min(length, rows.shape[1])
+    known = {hash(w.tobytes()) for text in texts for w in windows(text.flatten(), length).numpy()}
+    shared = [any(hash(w.tobytes()) in known for w in windows(row, length).numpy()) for row in rows]
+    return rows[~torch.tensor(shared, dtype=torch.bool)]
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Fit on the first, choose on the second, report on the third."""
+
+    fit: Blocks
+    validation: Blocks
+    holdout: Blocks
+
+    def hashes(self) -> dict[str, str]:
+        """A short hash of each split's token ids, as results record them."""
+        stored = {"fit": self.fit, "validation": self.validation, "holdout": self.holdout}
+        return {name: token_hash(blocks) for name, blocks in stored.items()}
+
+
+@dataclass(frozen=True)
+class Text:
+    """The holdout is the text's end, and validation comes just before it."""
+
+    text: str
+
+    def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
+        """Tokenise the text for `lm`, and cut it at the sizes in `settings`."""
+        starts = range(0, len(self.text) + 1, ENCODE_CHARACTERS)
+        pieces = [lm.encode(self.text[i : i + ENCODE_CHARACTERS]).int() for i in starts]
+        return self.cut(torch.cat(pieces).long(), settings)
+
+    def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
+        """Cut a `stream` of token ids into splits, at the sizes in `settings`."""
+        blocks, kept = into_blocks(stream, settings.block), settings.validation + settings.holdout
+        if len(blocks) < 2 * kept:
+            raise BabelError(too_short(f"{len(stream):,} tokens", settings))
+        return Splits(*blocks.split([len(blocks) - kept, settings.validation, settings.holdout]))
+
+
+@dataclass(frozen=True)
+class OwnText(Text):
+    """A user's documents, each once, with any chats after them."""
+
+    chats: list[str]  # as JSON, until there is a model to lay them out
+    repeats: int  # how many documents were dropped
+    source: Path | None = None  # to read it again as the first release did
+
+    def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
+        """Tokenise the text for `host`, and cut it at the sizes in `settings`.
+
+        A plain file may hold many documents. Where its repeats would leak into the holdout, each
+        paragraph is kept once.
+        """
+        chats = "".join(lm.render(json.loads(chat)) for chat in self.chats)
+        fresh, repeats = sampling.without_repeated_paragraphs(self.text)
+        if len(fresh) >= MOSTLY_NEW * len(self.text):
+            splits = Text(self.text + chats).split(lm, settings)
+            if not (repeats and find_overlap({"": splits})):
+                return splits
+        warnings.warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.", stacklevel=2)
+        return Text(fresh + chats).split(lm, settings)
+
+
+@dataclass(frozen=True)
+class PaperText(Text):
+    """Fixed ranges, in GPT-2 tokens out of `total`. Other tokenisers get them in proportion."""
+
+    total: int
+    ranges: tuple[tuple[int, int], ...]  # fit, validation, holdout
+
+    def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
+        """Cut a `stream` of token ids at the fixed ranges, into blocks as in `settings`."""
+        fit, validation, holdout = (
+            into_blocks(
+                stream[slice(*(i * len(stream) // self.total for i in ends))], settings.block
+            )
+            for ends in self.ranges
+        )
+        if not (len(fit) and len(validation) and len(holdout)):
+            raise BabelError("it is too short for its splits. Lower [splits] block in the recipe.")
+        return Splits(fit, spread(validation, settings.validation), holdout[: settings.holdout])
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """Random tokens, tiled eight times per block. The holdout's seed is the paper's."""
+
+    def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
+        """Draw the splits from the vocabulary of `lm`, at the sizes in `settings`."""
+
+        def draw(seed: int, count: int) -> Blocks:
+            shape = (count, -(-settings.block // REPEATS))
+            rng = torch.Generator().manual_seed(seed)
+            segments = torch.randint(len(lm.tokenizer) - 1, shape, generator=rng)
+            return segments.repeat(1, REPEATS)[:, : settings.block]
+
+        return Splits(draw(7000, 256), draw(8000, settings.validation), draw(3, settings.holdout))
+
+
+@dataclass(frozen=True, repr=False)
+class Corpus:
+    """Text to fit and score on. Make one with `builtin`, `paper`, `from_files` or `from_texts`.
+
+    `regimes` are its kinds of text, by name; the first anchors the floors. Its `name` goes into the
+    names of result files.
+    """
+
+    name: str
+    regimes: Mapping[str, Text | Repetition]
+    _last: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+
+    def __repr__(self) -> str:
+        return f"Corpus({self.name!r}, regimes={list(self.regimes)})"
+
+    @classmethod
+    def builtin(cls) -> "Corpus":
+        """Python's help topics and standard library, and repetition. It needs no download."""
+        from pydoc_data.topics import topics
+
+        # Topics quote one another at length, which would leak text across the splits.
+        paragraphs = [" ".join(p.split()) for text in topics.values() for p in text.split("\n\n")]
+        prose = [p for p in dict.fromkeys(paragraphs) if len(p) > 60 and p.endswith(".")]
+        library = Path(sysconfig.get_path("stdlib"))
+        code = [read_text(library / f"{module}.py") for module in STDLIB_MODULES.split()]
+        regimes = {"prose": Text("\n\n".join(prose)), "code": Text("\n".join(code))}
+        return cls("builtin", {**regimes, "repetition": Repetition()})
+
+    @classmethod
+    def paper(cls, folder: Folder | None = None) -> "Corpus":
+        """WikiText-2, HumanEval and repetition, as in Ferrell 2026: from the hub, or a `folder`."""
+        lines, tasks = _paper_from_hub() if folder is None else _paper_from_folder(Path(folder))
+        prose = "\n".join(line for line in lines if line.strip())
+        code = "".join(task["prompt"] + task["canonical_solution"] for task in tasks)
+        regimes: dict[str, Text | Repetition] = {
+            "prose": PaperText(prose, 283287, ((65536, 283287), (40960, 57344), (24576, 32768))),
+            "code": PaperText(code, 43828, ((0, 24576), (32768, 43520), (24576, 32768))),
+            "repetition": Repetition(),
+        }
+        return cls("paper", regimes)
+
+    @classmethod
+    def from_files(
+        cls, regimes: Folder | Mapping[str, Folder], *, column: Column = None, seed: int = 0
+    ) -> "Corpus":
+        """Your own text. `regimes` is a file, a folder or a hub dataset, or maps names to them.
+
+        A table's text or chats are in `column`, by default "text", "messages" or "content".
+        Repeated documents are dropped, and a very large regime is sampled by `seed`.
+        """
+        if isinstance(regimes, str | os.PathLike):
+            regimes = {name_of(regimes): regimes}
+        if not all(isinstance(path, str | os.PathLike) for path in _named(regimes).values()):
+            raise BabelError("Give each regime one path. For several files, give their folder.")
+        sources = {name: os.fspath(path) for name, path in regimes.items()}
+        read = {name: documents.read_source(s, _columns(column)) for name, s in sources.items()}
+        kept = sampling.keep(read, seed)
+        paths = {} if column else {n: Path(s).expanduser().absolute() for n, s in sources.items()}
+        return cls("own", {name: OwnText(*kept[name], paths.get(name)) for name in kept})
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Iterable[Any] | Mapping[str, Iterable[Any]],
+        *,
+        column: Column = None,
+        seed: int = 0,
+    ) -> "Corpus":
+        """Your own `texts`: a list of strings or chats, a Dataset, or names mapped to those.
+
+        `column` and `seed` are as in `from_files`.
+        """
+        read = {}
+        for name, rows in _named(texts if isinstance(texts, Mapping) else {"text": texts}).items():
+            if isinstance(rows, str) or not isinstance(rows, Iterable):
+                raise BabelError("Give a list of texts, or a Dataset. For a path, use from_files.")
+            rows = rows.to_dict("records") if isinstance(rows, pd.DataFrame) else rows
+            found = documents.read_rows(rows, _columns(column), f"Regime {name!r}")
+            read[name] = found if isinstance(rows, Sized) else sampling.beginning(found)
+        return cls("own", {name: OwnText(*k) for name, k in sampling.keep(read, seed).items()})
+
+    def split(self, lm: LanguageModel, settings: SplitSettings) -> dict[str, Splits]:
+        """Each regime's splits in the tokens of `lm`, under `settings`. See `lens.splits`."""
+        if settings.block > lm.n_ctx:
+            raise BabelError(
+                f"Blocks of {settings.block} tokens do not fit the model's context of "
+                f"{lm.n_ctx}. Lower [splits] block in the recipe."
+            )
+        splits = {}
+        for name, source in self.regimes.items():
+            try:
+                splits[name] = split_regime(source, lm, settings)
+            except BabelError as error:
+                raise BabelError(f"Regime {name!r}: {error}") from None
+        if overlap := find_overlap(splits, int(bool(settings.bos))):
+            where, block = overlap
+            passage = lm.tokenizer.decode(block[:PASSAGE])
+            raise BabelError(f"{where}. Remove the repeated text, which includes {passage!r}.")
+        return splits
+
+
+def name_of(source: Folder) -> str:
+    """A regime's name, where the user gave only a path."""
+    return Path(source).absolute().name.partition(".")[0].partition(":")[0] or "text"
+
+
+def _named(regimes: Any) -> Mapping[str, Any]:
+    if not isinstance(regimes, Mapping) or not regimes or not all(map(str.strip, regimes)):
+        raise BabelError("Name at least one regime, as in {'news': 'news.txt'}.")
+    return regimes
+
+
+def _columns(column: Column) -> tuple[str, ...]:
+    return (column,) if isinstance(column, str) else tuple(column or documents.COLUMNS)
+
+
+def too_short(size: str, settings: SplitSettings) -> str:
+    return (
+        f"it has {size}, and the splits need {tokens_needed(settings):,} tokens. "
+        "Add text, or lower the recipe's [splits]."
+    )
+
+
+def tokens_needed(settings: SplitSettings) -> int:
+    return 2 * (settings.validation + settings.holdout) * settings.block
+
+
+def check_corpus(corpus: Corpus, settings: SplitSettings) -> None:
+    """All that can be checked with no model. No token is shorter than a byte."""
+    if not isinstance(corpus, Corpus):
+        raise BabelError(
+            "Give a Corpus: Corpus.builtin(), .paper(), .from_files() or .from_texts()."
+        )
+    needed = tokens_needed(settings)
+    for name, regime in corpus.regimes.items():
+        if isinstance(regime, OwnText):
+            start = "".join([regime.text[:needed], *regime.chats[:needed]])
+            if (size := len(start.encode(errors="replace"))) < needed:
+                raise BabelError(f"Regime {name!r}: {too_short(f'{size:,} bytes', settings)}")
+
+
+def after_bos(lm: LanguageModel, rows: Blocks) -> Blocks:
+    if lm.tokenizer.bos_token_id is None:
+        raise BabelError(f"{lm.name} has no BOS token. Set [splits] bos = false in the recipe.")
+    return F.pad(rows, (1, 0), value=lm.tokenizer.bos_token_id)
+
+
+def split_regime(source: Text | Repetition, lm: LanguageModel, settings: SplitSettings) -> Splits:
+    """A BOS, where the recipe asks for one, takes the place of each block's first token."""
+    if not settings.bos:
+        return source.split(lm, settings)
+    text = source.split(lm, settings.model_copy(update={"block": settings.block - 1}))
+    return Splits(*(after_bos(lm, rows) for rows in (text.fit, text.validation, text.holdout)))
+
+
+def splits_of(
+    corpus: Corpus,
+    lm: LanguageModel,
+    settings: SplitSettings,
+    fitted: Mapping[str, object] | None = None,
+) -> dict[str, Splits]:
+    """A codec gives the hashes that it was `fitted` with, so that an old one keeps its splits."""
+    check_corpus(corpus, settings)
+    # Each job asks again, and a large corpus takes a minute to tokenise.
+    reader = lm.tokenizer, len(lm.tokenizer), lm.tokenizer.chat_template, lm.n_ctx
+    key, last = (reader, list(corpus.regimes.items()), settings), corpus._last  # noqa: SLF001
+    if last.get("key") != key or (fitted and _hashes(last["splits"]) != fitted):
+        last.update(splits=_split(corpus, lm, settings, fitted), key=key)
+    return dict(last["splits"])
+
+
+def _hashes(splits: dict[str, Splits]) -> dict[str, object]:
+    return {name: split.hashes() for name, split in splits.items()}
+
+
+def _split(
+    corpus: Corpus, lm: LanguageModel, settings: SplitSettings, fitted: Mapping[str, object] | None
+) -> dict[str, Splits]:
+    if fitted and list(fitted) == list(corpus.regimes) and (old := as_first_read(corpus)):
+        with suppress(BabelError):
+            splits = {name: split_regime(text, lm, settings) for name, text in old.items()}
+            if _hashes(splits) == fitted:
+                return splits
+    return corpus.split(lm, settings)
+
+
+def as_first_read(corpus: Corpus) -> dict[str, Text]:
+    """Its files as the first release read them, with every repeat, if that release could."""
+    texts = {}
+    for name, regime in corpus.regimes.items():
+        if not (isinstance(regime, OwnText) and regime.source):
+            return {}
+        if not (text := documents.read_as_at_first(regime.source)):
+            return {}
+        texts[name] = Text(text)
+    return texts
+
+
+def find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:
+    """Where a held-out block stands in an earlier split, or an earlier block in a holdout."""
+    for later, earlier in [("holdout", "fit"), ("holdout", "validation"), ("validation", "fit")]:
+        for other, seen_splits in regimes.items():
+            seen = getattr(seen_splits, earlier)[:, start:]
+            haystack = seen.numpy().tobytes()
+            hashes = set(map(token_hash, seen)) if later == "holdout" else set()
+            for name, splits in regimes.items():
+                held = getattr(splits, later)[:, start:]
+                for n, block in enumerate(held):
+                    pair = held[n : n + 2]
+                    if block.numpy().tobytes() in haystack or holds_any(pair, hashes, len(block)):
+                        where = f"The {later} split of {name!r} overlaps the {earlier} split of"
+                        return f"{where} {other!r}", block
+    return None
+
+
+def _paper_from_folder(folder: Path) -> tuple[list[str], list[Any]]:
+    lines = [f"{line}\n" for line in read_text(folder / "wikitext-2-raw-test.txt").split("\n")]
+    return lines, [task for _, task in json_rows(folder / "HumanEval.jsonl.gz")]
+
+
+def _paper_from_hub() -> tuple[list[str], list[dict[str, str]]]:
+    import datasets
+
+    try:
+        wikitext = datasets.load_dataset("Salesforce/wikitext", "wikitext-2-raw-v1", split="test")
+        tasks = datasets.load_dataset("openai/openai_humaneval", split="test")
+    except Exception as error:  # the hub's client has no common base for its failures
+        raise BabelError(
+            "Could not download WikiText-2 and HumanEval. Name a folder that holds "
+            "wikitext-2-raw-test.txt and HumanEval.jsonl.gz, or use the builtin corpus."
+        ) from error
+    return list(wikitext["text"]), list(tasks)

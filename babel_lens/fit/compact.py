@@ -1,0 +1,211 @@
+"""The compact recipe, from text to codec, with the search for each boundary's rank."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from itertools import pairwise
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens._jobs.job import Journal
+from babel_lens._jobs.storage import group
+from babel_lens._maths.stats import Estimate
+from babel_lens._model import Runner
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.codec import Codec, CompactCodec
+from babel_lens.codec.fisher import Fisher
+from babel_lens.codec.provenance import Header, Provenance
+from babel_lens.codec.reconstruction import substitute
+from babel_lens.data.corpora import Splits, spread
+from babel_lens.data.recipe import RankSettings, Recipe
+from babel_lens.fit.basis import Family, gather_moments, solve_basis
+from babel_lens.fit.gradients import RoughGradients
+from babel_lens.fit.mix import draw_pieces, gather_sources, text_seen
+from babel_lens.fit.refine import Pool, Refiner
+from babel_lens.meter.floors import NoiseMeter
+from babel_lens.meter.meter import Meter
+
+GLANCE_BLOCKS = 3
+AMPLE = 0.5  # a closed form this far under its bars, at the lowest rank, is not refined
+# Refinement runs in stages, each at the rank that it is expected to end at: the share of steps
+# done before each stage, and the factor by which KL is then still expected to fall.
+STAGES = [(0.0, 1.7), (0.25, 1.14), (0.6, 1.05)]
+TRUSTED = 0.6, 1.3  # the range of loads from which a rank can be predicted
+
+
+def measure_bars(
+    regimes: list[NoiseMeter], recipe: Recipe, journal: Journal
+) -> dict[int, list[float]]:
+    """Per boundary and regime, the KL to stay under: a margin below the lower floor's interval."""
+    anchor, *others = regimes
+    first, last = recipe.ranks.first_margin, recipe.ranks.last_margin
+
+    def bars(b: int) -> list[float]:
+        floors = [Estimate(recipe.floors.anchor)]
+        if others:
+            size = anchor.size(b, recipe.floors)
+            floors += [noisy.lower_floor(b, size, recipe.floors.anchor) for noisy in others]
+        margin = first + (last - first) * b / anchor.lm.n_layers
+        return [margin * (floor.low or floor.mean) for floor in floors]
+
+    return journal.each("bars", list[float], bars, anchor.boundaries, "floors")
+
+
+@dataclass(frozen=True)
+class RankSearch:
+    """The ranks to choose from. A rank's load is its KL over the bar."""
+
+    lowest: int
+    step: int
+
+    @classmethod
+    def of(cls, width: int, settings: RankSettings) -> "RankSearch":
+        steps = max(1, math.ceil(settings.least * width / settings.step))
+        return cls(steps * settings.step, settings.step)
+
+    def predict(self, cost: Float[Tensor, "axis"], rank: int, load: float) -> int:
+        """Where the load would reach 1, if KL follows the cost of the unread axes."""
+        unread = cost.flip(0).cumsum(0).flip(0)
+        allowed = unread[min(rank, len(cost) - 1)] / max(load, 1e-6)
+        steps = math.ceil(int((unread > allowed).sum()) / self.step)
+        return min(len(cost), max(self.lowest, steps * self.step))
+
+    def smallest_for_all(
+        self, loads: Sequence[Callable[[int], float]], cost: Tensor, start: int
+    ) -> int:
+        """Search on the first load alone. The others are only asked at the rank that it gives."""
+        rank = self.smallest(loads[0], cost, start)
+        while rank < len(cost) and (over := next((f for f in loads if f(rank) > 1), None)):
+            rank = self.smallest(over, cost, rank)
+        return rank
+
+    def smallest(self, load: Callable[[int], float], cost: Tensor, start: int) -> int:
+        """A rank whose load is at most 1, where the one below is over it."""
+        load, step = cache(load), self.step
+        fails, passes, rank = self.lowest - step, None, start
+        while passes is None or passes - fails > step:
+            if load(rank) <= 1 or rank == len(cost):  # reading every axis is the identity
+                passes = rank
+            else:
+                fails = rank
+            ceiling = len(cost) if passes is None else (passes - 1) // step * step
+            rank = min(ceiling, max(fails + step, self.predict(cost, rank, load(rank))))
+        return passes
+
+
+class CompactFit:
+    def __init__(
+        self,
+        runner: Runner,
+        splits: dict[str, Splits],
+        recipe: Recipe,
+        journal: Journal,
+        boundaries: list[int],
+    ) -> None:
+        self.runner, self.lm, self.boundaries = runner, runner.lm, boundaries
+        self.splits, self.recipe, self.journal = splits, recipe, journal
+        self.draft = RoughGradients(runner)
+        self.ranks = RankSearch.of(self.lm.d_model, recipe.ranks)
+        self.sources = gather_sources(self.lm, splits, recipe, journal)
+        pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
+        self.moments = gather_moments(self.draft, pieces, boundaries, recipe.seed, journal)
+        self.regimes = [
+            NoiseMeter(runner, split.validation, recipe.seed, boundaries)
+            for split in splits.values()
+        ]
+        self.bars = measure_bars(self.regimes, recipe, journal)
+        self.meters = [regime.meter for regime in self.regimes]
+
+    @cached_property
+    def pool(self) -> Pool:
+        refine = self.recipe.refine
+        tokens = refine.steps * refine.tokens
+        return Pool(self.draft, draw_pieces(self.sources, tokens, self.recipe.seed, "refine"))
+
+    @cached_property
+    def glances(self) -> list[Meter]:
+        """A few validation blocks: enough to steer refinement by."""
+        return [
+            Meter(self.runner, spread(s.validation, GLANCE_BLOCKS), boundaries=self.boundaries)
+            for s in self.splits.values()
+        ]
+
+    def run(self, provenance: Provenance) -> Codec:
+        steps = self.journal.each_tensors("boundary", self.fit_boundary, self.boundaries, "ranks")
+        kl, bars = [step["kl"].tolist() for step in steps.values()], list(self.bars.values())
+        seen = text_seen(self.sources, self.splits)
+        header = Header.of(self.lm, self.recipe, provenance, seen, kl, bars)
+        fisher = Fisher.of(self.lm, {b: m.product for b, m in self.moments.fisher.items()})
+        maps = {b: BoundaryCodec.unpack(group(step, "maps")) for b, step in steps.items()}
+        return CompactCodec(header, maps, fisher=fisher)
+
+    def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
+        basis = solve_basis(self.moments, boundary, self.recipe.basis, self.lm.centred)
+        family = Family(basis, len(basis.cost) // 4, self.lm.device)
+        depth = (boundary + 1) / len(self.lm.boundaries)
+        rank = self.ranks.predict(basis.cost, int(len(basis.cost) * depth / 3), 1)  # a first guess
+        is_refined = self.recipe.refine.steps and (
+            rank > self.ranks.lowest or max(self.glance(boundary, family, rank)) > AMPLE
+        )
+        if is_refined:
+            family, rank = self.refine(boundary, family, rank)
+
+        bars, regimes, maps_of = self.bars[boundary], range(len(self.meters)), cache(family.maps)
+
+        @cache
+        def kl(regime: int, rank: int) -> float:
+            return self.meters[regime].kl(substitute(self.lm, boundary, maps_of(rank))).mean
+
+        def load(regime: int, rank: int) -> float:
+            return kl(regime, rank) / bars[regime]
+
+        # A few tokens say where to start, and which regime is likely to decide.
+        hooks = substitute(self.lm, boundary, maps_of(rank))
+        rough = [
+            n.pilot.meter.kl(hooks).mean / bar for n, bar in zip(self.regimes, bars, strict=True)
+        ]
+        rank = rank if is_refined else self.ranks.predict(basis.cost, rank, max(rough))
+        loads = [partial(load, n) for n in sorted(regimes, key=lambda n: -rough[n])]
+        rank = self.ranks.smallest_for_all(loads, basis.cost, rank)
+        packed = self.standardised(boundary, maps_of(rank)).pack()
+        maps = {f"maps.{name}": tensor for name, tensor in packed.items()}
+        return maps | {"kl": torch.tensor([kl(regime, rank) for regime in regimes])}
+
+    def standardised(self, boundary: int, maps: BoundaryCodec) -> BoundaryCodec:
+        """So that its coordinates are z-scores even before it is named."""
+        states = torch.cat([meter.state(boundary)[:, 1:].flatten(0, 1) for meter in self.meters])
+        values = maps.encode(states)
+        sigma = values.std(0)
+        return maps.rotate((1 / sigma.clamp(min=1e-3 * sigma.median())).diag(), values.mean(0))
+
+    def glance(self, boundary: int, family: Family, rank: int) -> list[float]:
+        """Roughly, each regime's KL over its bar."""
+        hooks = substitute(self.lm, boundary, family.maps(rank))
+        return [
+            m.kl(hooks).mean / bar for m, bar in zip(self.glances, self.bars[boundary], strict=True)
+        ]
+
+    def refine(self, boundary: int, family: Family, rank: int) -> tuple[Family, int]:
+        settings, basis = self.recipe.refine, family.basis
+        emphasis, refiner = torch.ones(len(self.meters)), None
+        starts = [round(share * settings.steps) for share, _ in STAGES]
+        for (start, end), (_, fall) in zip(
+            pairwise([*starts, settings.steps]), STAGES, strict=True
+        ):
+            loads = torch.tensor(self.glance(boundary, family, rank)).clamp(min=1e-6)
+            # Lean on the regimes that are furthest over their bars.
+            emphasis = (emphasis * (loads / loads[0]) ** 1.5).clamp(0.6, 8)
+            # That closes most of their gap to the first regime, so the gap counts only by and by.
+            gap = (loads.max() / loads[0]) ** (start / settings.steps / STAGES[-1][0])
+            load = loads[0] * gap
+            # A load far from 1 says little about the rank: training removes most of it.
+            rank = self.ranks.predict(basis.cost, rank, float((load / fall).clamp(*TRUSTED)))
+            if refiner is None:
+                self.pool.advance(boundary)
+                family = Family(basis, rank, self.lm.device)
+                refiner = Refiner(family, self.pool, settings)
+            refiner.run(range(start, end), rank, emphasis.tolist())
+        return family, rank

@@ -1,0 +1,163 @@
+"""The gloss test and the battery on their texts, for channels, principal axes and latents alike."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens._jobs.job import Journal
+from babel_lens._maths.algebra import random_directions
+from babel_lens._maths.kernels import linear
+from babel_lens._maths.stats import generator, p_value
+from babel_lens._model import CHUNK_TOKENS, Runner
+from babel_lens.data.corpora import Corpus, Repetition, Splits, apart_from, spread
+from babel_lens.data.recipe import NamingSettings, Recipe
+from babel_lens.errors import BabelError
+from babel_lens.fit.mix import Source, gather_sources
+from babel_lens.meter.pushes import PushContexts, Pushes
+from babel_lens.meter.readout import Readout
+from babel_lens.naming.battery import Battery, Directions
+from babel_lens.naming.glossing import CHUNK, LISTS, Cues, Glosses, GlossTest, Sample, common_tokens
+
+EFFECT_SITES = 3  # per context
+SKEW_ROWS = 16_384
+MIN_WORDS = 20
+
+
+def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tensor]]:
+    """The first two thirds of each source make glosses, and the last third tests them.
+
+    Two sources may hold the same text, so a test row with a passage of the other part is dropped.
+    """
+    texts: dict[str, list[Tensor]] = {"making": [], "unseen": []}
+    for name, budget in [("making", tokens), ("unseen", tokens * 2 // 3)]:
+        left = budget
+        for source in reversed(sources):  # the first regime makes up what the others lack
+            rows = source.rows
+            if not source.running:
+                rows = rows[torch.randperm(len(rows), generator=generator(seed))]
+            cut = 2 * len(rows) // 3
+            wanted = left if source is sources[0] else int(budget * source.share)
+            count = max(1, wanted // rows.shape[1])
+            if name == "making":
+                part = spread(rows[:cut], count)
+            else:
+                part = apart_from(texts["making"], spread(rows[cut:], count))
+            texts[name] += [part] if len(part) else []
+            left -= part.numel()
+    return texts
+
+
+class Texts:
+    def __init__(
+        self,
+        runner: Runner,
+        corpus: Corpus,
+        splits: dict[str, Splits],
+        recipe: Recipe,
+        journal: Journal,
+    ) -> None:
+        self.readout, self.seed = Readout(runner), recipe.seed
+        random = [isinstance(regime, Repetition) for regime in corpus.regimes.values()]
+        sources = gather_sources(runner.lm, splits, recipe, journal)
+        sources = [s for s in sources if s.regime is None or not random[s.regime]]
+        self.rows = divide(sources, recipe.naming.tokens, recipe.seed)
+        self.vocabulary = common_tokens(self.rows["making"])
+        if len(self.vocabulary) < MIN_WORDS or not self.rows["unseen"]:
+            raise BabelError("This text is too short or too repetitive to name anything. Use more.")
+        # A quarter of a block holds two periods of the repetition regime.
+        self.banks = [
+            PushContexts(
+                runner, spread(split.fit, recipe.naming.sites)[:, : recipe.splits.block // 4]
+            )
+            for split in splits.values()
+        ]
+
+    def batches(self, name: str) -> list[Tensor]:
+        text = self.rows[name]
+        return [b for rows in text for b in rows.split(max(1, CHUNK_TOKENS // rows.shape[1]))]
+
+    @cached_property
+    def cues(self) -> dict[str, Cues]:
+        return {name: Cues(rows, self.vocabulary) for name, rows in self.rows.items()}
+
+    def tokens_of(self, glosses: Glosses) -> Int[Tensor, "n list item"]:
+        return self.vocabulary[glosses.cues % len(self.vocabulary)].unflatten(1, (len(LISTS), -1))
+
+    def gloss_test(
+        self,
+        boundary: int,
+        samples: dict[str, Sample],
+        values: Float[Tensor, "token n"],
+        writes: Float[Tensor, "n d_model"],
+    ) -> GlossTest:
+        """For channels with these `values` on the making text, one sigma of which is `writes`."""
+        some = spread(values, SKEW_ROWS)
+        return GlossTest(
+            **samples,
+            effects=self.effects(boundary, writes),
+            third_moment=lambda d: torch.cat(
+                [linear(c, some).pow(3).sum(1) for c in d.split(CHUNK)]
+            ),
+        )
+
+    def effects(self, boundary: int, writes: Float[Tensor, "n d_model"]) -> Float[Tensor, "n word"]:
+        """What each write does to the common tokens' logits, at ordinary sites."""
+        bank, lengths = self.banks[0], writes.norm(dim=1)
+        contexts, width = bank.recording.tokens.shape
+        rng, total = generator(self.seed, "effects"), torch.zeros_like(writes)
+        positions = torch.randint(1, width, (EFFECT_SITES, contexts, 1), generator=rng)
+        # Half of the sites are pushed down, so that what does not depend on the sign cancels.
+        signs = (-1) ** torch.arange(positions.numel()).view_as(positions)
+        for position, sign in zip(*(x.to(lengths.device) for x in (positions, signs)), strict=True):
+            amount = sign * lengths
+            pushes = Pushes(writes / lengths[:, None], position.expand_as(amount), amount)
+            clean = self.readout.norm(bank.clean(bank.lm.n_layers, position))
+            for part in bank.batches(len(writes)):
+                change = self.readout.norm(bank.run(boundary, pushes[part])[-1]) - clean
+                total[part] += (sign[..., None] * change).mean(0)
+        return linear(total / EFFECT_SITES, self.readout.rows[self.vocabulary]).cpu()
+
+
+@dataclass(frozen=True)
+class Span:
+    """Coordinates of unit variance. Random mixes of them are the battery's nulls."""
+
+    write: Float[Tensor, "rank d_model"]
+    read: Float[Tensor, "rank d_model"]
+    mean: Float[Tensor, "d_model"]
+
+
+def try_directions(
+    texts: Texts,
+    boundary: int,
+    test: GlossTest,
+    null: Float[Tensor, "draw"],
+    tested: Directions,
+    span: Span,
+    settings: NamingSettings,
+    rng: torch.Generator,
+) -> dict[str, Tensor]:
+    """Each direction's gloss, its p against the scores `null`, and its battery in every regime.
+
+    The tensors have the names and the shapes that a lexicon stores.
+    """
+    each, outcomes = torch.eye(len(test.effects)), []
+    glosses, score = test.glosses(each), test.scores(each)
+    for bank in texts.banks:  # each regime has its own nulls, so that they are separate tests
+        mix = random_directions(settings.push_nulls, len(span.write), rng).to(span.write)
+        nulls = Directions.of(texts.readout, mix @ span.write, mix @ span.read)
+        battery = Battery(texts.readout, bank, boundary, span.mean, snap=settings.push == "snap")
+        outcomes.append(battery.run(tested, nulls))
+    return {
+        "tokens": texts.tokens_of(glosses).int(),
+        "weights": glosses.listed_weights,
+        "shares": glosses.shares(test.making.along(each)),
+        "score": score,
+        "p": p_value(score, null),
+    } | {
+        f"push_{name}": torch.stack([getattr(one, name).cpu() for one in outcomes], 1)
+        for name in ("value", "p", "stable", "echo", "computed_p")
+    }

@@ -1,0 +1,241 @@
+"""The paper recipe, from text to codec. Its ranks are budgets: no door is certified here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate as running_sum
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens._jobs.job import Journal
+from babel_lens._jobs.storage import by_boundary, group
+from babel_lens._maths.algebra import principal, stream_axes
+from babel_lens._maths.stats import generator
+from babel_lens._model import LanguageModel, Runner
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.codec import Codec, PaperCodec
+from babel_lens.codec.provenance import Header, Provenance
+from babel_lens.codec.reconstruction import reconstruct, substitute
+from babel_lens.data.corpora import Splits, spread
+from babel_lens.data.recipe import PaperSettings, Recipe
+from babel_lens.errors import BabelError
+from babel_lens.fit.basis import StreamMoments, TokenFit, fit_token_term
+from babel_lens.fit.compact import measure_bars
+from babel_lens.fit.mix import draw_pieces, gather_sources, text_seen
+from babel_lens.meter.floors import NoiseMeter
+from babel_lens.meter.meter import Meter
+from babel_lens.paper.construction import Construction, Layout, pack_rows
+from babel_lens.paper.doors import WriteMoments
+from babel_lens.paper.rungs import fit_rungs
+
+ROOMS = 5
+PER_ROOM = 16  # directions, for a corridor of 35
+SAME = 0.8  # cosine
+
+Axes = Float[Tensor, "axis d_model"]
+
+CANDIDATES = ("span", "small-fold", "fold", "rung", "fold+rung")  # the simplest first
+ROOM_BLOCKS = 1  # per regime
+
+
+def find_core(
+    doors: Sequence[Axes], space: Axes, covariance: Tensor, width: int
+) -> tuple[Axes, Float[Tensor, "core"]]:
+    """`space`, turned so that what the doors share comes first; and how fully they share it.
+
+    Overlaps near 1 hardly differ, so inside the core the axes are those of the states' variance.
+    """
+    shared = torch.stack([door.T @ door for door in doors]).mean(0)
+    axes = principal(shared, space)
+    core = principal(covariance, axes[:width])
+    return torch.cat([core, axes[width:]]), (core @ shared * core).sum(1)
+
+
+def find_corridor(
+    covariances: Sequence[Tensor], rooms: Sequence[int], space: Axes, width: int
+) -> tuple[Axes, list[int]]:
+    """`space`, turned so that the corridor comes first; and each direction's home boundary.
+
+    Visit each room's strongest directions, and keep those unlike every one visited before. Stop
+    when there are enough; if there are too few, go round again further down.
+    """
+    axes = {room: principal(covariances[room], space) for room in rooms}
+    step = max(1, round(PER_ROOM * width / 35))
+    visited, kept = space[:0], []
+    for start in range(0, len(space), step):
+        for room in rooms:
+            for axis in axes[room][start : start + step]:
+                if not ((visited @ axis).abs() > SAME).any():
+                    kept.append((room, axis))
+                visited = torch.cat([visited, axis[None]])
+        if len(kept) >= width:
+            break
+    homes, directions = zip(*kept[:width], strict=True)
+    inside = torch.stack(directions) @ space.T
+    turn = torch.linalg.qr(inside.T, mode="complete").Q
+    return turn.T @ space, list(homes)
+
+
+def budgets(lm: LanguageModel, settings: PaperSettings) -> dict[str, int]:
+    """How many axes are read up to the end of each part, in proportion to the model's width."""
+    parts = settings.core, settings.doors, settings.corridor, settings.small_fold, settings.fold
+    core, doors, corridor, small, fold = (
+        max(1, round(rank * lm.d_model / settings.width)) for rank in parts
+    )
+    ends = running_sum([0, core, doors, corridor, small, fold - small])
+    names = ["nothing", "core", "doors", "corridor", "small fold", "fold"]
+    found = dict(zip(names, ends, strict=True))
+    if found["fold"] >= lm.d_model - lm.centred:
+        raise BabelError(f"The recipe's [paper] ranks leave no dark part of {lm.name}. Lower them.")
+    return found
+
+
+def choose_grains(
+    price: Callable[[str, int], float], bars: list[float], rung_kl: tuple[float, float] | None
+) -> list[tuple[str, float]]:
+    """For each regime, the simplest grain under its bar or, if there is none, the best.
+
+    A rung serves only the last regime, and only if it costs at most half of what its twin does.
+    """
+    chosen = []
+    for regime, bar in enumerate(bars):
+        may_run_rung = regime == len(bars) - 1 and rung_kl and rung_kl[0] <= rung_kl[1] / 2
+        tried = {}
+        for grain in (g for g in CANDIDATES if may_run_rung or "rung" not in g):
+            tried[grain] = price(grain, regime)
+            if tried[grain] <= bar:
+                break
+        chosen.append(min(tried.items(), key=lambda pair: pair[1]))
+    return chosen
+
+
+class PaperFit:
+    def __init__(
+        self, runner: Runner, splits: dict[str, Splits], recipe: Recipe, journal: Journal
+    ) -> None:
+        assert recipe.paper
+        runner.require_stepwise()
+        self.runner, self.lm, self.settings = runner, runner.lm, recipe.paper
+        self.splits, self.recipe, self.journal = splits, recipe, journal
+        self.ends = budgets(self.lm, self.settings)
+        self.sources = gather_sources(self.lm, splits, recipe, journal)
+        self.regimes = [
+            NoiseMeter(runner, split.validation, recipe.seed, self.lm.boundaries)
+            for split in splits.values()
+        ]
+        self.meters = [regime.meter for regime in self.regimes]
+
+    def run(self, provenance: Provenance) -> Codec:
+        construction = self.with_rungs(self.frame(*self.moments()))
+        bars = measure_bars(self.regimes, self.recipe, self.journal)
+        price, rungs = partial(self.price, construction), construction.layout.rung_kl
+        jobs = [
+            partial(choose_grains, partial(price, b), bar, rungs.get(b)) for b, bar in bars.items()
+        ]
+        chosen = self.journal.steps("grains", list[tuple[str, float]], jobs, "grains")
+        grains = [dict(zip(self.splits, (g for g, _ in row), strict=True)) for row in chosen]
+        seen, kl = text_seen(self.sources, self.splits), [[kl for _, kl in row] for row in chosen]
+        return PaperCodec.of(
+            Header.of(self.lm, self.recipe, provenance, seen, kl, list(bars.values())),
+            replace(construction, layout=replace(construction.layout, grains=grains)),
+        )
+
+    def moments(self) -> tuple[StreamMoments, Tensor]:
+        """Of the states; and, for each kind of text, of the attention and of the union's writes."""
+        lm, seed = self.lm, self.recipe.seed
+        pieces = draw_pieces(self.sources, self.recipe.basis.tokens, seed, "basis")
+        sites = lm.writers("union")
+        # Weighing modules by sensitivity makes a better door, but starves the last boundaries.
+        pools = torch.tensor([["attn" in site for site in sites], [True] * len(sites)]).double()
+        # The core needs several kinds of text: each regime, the added text, and half of the first.
+        first = [number for number, piece in enumerate(pieces) if piece.regime == 0]
+        kinds = ["half" if n in first[1::2] else str(p.regime) for n, p in enumerate(pieces)]
+        states = StreamMoments(lm.boundaries, lm.d_model, gradients=False)
+        writes = {kind: WriteMoments(pools, lm.d_model) for kind in sorted(set(kinds))}
+
+        def add(number: int) -> None:
+            recording, written = self.runner.record_writes(pieces[number].tokens)
+            states.update(lm.centre(recording.embedding), list(map(lm.centre, recording.states)))
+            writes[kinds[number]].add([lm.centre(written[site]) for site in sites])
+
+        sums = {f"{k}.{n}": t for k, w in writes.items() for n, t in enumerate(w.sums())}
+        self.journal.add_up("moments", sums | states.sums(), len(pieces), add, "moments")
+        pooled = WriteMoments(pools, lm.d_model)
+        for total, *parts in zip(pooled.sums(), *(w.sums() for w in writes.values()), strict=True):
+            total += sum(parts)
+        attention = [w.around_means()[0] for w in writes.values()]
+        return states, torch.stack([*attention, pooled.around_means()[1]])
+
+    def frame(self, states: StreamMoments, scatters: Tensor) -> Construction:
+        lm, ends, (*attention, union) = self.lm, self.ends, scatters
+        fits = [fit_token_term(states, b, self.recipe.basis.ridge) for b in lm.boundaries]
+        space = stream_axes(lm.d_model, lm.centred).T
+        width = max(ends["core"], self.settings.core_door * lm.d_model // self.settings.width)
+        doors = [principal(scatter, space)[:width] for scatter in attention]
+        axes, overlap = find_core(doors, space, fits[lm.n_layers // 2].covariance, ends["core"])
+        axes[ends["core"] :] = principal(union, axes[ends["core"] :])
+        axes[ends["doors"] :], homes = find_corridor(
+            [fit.left for fit in fits],
+            self.rooms(axes[: ends["doors"]], fits),
+            axes[ends["doors"] :],
+            ends["corridor"] - ends["doors"],
+        )
+        rest, dark, parts = axes[ends["doors"] :], axes[ends["corridor"] :], []
+        for fit in fits:
+            fold = principal(fit.left, dark)[: ends["fold"] - ends["corridor"]] @ dark.T
+            token = pack_rows("token", rest @ fit.weight)
+            bias = -(token["token"] * token["token_scale"]) @ fit.token_mean.float()
+            parts.append(
+                token | {"mean": fit.mean.float(), "fold": fold.float(), "token_bias": bias}
+            )
+        source = self.scaled(self.settings.rung_source)
+        layout = Layout(ends, overlap.tolist(), homes, source, {}, [])
+        # Kept as a step, so that every worker and every rerun builds on the very same numbers.
+        tensors = by_boundary(dict(enumerate(parts))) | {"frame": axes.float()}
+        return Construction(layout, self.journal.tensor_steps("frame", [lambda: tensors], "")[0])
+
+    def rooms(self, doors: Tensor, fits: list[TokenFit]) -> list[int]:
+        """The boundaries at which the doors and the token term leave the most KL, worst first."""
+        blocks = torch.cat([spread(split.fit, ROOM_BLOCKS) for split in self.splits.values()])
+        meter = cache(lambda: Meter(self.runner, blocks))
+
+        def cost(b: int) -> float:
+            fit, read = fits[b], doors.float()
+            weight, bias = fit.weight.float(), (-fit.weight @ fit.token_mean).float()
+            maps = BoundaryCodec(fit.mean.float(), read, read.T, weight, bias)
+            return meter().kl(substitute(self.lm, b, maps)).mean
+
+        jobs = [partial(cost, b) for b in self.lm.boundaries]
+        costs = self.journal.steps("room", float, jobs, "rooms")
+        return sorted(self.lm.boundaries, key=lambda b: -costs[b])[:ROOMS]
+
+    def scaled(self, boundary: int) -> int:
+        return round(boundary * self.lm.n_layers / self.settings.depth)
+
+    def with_rungs(self, construction: Construction) -> Construction:
+        """Rungs are fitted on the corpus's last regime."""
+        source, blocks = construction.layout.rung_source, [*self.splits.values()][-1].fit
+        boundaries = sorted({b for b in map(self.scaled, self.settings.rungs) if b > source})
+        if not boundaries:
+            return construction
+        blocks = spread(blocks, max(1, self.settings.rung_tokens // blocks.shape[1]))
+        rng = generator(self.recipe.seed, "twins")
+        job = partial(fit_rungs, self.runner, construction, boundaries, blocks, rng)
+        (found,) = self.journal.tensor_steps("rungs", [job], "")
+        own = construction.tensors | {k: v for k, v in found.items() if not k.startswith("twin.")}
+        both = [replace(construction, tensors=t) for t in (own, own | group(found, "twin"))]
+
+        def price(b: int) -> tuple[float, float]:
+            rung, twin = (self.price(one, b, "rung", -1) for one in both)
+            return rung, twin
+
+        jobs = [partial(price, b) for b in boundaries]
+        kl = self.journal.steps("twins", tuple[float, float], jobs, "rungs against twins")
+        layout = replace(construction.layout, rung_kl=dict(zip(boundaries, kl, strict=True)))
+        return Construction(layout, own)
+
+    def price(self, construction: Construction, boundary: int, grain: str, regime: int) -> float:
+        hooks = reconstruct(self.lm, boundary, construction.reconstruction(boundary, grain))
+        return self.meters[regime].kl(hooks).mean

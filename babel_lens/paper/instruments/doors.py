@@ -1,0 +1,157 @@
+"""How wide a door must be: the least subspace that a group of modules can be confined to."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from babel_lens import hooks
+from babel_lens._display import plots, tables
+from babel_lens._jobs.progress import track
+from babel_lens._jobs.storage import plain
+from babel_lens._maths.algebra import principal, stream_axes
+from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import Estimate
+from babel_lens._model import Hooks, Model, Runner
+from babel_lens.data.recipe import Recipe
+from babel_lens.errors import BabelError
+from babel_lens.fit.gradients import RoughGradients
+from babel_lens.fit.mix import PIECE_TOKENS
+from babel_lens.meter.meter import Meter
+from babel_lens.paper.doors import WriteMoments, refine_door, sensitivities
+from babel_lens.paper.instruments.common import require_apart
+
+SENSITIVITY_BATCHES = 4
+PRECISION = 32  # the least rank is found to one part in this many
+
+
+@dataclass(frozen=True)
+class Door(tables.Shown):
+    """By method: a "pooled" SVD, one "weighted" by sensitivity, and that "refined" on the KL."""
+
+    group: list[str]
+    bar: float
+    curves: dict[str, dict[int, Estimate]]  # KL on the test text, by rank
+    least: dict[str, int]  # the smallest rank under the bar
+    on_fit_text: dict[int, Estimate]  # the last method's KL on text that it was fitted on
+    axes: Float[Tensor, "axis d_model"] = field(repr=False, compare=False)  # the last method's
+    means: dict[str, Tensor] = field(repr=False, compare=False)
+
+    def hooks(self, model: Model, rank: int) -> Hooks:
+        """Hooks that confine the group's writes in `model` to this door's first `rank` axes."""
+        if not 0 <= rank <= len(self.axes):
+            raise BabelError(f"This door has ranks from 0 to {len(self.axes)}, not {rank}.")
+        return hooks.door(model, self.group, self.axes[:rank], means=self.means)
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain({k: v for k, v in vars(self).items() if k not in ("axes", "means")})
+
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each method and rank."""
+        return tables.frame(
+            {"method": method, "rank": rank, "kl": kl}
+            for method, curve in self.curves.items()
+            for rank, kl in curve.items()
+        )
+
+    def plot(self) -> plots.Figure:
+        """KL against rank, for each method."""
+        series = {name: curve.items() for name, curve in self.curves.items()}
+        series["scored on its fit text"] = self.on_fit_text.items()
+        title = f"The cost of confining {len(self.group)} modules' writes to one subspace"
+        return plots.lines(
+            title, "rank", "KL in nats", series, log_y=True, levels={"bar": self.bar}
+        )
+
+    def __rich__(self) -> tables.Group:
+        ranks = sorted({rank for curve in self.curves.values() for rank in curve})
+        columns = {**self.curves, "on its fit text": self.on_fit_text}
+        rows = [[rank, *(curve.get(rank, "") for curve in columns.values())] for rank in ranks]
+        least = ", ".join(f"{rank} {name}" for name, rank in self.least.items())
+        return tables.stack(
+            tables.table("KL in nats, by the door's rank", ["rank", *columns], rows),
+            f"Least rank under {self.bar} nats: {least or 'not searched for'}.",
+        )
+
+
+def least_rank(cost: Callable[[int], float], bar: float, full: int) -> int:
+    fails, passes = 0, full  # the whole stream is the identity
+    for _ in track(range(full.bit_length()), "least rank"):
+        if passes - fails <= max(1, passes // PRECISION):
+            break
+        rank = (fails + passes) // 2
+        fails, passes = (fails, rank) if cost(rank) <= bar else (rank, passes)
+    return passes
+
+
+@full_precision()
+def door(
+    model: Model,
+    group: str | Sequence[str],
+    fit: Tensor,
+    test: Tensor,
+    *,
+    ranks: Sequence[int] = (),
+    bar: float | None = None,
+    steps: int = 40,
+    search: bool = True,
+    seed: int = 0,
+) -> Door:
+    """Fit a door for a `group` of writes of `model`, and `search` for the least rank that passes.
+
+    The group is named as in `hooks.door`. It is fitted on the ids `fit` and priced on `test`.
+    `ranks` are priced too, and refined for. The `bar` is the anchor, unless you give one.
+    Refinement takes `steps` batches of about 512 tokens, and goes round `fit` again if it must.
+    `seed` is for sampling.
+    """
+    runner = Runner(model)
+    lm, rough = runner.lm, RoughGradients(runner)
+    sites, fit = lm.writers(group), lm.tokens(fit)
+    space = stream_axes(lm.d_model, lm.centred).T
+    require_apart(lm, fit, test)
+    bar = Recipe.load("compact").floors.anchor if bar is None else bar
+    listed = isinstance(ranks, Sequence) and all(0 < rank <= len(space) for rank in ranks)
+    if not listed or not (ranks or search) or steps < 0 or not bar > 0:
+        raise BabelError(
+            f"Give a list of ranks from 1 to {len(space)} or a search, steps from 0 up, and a "
+            "positive bar."
+        )
+    batches = fit.split(max(1, PIECE_TOKENS // fit.shape[1]))
+    weights = sensitivities(rough, sites, batches[:SENSITIVITY_BATCHES], seed)
+    pools = torch.stack([torch.ones_like(weights), weights])
+    moments = WriteMoments(pools, lm.d_model)
+    for batch in track(batches, "writes"):
+        writes = runner.record_writes(batch)[1]
+        moments.add([lm.centre(writes[site]) for site in sites])
+    means = dict(zip(sites, moments.means().float().to(lm.device), strict=True))
+    result, meter = Door(sites, bar, {}, {}, {}, space, means), Meter(runner, test)
+
+    def measure(method: str, axes: Tensor) -> Door:
+        fitted, curve = replace(result, axes=axes.float()), dict[int, Estimate]()
+
+        def cost(rank: int) -> float:
+            if rank not in curve:
+                curve[rank] = meter.kl(fitted.hooks(model, rank)).estimate
+            return curve[rank].mean
+
+        for rank in ranks:
+            cost(rank)
+        least = {method: least_rank(cost, bar, len(space))} if search else {}
+        curves = {method: dict(sorted(curve.items()))}
+        return replace(fitted, curves=result.curves | curves, least=result.least | least)
+
+    scatters = moments.around_means()
+    for method, scatter in track(list(zip(["pooled", "weighted"], scatters, strict=True)), "doors"):
+        result = measure(method, principal(scatter, space))
+    seen, aims = Meter(runner, fit[: len(lm.tokens(test))]), list(ranks)
+    if search:  # on the fit text, so that the test text has no say in the axes
+        aims.append(least_rank(lambda r: seen.kl(result.hooks(model, r)).mean, bar, len(space)))
+    if steps:
+        lessons = [batches[step % len(batches)] for step in range(steps)]
+        result = measure(
+            "refined", refine_door(rough, means, result.axes.double(), scatters[1], lessons, aims)
+        )
+    return replace(result, on_fit_text={r: seen.kl(result.hooks(model, r)).estimate for r in aims})

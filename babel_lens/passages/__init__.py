@@ -1,0 +1,1 @@
+"""Natural sentences whose state carries the same thing as a direction."""

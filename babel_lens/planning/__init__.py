@@ -1,1 +1,0 @@
-"""What a job will take in time, memory and disk."""

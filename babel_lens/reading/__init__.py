@@ -1,0 +1,1 @@
+"""What is in the stream here: a text as channels, and back again."""

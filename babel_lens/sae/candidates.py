@@ -1,0 +1,224 @@
+"""An SAE's latents and other candidates at its boundary, tried on the SAE's own rows of text.
+
+A gloss must beat those of random candidates of its own kind. Pushes all meet the same nulls: random
+directions in the span of one codec.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import median
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from babel_lens._jobs.job import Journal
+from babel_lens._jobs.progress import track
+from babel_lens._maths.algebra import damped, random_directions, roots, solve, standardising
+from babel_lens._maths.kernels import gram, linear
+from babel_lens._maths.stats import false_discovery, generator
+from babel_lens._model import CHUNK_TOKENS, Runner
+from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.data.corpora import Corpus, Splits, spread
+from babel_lens.data.recipe import Recipe
+from babel_lens.errors import BabelError
+from babel_lens.naming.battery import Directions, paper_verdict
+from babel_lens.naming.glossing import CHUNK, LISTS, GlossTest, Sample, mechanical_label
+from babel_lens.naming.procedure import Span, Texts, try_directions
+from babel_lens.paper.edit import EDIT_TEXT, EditResult, EditTest
+from babel_lens.sae.splice import PER_TOKEN_NORMS, SplicedSae
+
+MIN_FIRINGS = 10  # in the text that makes glosses; a latent with fewer is not a candidate
+
+
+@dataclass(frozen=True)
+class Candidates:
+    ids: list[str]
+    values: dict[str, Float[Tensor, "token n"]]  # on both texts
+    read: Float[Tensor, "n d_model"]  # picks each one's sites for the battery
+    write: Float[Tensor, "n d_model"]  # of one unit of value
+
+    def __getitem__(self, chosen: Tensor) -> "Candidates":
+        values = {name: columns[:, chosen] for name, columns in self.values.items()}
+        ids = [self.ids[n] for n in chosen.tolist()]
+        return Candidates(ids, values, self.read[chosen], self.write[chosen])
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One direction's gloss and verdicts."""
+
+    id: str
+    boundary: int
+    index: int
+    label: str
+    token_ids: dict[str, list[int]]
+    score: float
+    p: float
+    named: bool  # after false-discovery correction among the candidates of its kind
+    paper_named: bool
+
+
+@dataclass(frozen=True)
+class Tested:
+    """A random sample of one dictionary's or codec's directions."""
+
+    channels: list[Tried]
+    edits: list[EditResult]  # of the first few named ones
+
+    def summary(self) -> dict[str, float]:
+        """How many were tested, named and pushed, and how many of those steer."""
+        return {
+            "tested": len(self.channels),
+            "median_score": median(channel.score for channel in self.channels),
+            "named": sum(channel.named for channel in self.channels),
+            "paper_named": sum(channel.paper_named for channel in self.channels),
+            "pushed": len(self.edits),
+            "steer": sum(edit.steers for edit in self.edits),
+            "beyond_echo": sum(edit.beyond_echo for edit in self.edits),
+        }
+
+
+class Trial:
+    def __init__(
+        self,
+        runner: Runner,
+        splice: SplicedSae,
+        maps: BoundaryCodec,
+        corpus: Corpus,
+        splits: dict[str, Splits],
+        recipe: Recipe,
+    ) -> None:
+        if splice.inside:
+            raise BabelError(f"{splice.site} is inside a block, and channels are at boundaries.")
+        self.maps, self.runner, self.lm, self.splice = maps, runner, runner.lm, splice
+        self.boundary, self.recipe = splice.boundary, recipe
+        self.splits = {
+            name: Splits(*map(splice.rows, vars(split).values())) for name, split in splits.items()
+        }
+        own = recipe.changed("mix", sampled=0, builtin=0)  # only the corpus's own text
+        self.texts = Texts(runner, corpus, self.splits, own, Journal())
+        self.states = {
+            name: torch.cat(
+                [self._state(batch) for batch in track(self.texts.batches(name), "reading")]
+            )
+            for name in self.texts.rows
+        }
+
+    def _state(self, batch: Tensor) -> Tensor:
+        return self.runner.record(batch, stop=self.boundary).states[-1][:, 1:].flatten(0, 1)
+
+    @torch.no_grad()
+    def values(self, function: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        return {
+            name: torch.cat([function(chunk).float().cpu() for chunk in states.split(CHUNK_TOKENS)])
+            for name, states in self.states.items()
+        }
+
+    def linear(self, ids: list[str], read: Tensor, write: Tensor) -> Candidates:
+        read, write = read.to(self.lm.device), write.to(self.lm.device)
+        return Candidates(ids, self.values(lambda x: linear(self.lm.centre(x), read)), read, write)
+
+    @cached_property
+    @torch.no_grad()
+    def alive(self) -> Int[Tensor, "latent"]:
+        chunks = self.states["making"].split(CHUNK_TOKENS)
+        firings = torch.stack([(self.splice.latents(x) > 0).sum(0) for x in chunks]).sum(0)
+        if not (firings >= MIN_FIRINGS).any():
+            raise BabelError(f"No latent of this SAE fires {MIN_FIRINGS} times on this text.")
+        return (firings >= MIN_FIRINGS).nonzero()[:, 0].cpu()
+
+    def latents(self, chosen: Tensor) -> Candidates:
+        sae, states = self.splice.sae, self.states["making"]
+        read, write = (w.detach()[chosen].to(states) for w in (sae.W_enc.T, sae.W_dec))
+        if self.splice.norm in PER_TOKEN_NORMS:  # its decoder writes in units of the state's size
+            write = write * states.std(1).median()
+        values = self.values(lambda x: self.splice.latents(x)[:, chosen])
+        ids = [f"latent {index}" for index in chosen.tolist()]
+        return Candidates(ids, values, self.lm.centre(read), self.lm.centre(write))
+
+    def gloss_test(
+        self, found: Candidates, mixing: Tensor | None = None
+    ) -> tuple[GlossTest, Tensor]:
+        """The test of the candidates, standardised or mixed; and what one sigma of each writes."""
+        centre = found.values["making"].mean(0)
+        mixing = standardising(found.values["making"] - centre) if mixing is None else mixing
+        values = {name: linear(v - centre, mixing) for name, v in found.values.items()}
+        writes = solve(mixing.T, found.write)
+        samples = {name: Sample.of(self.texts.cues[name], v) for name, v in values.items()}
+        return self.texts.gloss_test(self.boundary, samples, values["making"], writes), writes
+
+    @cached_property
+    def channels(self) -> Candidates:
+        ids = [f"b{self.boundary}.{index}" for index in range(self.maps.rank)]
+        return self.linear(ids, self.maps.read, self.maps.write.T)
+
+    @cached_property
+    def whitener(self) -> Float[Tensor, "rank rank"]:
+        centred = self.channels.values["making"] - self.channels.values["making"].mean(0)
+        return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
+
+    @cached_property
+    def span(self) -> tuple[GlossTest, Tensor]:
+        return self.gloss_test(self.channels, self.whitener)
+
+    def dense_null(self, every: Candidates) -> Float[Tensor, "draw"]:
+        """The scores of random mixes of linear candidates, as in a lexicon.
+
+        They are not whitened first: what correlated candidates all share must be in the null too.
+        """
+        test, _ = self.gloss_test(every)
+        return test.random_scores(
+            self.recipe.naming.gloss_nulls, generator(self.recipe.seed, "trial")
+        )
+
+    def sparse_null(self, latents: Candidates) -> Float[Tensor, "draw"]:
+        """The scores of untrained latents: random directions, cut off to fire as often as these."""
+        rng, scores = generator(self.recipe.seed, "trial"), []
+        firings = (latents.values["making"] > 0).sum(0)
+        drawn = firings[
+            torch.randint(len(firings), (self.recipe.naming.gloss_nulls,), generator=rng)
+        ]
+        for counts in track(drawn.split(CHUNK), "untrained latents"):
+            axes = self.lm.centre(random_directions(len(counts), self.lm.d_model, rng))
+            dense = self.linear([], axes, axes)
+            ranked = dense.values["making"].sort(0, descending=True).values
+            cut = ranked.gather(0, counts.clamp(max=len(ranked) - 1)[None])
+            sparse = replace(dense, values={k: (v - cut).relu() for k, v in dense.values.items()})
+            scores.append(self.gloss_test(sparse)[0].scores(torch.eye(len(counts))))
+        return torch.cat(scores)
+
+    def labels(
+        self, tokens: Tensor, shares: Tensor, weights: Tensor
+    ) -> list[tuple[str, dict[str, list[int]]]]:
+        """Each gloss's mechanical label, and its token ids by list."""
+        found = []
+        for row, share, weight in zip(
+            *(x.tolist() for x in (tokens, shares, weights)), strict=True
+        ):
+            ids, parts = (dict(zip(LISTS, values, strict=True)) for values in (row, share))
+            words = {name: self.lm.spell(listed) for name, listed in ids.items()}
+            found.append((mechanical_label(words, parts, weight), ids))
+        return found
+
+    def run(self, found: Candidates, null: Float[Tensor, "draw"]) -> Tested:
+        (test, writes), recipe, maps = self.gloss_test(found), self.recipe, self.maps
+        tested = Directions.of(self.texts.readout, writes, found.read)
+        span = Span(self.span[1], self.whitener.to(maps.read) @ maps.read, maps.mean)
+        rng = generator(recipe.seed, "trial battery")
+        seen = try_directions(
+            self.texts, self.boundary, test, null, tested, span, recipe.naming, rng
+        )
+        verdicts = false_discovery(seen["p"]) <= recipe.naming.q, paper_verdict(seen["push_stable"])
+        columns = zip(*(c.tolist() for c in (seen["score"], seen["p"], *verdicts)), strict=True)
+        labels = self.labels(seen["tokens"], seen["shares"], seen["weights"])
+        tried = [
+            Tried(found.ids[n], self.boundary, n, *labels[n], *row) for n, row in enumerate(columns)
+        ]
+        text = spread(next(iter(self.splits.values())).holdout, EDIT_TEXT[0])[:, : EDIT_TEXT[1]]
+        edits = EditTest(lambda _: maps, self.runner, text, recipe.seed, writes)
+        pushed = [channel for channel in tried if channel.named][: recipe.speak.channels]
+        return Tested(
+            tried, [edits.test(c, [], recipe.speak.nulls) for c in track(pushed, "edits")]
+        )

@@ -1,0 +1,275 @@
+"""Pricing an SAE, the codecs and PCA on one meter, the same tokens and the same floors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from babel_lens._jobs import storage
+from babel_lens._jobs.job import Journal, result_job
+from babel_lens._jobs.progress import track
+from babel_lens._maths.stats import Estimate, derive_seed, generator
+from babel_lens._model import Hooks, Runner
+from babel_lens._model.checkpoints import job_key
+from babel_lens.codebook import Codebook, codebook_of
+from babel_lens.codec.reconstruction import reconstruct
+from babel_lens.data.corpora import Corpus, token_hash
+from babel_lens.data.pairs import Pairs
+from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.errors import BabelError
+from babel_lens.explain.kept import Kept, codec_edits, kept_under, pca_edits, sae_edits
+from babel_lens.explain.questions import ask_pairs
+from babel_lens.extensions.interface import Findings, run
+from babel_lens.extensions.latents import nearest_latents
+from babel_lens.hooks import add, keep, noise
+from babel_lens.meter.baselines import principal_axes
+from babel_lens.meter.floors import solve_length, spread_of
+from babel_lens.meter.meter import Meter, Price
+from babel_lens.reading.reading import substitute_full
+from babel_lens.sae.candidates import Tested, Trial
+from babel_lens.sae.results import Comparison, Contender, DarkShare, Kind
+from babel_lens.sae.splice import Sae, SplicedSae
+
+if TYPE_CHECKING:
+    from babel_lens.lens import BabelLens
+
+
+class Holdout:
+    """One regime's rows. Only tokens that the SAE applies to are edited or counted, by anyone."""
+
+    def __init__(self, runner: Runner, splice: SplicedSae, blocks: Tensor) -> None:
+        self.rows = splice.rows(blocks[:, : splice.context])
+        self.counted, self.meter = splice.applies_to(self.rows), Meter(runner, self.rows)
+        with torch.no_grad():
+            recording, writes = runner.record_writes(self.rows, stop=splice.boundary)
+        self.embedding, self.state = recording.embedding, recording.states[-1]
+        if splice.inside:
+            self.state = recording.states[-2] + writes[f"blocks.{splice.block}.hook_attn_out"]
+
+    def price(self, hooks: Hooks) -> Estimate:
+        return Price.of(self.meter.kl(hooks).per_token, self.counted).estimate
+
+
+class Contest:
+    def __init__(
+        self,
+        bounds: dict[str, Codebook],
+        sae: Sae,
+        corpus: Corpus,
+        recipe: Recipe,
+        sample: int,
+        pairs: Pairs | None,
+    ) -> None:
+        self.bounds, self.corpus, self.recipe, self.pairs = bounds, corpus, recipe, pairs
+        self.first, self.full_name = next(iter(bounds.values())), f"{next(iter(bounds))}, full"
+        self.runner, self.model = Runner(self.first.model), self.first.model
+        self.runner.require_stepwise()
+        self.splice = SplicedSae(self.runner.lm, sae)
+        self.boundary, self.splits = self.splice.boundary, self.first.splits(corpus)
+        self.sample = 0 if self.splice.inside else sample  # channels are tested at boundaries
+        if pairs is not None:
+            ask_pairs(self.runner.lm, pairs)  # bad pairs are refused before the long work
+        for book in bounds.values():
+            book.boundary(self.boundary)
+            book.require_unseen(corpus, self.splits)
+
+    def inputs(self, sample: int) -> tuple[str, str]:
+        """A hash of all that the result depends on, and the one that release 0.1 stored."""
+        weights = [w.detach().float().cpu().numpy() for w in self.splice.sae.state_dict().values()]
+        parts = [
+            [storage.sha256(weight.tobytes()) for weight in weights],
+            str(self.splice.sae.cfg.to_dict() | {"device": None}),
+            [(name, (book.named or book.codec).hash) for name, book in self.bounds.items()],
+            [token_hash(split.holdout) for split in self.splits.values()],
+            self.recipe.record("naming", "speak"),
+            sample,
+        ]
+        if self.pairs:
+            parts += [list(self.pairs), self.first.tasks and self.first.tasks.hash]
+        texts = [(name, split.hashes()) for name, split in self.splits.items()]
+        return storage.digest([*parts, texts]), storage.digest(parts)
+
+    @cached_property
+    def holdouts(self) -> dict[str, Holdout]:
+        return {
+            name: Holdout(self.runner, self.splice, s.holdout) for name, s in self.splits.items()
+        }
+
+    @cached_property
+    def trial(self) -> Trial:
+        maps = self.first.maps(self.boundary)
+        return Trial(self.runner, self.splice, maps, self.corpus, self.splits, self.recipe)
+
+    def floors(self) -> dict[str, float]:
+        settings = self.first.recipe().floors
+        first, *others = self.holdouts.values()
+        seed = derive_seed(self.recipe.seed, "floor", self.boundary)
+
+        def cost(text: Holdout, length: float) -> Estimate:
+            return text.price(
+                noise(self.model, self.boundary, length, seed=seed, positions=text.counted)
+            )
+
+        def rms(text: Holdout) -> float:
+            return spread_of(text.meter.state(self.boundary))
+
+        guess = 0.4 * spread_of(first.meter.state(self.boundary)[:, 1:])
+        length, _ = solve_length(partial(cost, first), guess, settings.anchor, settings.tolerance)
+        lower = [
+            cost(text, length * min(1, rms(text) / rms(first))).mean
+            for text in track(others, "floors")
+        ]
+        return dict(zip(self.holdouts, [settings.anchor, *lower], strict=True))
+
+    def enter(
+        self,
+        name: str,
+        kind: Kind,
+        parameters: int,
+        play: Callable[[str, Holdout], tuple[float, Hooks]],
+    ) -> Contender:
+        moves = {regime: play(regime, text) for regime, text in self.holdouts.items()}
+        kl = {regime: self.holdouts[regime].price(hooks) for regime, (_, hooks) in moves.items()}
+        return Contender(name, kind, parameters, {r: move[0] for r, move in moves.items()}, kl)
+
+    def draw(self, count: int) -> Tensor:
+        order = torch.randperm(count, generator=generator(self.recipe.seed, "candidates"))
+        return order[: self.sample]
+
+    def tested_linear(self, prefix: str, read: Tensor, write: Tensor) -> Tested | None:
+        if not self.sample:
+            return None
+        every = self.trial.linear([f"{prefix}{n}" for n in range(len(read))], read, write)
+        return self.trial.run(every[self.draw(len(read))], self.trial.dense_null(every))
+
+    @torch.no_grad()
+    def dictionary(self) -> Contender:
+        splice = self.splice
+
+        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
+            active = torch.stack([splice.latents(row).count_nonzero(-1) for row in text.state])
+            return float(active.cpu()[text.counted].float().mean()), splice.hooks(None, None, False)
+
+        entry = self.enter("SAE", "SAE", sum(w.numel() for w in splice.sae.parameters()), play)
+        if not self.sample:
+            return entry
+        found = self.trial.latents(self.trial.alive[self.draw(len(self.trial.alive))])
+        return replace(entry, tested=self.trial.run(found, self.trial.sparse_null(found)))
+
+    def codec(self, name: str) -> Contender:
+        book, b = self.bounds[name], self.boundary
+        maps = book.maps(b)
+
+        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
+            how = book.codec.any_text(b, regime)
+            return how.maps.rank, reconstruct(book.lm, b, how, text.counted)
+
+        entry = self.enter(name, "codec", maps.parameters, play)
+        return replace(entry, tested=self.tested_linear(f"b{b}.", maps.read, maps.write.T))
+
+    def pca(self, found: dict[str, Tensor], rank: int) -> Contender:
+        axes, mean = found[f"b{self.boundary}.axes"][:rank], found[f"b{self.boundary}.mean"]
+
+        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
+            return rank, keep(self.model, self.boundary, axes, mean=mean, positions=text.counted)
+
+        entry = self.enter(f"PCA {rank}", "PCA", axes.numel() + len(mean), play)
+        is_twin = rank == self.first.rank(self.boundary)
+        return replace(entry, tested=self.tested_linear("PC ", axes, axes) if is_twin else None)
+
+    @torch.no_grad()
+    def dark_share(self) -> DarkShare:
+        text, maps = next(iter(self.holdouts.values())), self.first.maps(self.boundary)
+        centre = self.runner.lm.centre
+        state, theirs = centre(text.state), centre(self.splice.error(text.state))
+        theirs = theirs - theirs @ maps.read.T @ maps.write.T
+        ours = maps.reconstruct(state, centre(text.embedding)) - state
+        energy = 1 - theirs[text.counted].square().sum() / ours[text.counted].square().sum()
+        hooks = add(self.model, self.boundary, theirs, positions=text.counted)
+        return DarkShare(float(energy), text.price(hooks))
+
+    def full_reading(self) -> Contender:
+        """The first codec with its task channels and words, whose directions are the model's."""
+        first, b = self.first, self.boundary
+
+        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
+            return first.full_rank(b), substitute_full(first, b, text.counted)
+
+        fisher = first.lm.d_model * (first.lm.d_model + 1) // 2
+        return self.enter(self.full_name, "codec", first.widened(b).parameters + fisher, play)
+
+    def behaviours(self, pairs: Pairs, axes: dict[str, Tensor]) -> Kept:
+        full = codec_edits(self.first, [self.boundary], full=True)
+        methods = {self.full_name: full, "SAE": sae_edits(self.splice)}
+        methods |= {name: codec_edits(b, [self.boundary], False) for name, b in self.bounds.items()}
+        methods["PCA"] = pca_edits(self.first, axes, full)
+        return kept_under(self.first, pairs, methods, together=False)
+
+    def nearest(self) -> Findings:
+        entries = list(self.first.lexicon.filter(boundary=self.boundary, named=False))
+        tests = {"NearestLatents": lambda bench: nearest_latents(self.trial, entries, bench.seed)}
+        return run(self.model, tests, self.boundary, q=self.recipe.naming.q)
+
+    def hold(self, inputs: str, journal: Journal) -> Comparison:
+        lm, b = self.runner.lm, self.boundary
+        jobs = [partial(self.dictionary), *(partial(self.codec, name) for name in self.bounds)]
+        jobs += [partial(self.full_reading)] if self.pairs else []
+        contenders = journal.steps("contender", Contender, jobs, "the SAE and the codecs")
+        job = partial(principal_axes, self.runner, self.splits, [b])
+        (axes,) = journal.tensor_steps("axes", [job], "baselines")
+        sizes = {round(next(iter(c.active.values()))) for c in contenders} | {self.first.rank(b)}
+        jobs = [partial(self.pca, axes, rank) for rank in sorted(sizes) if 0 < rank < lm.d_model]
+        contenders += journal.steps("pca", Contender, jobs, "PCA")
+        is_named = self.first.is_named(b)
+        return Comparison(
+            model=lm.name,
+            site=self.splice.site,
+            boundary=b,
+            inputs=inputs,
+            versions=storage.versions(),
+            tokens={name: int(text.counted.sum()) for name, text in self.holdouts.items()},
+            floors=self.floors(),
+            contenders=contenders,
+            dark=None if self.splice.inside else self.dark_share(),
+            nearest=self.nearest() if self.sample and is_named else None,
+            kept=self.behaviours(self.pairs, axes) if self.pairs else None,
+        )
+
+
+def compare(
+    lenses: "BabelLens | Mapping[str, BabelLens]",
+    sae: Sae,
+    corpus: Corpus,
+    recipe: RecipeSource = "quick",
+    *,
+    sample: int = 200,
+    pairs: Pairs | None = None,
+    out: storage.Folder | None = None,
+) -> Comparison:
+    """Set an SAE beside `lenses`, one BabelLens or several by name, and beside PCA.
+
+    `sae` is an SAE-Lens SAE, its folder, or "release:id". All are priced on the holdouts of
+    `corpus`. Up to `sample` directions of each also take the gloss test, the battery and the edit
+    test, on the budgets of `recipe`. With `pairs`, the first lens's full reading is entered too,
+    and what each keeps of those behaviours is measured. With a folder `out`, it is saved and can
+    resume.
+    """
+    given = lenses if isinstance(lenses, Mapping) else {"codec": lenses}
+    bounds = {name: codebook_of(lens) for name, lens in given.items()}
+    models = {id(book.model) for book in bounds.values()}
+    if len(models) != 1 or not isinstance(sample, int) or sample < 0:
+        raise BabelError("Give a BabelLens, or several of one model by name, and a sample from 0.")
+    contest = Contest(bounds, sae, corpus, Recipe.load(recipe), sample, pairs)
+    hashes = contest.inputs(sample)
+
+    def is_same(found: Comparison, path: Path) -> bool:
+        if found.inputs not in hashes and path.stem == f"compare-{corpus.name}":
+            raise BabelError(f"{path} was made from other inputs. Choose a new folder.")
+        return found.inputs in hashes
+
+    inputs, compute = (hashes, job_key(contest.runner.lm)), partial(contest.hold, hashes[0])
+    return result_job("compare", corpus.name, inputs, compute, Comparison, is_same).run(out)

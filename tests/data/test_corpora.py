@@ -1,0 +1,285 @@
+"""Corpora, as users keep them."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import random
+import tracemalloc
+import unicodedata
+
+import datasets
+import pandas as pd
+import pytest
+import torch
+from conftest import RECIPE, tiny_model, toy_text
+
+import babel_lens as bl
+from babel_lens._model import LanguageModel
+from babel_lens.cli.common import corpus_of
+from babel_lens.data import documents, sampling
+from babel_lens.data.corpora import Text, apart_from, check_corpus
+from babel_lens.data.recipe import Recipe
+
+SPLITS = Recipe.load(RECIPE).splits
+DOCUMENTS = [toy_text(seed, 100) for seed in range(20)]
+TEXT = "\n\n".join(DOCUMENTS)
+CHATS = [
+    [{"role": "user", "content": d}, {"role": "assistant", "content": "w1"}] for d in DOCUMENTS
+]
+
+
+def saved(folder, name, data):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+def lines(texts=DOCUMENTS, column="text"):
+    return "".join(json.dumps({"id": n, column: text}) + "\n" for n, text in enumerate(texts))
+
+
+def table(header=("id", "text"), texts=DOCUMENTS, **options):
+    file = io.StringIO()
+    csv.writer(file, **options).writerows([header, *enumerate(texts)])
+    return file.getvalue()
+
+
+def only(corpus):
+    (regime,) = corpus.regimes.values()
+    return regime
+
+
+def splits_of(model, **regimes):
+    return bl.Corpus.from_files(regimes).split(LanguageModel(model), SPLITS)
+
+
+def short_id(value):
+    return value if isinstance(value, str) and len(value) < 30 else ""
+
+
+def test_splits_tile_the_text_in_order(model, tmp_path):
+    splits = splits_of(model, mine=saved(tmp_path, "a.txt", TEXT))["mine"]
+    together = torch.cat([splits.fit, splits.validation, splits.holdout]).flatten()
+    assert torch.equal(together, LanguageModel(model).encode(TEXT)[: 62 * 32])
+    assert len(splits.validation) == len(splits.holdout) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("bom.txt", "\ufeff" + TEXT),
+        ("crlf.TXT", TEXT.replace("\n", "\r\n")),
+        ("blank ends é.md", f"\n\n{TEXT}\n\n"),
+        ("accents.py", unicodedata.normalize("NFD", TEXT)),
+        ("no suffix", TEXT),
+        ("packed.txt.bz2", bz2.compress(TEXT.encode())),
+        ("gaps.jsonl", "\ufeff\r\n" + lines().replace("\n", "\r\n\r\n")),
+        ("null.jsonl", lines([None, *DOCUMENTS, ""])),
+        ("log.jsonl", '{"id": "x", "loss": NaN, "text": null}\n' + lines()),
+        ("content.JSONL.GZ", gzip.compress(lines(column="Content").encode())),
+        ("list.json", "\ufeff" + json.dumps([{"text": text} for text in DOCUMENTS], indent=1)),
+        ("part [1].parquet", pd.DataFrame({"n": range(20), "text": DOCUMENTS}).to_parquet()),
+        ("clean.csv", table()),
+        ("typed.csv", table().replace(",", ", ")),
+        ("tabs.tsv.gz", gzip.compress(table(delimiter="\t").encode())),
+        ("crlf.csv", table(lineterminator="\n").replace("\n", "\r\n")),
+        ("excel.CSV", "\ufeffText;\r\n;\r\n" + table(["ID", " TEXT"], delimiter=";") + ";\r\n"),
+    ],
+    ids=short_id,
+)
+def test_files_as_people_save_them_give_the_same_text(tmp_path, name, data):
+    assert "café" in TEXT
+    assert only(bl.Corpus.from_files(saved(tmp_path, name, data))).text == TEXT
+
+
+def test_cells_stay_text(tmp_path):
+    path = saved(tmp_path, "a.csv", "text\nNA\n007\nwell, then")
+    assert only(bl.Corpus.from_files(path)).text == "NA\n\n007\n\nwell, then"
+
+
+def test_a_column_can_be_chosen(tmp_path):
+    paths = [
+        saved(tmp_path, "a.csv", table(["text", "Body"])),
+        saved(tmp_path, "b.jsonl", lines("x")),
+    ]
+    corpus = corpus_of(list(map(str, paths)), None, ["body", "text"])
+    assert {name: regime.text for name, regime in corpus.regimes.items()} == {"a": TEXT, "b": "x"}
+
+
+def test_python_gives_lists_datasets_and_frames():
+    rows = datasets.Dataset.from_dict({"body": DOCUMENTS})
+    for texts in (DOCUMENTS, iter(DOCUMENTS), rows, rows.to_iterable_dataset(), rows.to_pandas()):
+        assert only(bl.Corpus.from_texts(texts, column="body")).text == TEXT
+    assert list(bl.Corpus.from_texts({"a": ["x"], "b": ["y"]}).regimes) == ["a", "b"]
+    assert only(bl.Corpus.from_texts(pd.DataFrame({"text": [None, *DOCUMENTS]}))).text == TEXT
+
+
+def test_chats_go_through_the_models_template(tmp_path):
+    lm, cells = LanguageModel(tiny_model()), [json.dumps(chat) for chat in CHATS]
+    corpora = [
+        bl.Corpus.from_texts(CHATS),
+        bl.Corpus.from_texts(datasets.Dataset.from_dict({"messages": CHATS}).to_pandas()),
+        bl.Corpus.from_files(saved(tmp_path, "a.jsonl", lines(CHATS, "messages"))),
+        bl.Corpus.from_files(saved(tmp_path, "a.csv", table(["id", "messages"], cells))),
+    ]
+    with pytest.raises(bl.BabelError, match="no chat template"):
+        corpora[0].split(lm, SPLITS)
+    lm.tokenizer.chat_template = "{% for m in messages %}<s> {{ m.content }} {% endfor %}"
+    expected = Text("".join(f"<s> {text} <s> w1 " for text in DOCUMENTS)).split(lm, SPLITS)
+    assert all(only(c).split(lm, SPLITS).hashes() == expected.hashes() for c in corpora)
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"b/2.txt": "two", "1.txt": "one", "._1.txt": "\0", "README.md": "no"}, "2 of the 3"),
+        ({"a.py": "one", "b/c.txt": "two", "a.pyc": b"\xff", "p.json": '{"a": 1}'}, "2 of the 4"),
+    ],
+)
+def test_a_folder_is_read_in_order_and_says_what_it_left_out(tmp_path, files, warning):
+    for name, data in files.items():
+        saved(tmp_path, name, data)
+    with pytest.warns(UserWarning, match=warning):
+        assert only(bl.Corpus.from_files(tmp_path)).text == "one\n\ntwo"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", "w1 w2", "'mine': it has 2 tokens, and the splits need 768"),
+        ("a.txt", "", "holds no text"),
+        ("a.txt", TEXT.encode("utf-16"), "UTF-8"),
+        ("a.txt", TEXT.replace("é", "e").encode("utf-16-le"), "UTF-8"),
+        ("a.csv", table().encode("latin-1"), "UTF-8"),
+        ("a.pdf", b"%PDF-1.7\n\xe2\xe3", "not UTF-8 text"),
+        ("a.txt", " w1 ".join([TEXT.replace("\n", " ")] * 2), "overlaps.*which includes"),
+        ("a.jsonl", '{"text": "w1"}\n{"id": 1, "body": "w2"}', r"line 2 .* \['id', 'body'\]"),
+        ("a.jsonl", '{"text": 3}', "line 1: expected text"),
+        ("a.jsonl", '{"text": "w1 \\ud83d"}', "half of a character"),
+        ("a.jsonl.gz", gzip.compress(lines().encode())[:99], "Could not read"),
+        ("a.csv", table(["id", "body"]), "id,body.*--column"),
+        ("a.csv", "id,text\n1,well, then", "line 2"),
+        ("a.parquet", "w1", "Could not read"),
+    ],
+    ids=short_id,
+)
+def test_bad_text_is_explained(model, tmp_path, name, data, message):
+    with pytest.raises(bl.BabelError, match=message):
+        splits_of(model, mine=saved(tmp_path, name, data))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: corpus_of(["news="], None), "empty"),
+        (lambda: corpus_of([""], None), "empty"),
+        (lambda: corpus_of(["gone/news.md"], None), "There is no gone"),
+        (lambda: corpus_of(["a/news.txt", "b/news.txt"], None), "one name"),
+        (lambda: corpus_of(["builtin", "news.txt"], None), "go alone"),
+        (lambda: bl.Corpus.from_files({"x": ["a.txt", "b.txt"]}), "one path"),
+        (lambda: bl.Corpus.from_texts("news.txt"), "use from_files"),
+        (lambda: bl.Corpus.from_texts({"a": ["x"], "b": ["x"]}), "only repeats"),
+        (lambda: check_corpus("builtin", SPLITS), "Give a Corpus"),
+        (lambda: check_corpus(bl.Corpus.from_texts(["w1"]), SPLITS), "2 bytes.*768 tokens"),
+    ],
+)
+def test_mistakes_are_explained_with_no_model(call, message):
+    with pytest.raises(bl.BabelError, match=message):
+        call()
+
+
+def test_one_regimes_holdout_may_not_be_anothers_fit_text(model, tmp_path):
+    longer = saved(tmp_path, "b.txt", TEXT + " " + toy_text(99, 2000))
+    with pytest.raises(bl.BabelError, match="holdout split of 'a' overlaps the fit split of 'b'"):
+        splits_of(model, a=saved(tmp_path, "a.txt", TEXT), b=longer)
+
+
+def test_fit_refuses_the_overlap_that_account_would(model):
+    words = TEXT.split()[: 62 * 32]
+    words[-50:-18] = words[32:64]  # a fit block, across two blocks of the holdout
+    with pytest.raises(bl.BabelError, match=f"overlaps the fit split.*{' '.join(words[32:36])}"):
+        bl.BabelLens.fit(model, bl.Corpus.from_texts([" ".join(words)]), RECIPE)
+
+
+def test_blocks_longer_than_the_context_are_refused(model, corpus):
+    with pytest.raises(bl.BabelError, match="context of 64"):
+        bl.BabelLens.fit(model, corpus)
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.jsonl", lines), ("a.txt", "\n\n".join)])
+def test_a_document_that_recurs_in_the_holdout_is_dropped_and_counted(model, tmp_path, name, write):
+    with pytest.warns(UserWarning, match="ropped 1 repeated"):
+        splits = splits_of(model, x=saved(tmp_path, name, write([*DOCUMENTS, DOCUMENTS[3]])))
+    assert splits["x"].hashes() == Text(TEXT).split(LanguageModel(model), SPLITS).hashes()
+
+
+def short_documents_four_times():
+    short = [toy_text(seed, 20).replace("\n", " ") for seed in range(100)]
+    return random.Random(0).sample(4 * short, 400)
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.jsonl", lines), ("a.txt", "\n".join)])
+def test_short_repeats_do_not_leak_into_the_holdout(model, tmp_path, name, write):
+    texts = short_documents_four_times()
+    with pytest.warns(UserWarning, match="ropped 300 repeated"):
+        ours = splits_of(model, x=saved(tmp_path, name, write(texts)))["x"]
+    leaky = Text(" ".join(texts)).split(LanguageModel(model), SPLITS)
+    assert [len(apart_from([s.fit], s.holdout, 8)) for s in (ours, leaky)] == [6, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*ropped")
+def test_a_codec_that_was_fitted_with_its_repeats_keeps_its_splits(model, tmp_path):
+    texts = [DOCUMENTS[0], *DOCUMENTS]
+    before = bl.Corpus("own", {"a": Text("\n\n".join(texts))})
+    lens = bl.BabelLens.fit(model, before, RECIPE | {"refine": {"steps": 0}}, out=tmp_path / "old")
+    lens.account(before, out=tmp_path / "old")
+    now = bl.Corpus.from_files(saved(tmp_path, "a.jsonl", lines(texts)))
+    assert only(now).repeats == 1
+    assert lens.splits(now)["a"].hashes() == lens.splits(before)["a"].hashes()
+    bl.BabelLens.fit(model, now, RECIPE | {"refine": {"steps": 0}}, out=tmp_path / "old")
+    checks = bl.verify(tmp_path / "old", model=model, corpus=now).checks
+    assert all(check.passed for check in checks)
+    other = bl.Corpus.from_files(tmp_path / "a.jsonl", column="text")  # a choice is never overruled
+    assert lens.splits(other)["a"].hashes() != lens.splits(before)["a"].hashes()
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    for name, size in {"WHOLE": 50_000, "SAMPLE": 20_000, "PIECE": 500, "STREAM": 200_000}.items():
+        monkeypatch.setattr(sampling, name, size)
+    monkeypatch.setattr(documents, "WHOLE", 50_000)
+
+
+@pytest.mark.filterwarnings("ignore:.*a sample")
+@pytest.mark.parametrize(("name", "write"), [("a.jsonl", lines), ("a.txt", "\n".join)])
+def test_a_large_corpus_is_sampled_by_seed_in_bounded_memory(small_limits, tmp_path, name, write):
+    peaks = []
+    for count in (2_000, 20_000):
+        path = saved(tmp_path, name, write([f"line {n:>90}" for n in range(count)]))
+        tracemalloc.start()
+        text = only(bl.Corpus.from_files(path)).text
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0] and 19_000 < len(text) < 21_000
+    numbers = [int(word) for word in text.split() if word.isdigit()]
+    assert min(numbers) < 4_000 and max(numbers) > 16_000
+    same, other = (only(bl.Corpus.from_files(path, seed=seed)).text for seed in (0, 1))
+    assert same == text != other
+
+
+def test_an_endless_stream_is_cut_off(small_limits):
+    with pytest.warns(UserWarning, match="a sample"):
+        corpus = bl.Corpus.from_texts(iter(lambda: str(random.random()), None))
+    assert len(only(corpus).text) < 25_000
+
+
+def test_a_corpus_is_tokenised_once_and_its_splits_cannot_be_spoilt(lens, text_files, monkeypatch):
+    corpus = bl.Corpus.from_files(text_files)
+    first, *_ = lens.splits(corpus).values()
+    kept = first.fit.clone()
+    first.fit.zero_()
+    monkeypatch.setattr(LanguageModel, "encode", lambda *_: pytest.fail("It was tokenised again."))
+    assert torch.equal(next(iter(lens.splits(corpus).values())).fit, kept)

@@ -1,0 +1,191 @@
+"""Fitting, floors and the account."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import RECIPE, D, random_tokens, tiny_model
+
+import babel_lens as bl
+from babel_lens._jobs.job import Journal
+from babel_lens._maths.kernels import rough_dtype
+from babel_lens._maths.stats import Estimate
+from babel_lens._model import LanguageModel, Runner
+from babel_lens._model.fused import ACTIVATIONS
+from babel_lens.account.results import judge
+from babel_lens.codebook import codebook_of
+from babel_lens.data.corpora import Text, apart_from
+from babel_lens.data.recipe import Recipe
+from babel_lens.fit.basis import Family, StreamMoments, solve_basis
+from babel_lens.fit.compact import CompactFit, RankSearch
+from babel_lens.fit.gradients import RoughGradients
+from babel_lens.meter.floors import Floor, solve_length
+from babel_lens.meter.meter import Gate
+
+SETTINGS = Recipe.load(RECIPE)
+
+
+def test_the_basis_takes_what_matters_over_what_is_large_or_known_from_the_token():
+    torch.manual_seed(0)
+    embedding, state, gradient = torch.randn(3, 4000, 8)
+    state[:, 0] *= 3  # large, but the model ignores it
+    state[:, 1] = 20 * embedding[:, 4]  # matters, but the token gives it away
+    gradient *= torch.tensor([0.01, 10, 10, 1, 1, 1, 1, 1])
+    streamed, at_once = StreamMoments([0], 8), StreamMoments([0], 8)
+    for e, h, g in zip(embedding.split(1000), state.split(1000), gradient.split(1000), strict=True):
+        streamed.update(e, [h], [g])
+    at_once.update(embedding, [state], [gradient])
+    assert torch.allclose(streamed.states[0].sums, at_once.states[0].sums, rtol=1e-3, atol=0.05)
+    codec = Family(solve_basis(streamed, 0, SETTINGS.basis, centred=False), 1, "cpu").maps(1)
+    error = (codec.reconstruct(state, embedding) - state).std(0) / state.std(0)
+    assert error[0] > 0.9 and error[1] < 0.05 and error[2] < 0.1
+
+
+@pytest.fixture(params=["exact", "as fast as the processor allows"])
+def fitter(model, corpus, request, monkeypatch):
+    if request.param != "exact":
+        monkeypatch.setattr("babel_lens.fit.gradients.rough_dtype", rough_dtype)
+    recipe = Recipe.load(RECIPE | {"refine": {"steps": 40, "tokens": 512, "rate": 0.004}})
+    splits, every = (
+        corpus.split(LanguageModel(model), recipe.splits),
+        list(LanguageModel(model).boundaries),
+    )
+    return CompactFit(Runner(model), splits, recipe, Journal(), every)
+
+
+def test_what_is_trained_is_what_is_shipped(fitter):
+    family = Family(solve_basis(fitter.moments, 1, SETTINGS.basis, centred=True), 8, "cpu")
+    for correction in family.corrections:
+        correction.data.normal_(0, 0.02)
+    embedding, states = fitter.lm.observe(random_tokens())
+    shipped = family.maps(10).reconstruct(states[1], embedding) - states[1]
+    assert torch.allclose(family.errors(10, states[1], embedding), shipped, atol=2e-3)
+
+
+def test_refinement_lowers_the_kl_on_validation_text(fitter):
+    closed = Family(solve_basis(fitter.moments, 3, SETTINGS.basis, centred=True), 8, "cpu")
+    refined, rank = fitter.refine(3, closed, 8)
+    assert sum(fitter.glance(3, refined, rank)) < sum(fitter.glance(3, closed, rank))
+
+
+@pytest.mark.parametrize("needed", [1, 4, 37, 96, 99, 500])
+@pytest.mark.parametrize("start", [4, 48, 99])
+def test_rank_search_finds_the_smallest_that_passes(needed, start):
+    found = RankSearch(4, 4).smallest(
+        lambda rank: (needed / rank) ** 0.5, 1 / torch.arange(1.0, 100), start
+    )
+    assert found == min(99, -(-needed // 4) * 4)
+
+
+@pytest.mark.parametrize("needs", [(37, 10, 50), (50, 37), (10, 500), (1, 1)])
+def test_rank_search_satisfies_every_regime_whichever_comes_first(needs):
+    loads = [lambda rank, needed=needed: (needed / rank) ** 0.5 for needed in needs]
+    found = RankSearch(4, 4).smallest_for_all(loads, 1 / torch.arange(1.0, 100), 48)
+    assert found == min(99, -(-max(needs) // 4) * 4)
+
+
+def test_noise_search_hits_the_anchor_or_says_that_it_cannot():
+    length, _ = solve_length(lambda m: Estimate(min(9, (m / 30) ** 3)), 0.01, 0.125, 0.01)
+    assert length == pytest.approx(15, rel=0.005)
+    with pytest.raises(bl.BabelError, match="No size of noise"):
+        solve_length(lambda m: Estimate(min(0.05, m)), 1, 0.2, 0.01)
+
+
+def test_the_account_is_the_meters_and_beats_a_random_subspace(lens, corpus, folder):
+    account = bl.Account.load(folder / "account-own.json")
+    splits = corpus.split(LanguageModel(lens.model), SETTINGS.splits)
+    assert account.passed() == account.passed("legacy") == len(account.cells) == 8
+    assert account.mean_rank < D - 1
+    for cell in account.cells:
+        meter = bl.Meter(lens.model, splits[cell.regime].holdout, fast=False)
+        assert cell.kl.mean == pytest.approx(
+            meter.kl(lens.substitute(cell.boundary, full=False)).mean, abs=1e-4
+        )
+        assert cell.kl.mean < cell.random.mean and cell.pca.mean < cell.random.mean
+        # Both regimes are the same toy language, so fresh noise must cost about the anchor.
+        assert cell.floor.legacy.mean == pytest.approx(0.1, rel=0.35)
+
+
+def test_a_fresh_fit_beats_pca_at_equal_rank(folder):
+    cells = bl.Account.load(folder / "account-own.json").cells
+    assert all(cell.kl.mean < cell.pca.mean for cell in cells)
+    assert sum(cell.kl.mean for cell in cells) < 0.6 * sum(cell.pca.mean for cell in cells)
+
+
+def test_cells_can_fail_or_get_no_verdict(folder):
+    floor = Floor(legacy=Estimate(0.1), relative=Estimate(0.3), rms=1)
+    assert judge(0.2, floor, Gate(0, 0)) == {"relative": "pass", "legacy": "fail"}
+    assert set(judge(0.0, floor, Gate(1e-6, 0)).values()) == {"no verdict"}
+    account = bl.Account.load(folder / "account-own.json")
+    over = replace(account, cells=[replace(account.cells[0], kl=Estimate(0.25), floor=floor)])
+    assert (over.unexplained_nats(), over.unexplained_nats("legacy")) == (0, pytest.approx(0.15))
+
+
+def test_regime_names_stay_text(folder):
+    account = bl.Account.load(folder / "account-own.json")
+    assert "<b>news</b>" in str(account)
+    assert "&lt;b&gt;news" in account._repr_html_()
+    assert account.plot().data[0].y[1] == "&lt;b&gt;news&lt;/b&gt;"
+
+
+def test_the_holdout_has_no_say_in_the_fit(lens, corpus):
+    words = corpus.regimes["tales"].text.split()
+    changed = replace(
+        corpus, regimes={**corpus.regimes, "tales": Text(" ".join(words[:-200] + words[:-201:-1]))}
+    )
+    other = codebook_of(bl.BabelLens.fit(lens.model, changed, RECIPE)).codec
+    ours, theirs = (
+        codec.header.provenance.splits["tales"] for codec in (codebook_of(lens).codec, other)
+    )
+    assert ours["holdout"] != theirs["holdout"] and ours["validation"] == theirs["validation"]
+    assert other.hash == codebook_of(lens).codec.hash
+
+
+def test_the_mix_drops_rows_that_are_held_out():
+    rows = random_tokens(4, 128)
+    shifted = rows.flatten()[140:268].view(1, -1)
+    assert torch.equal(apart_from([shifted, rows[3:]], rows), rows[[0, 2]])
+
+
+def test_later_stages_keep_the_recipe_that_the_codec_was_fitted_with(lens):
+    assert codebook_of(lens).recipe().naming == SETTINGS.naming != Recipe.load({}).naming
+    assert codebook_of(lens).recipe("speak", {"speak": {"nulls": 21}}).speak.nulls == 21
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_fit_text_is_refused_as_a_holdout(lens, corpus, offset):
+    start = " ".join(corpus.regimes["tales"].text.split()[offset:1600])
+    with pytest.raises(bl.BabelError, match="was fitted on"):
+        lens.account(replace(corpus, regimes={"again": Text(start)}))
+
+
+@pytest.mark.parametrize("family", ["neox", "llama"])
+def test_other_architectures_fit(family, corpus):
+    lens = bl.BabelLens.fit(
+        tiny_model(family), corpus, RECIPE | {"floors": {"anchor": 0.02, "draws": 1}}
+    )
+    account = lens.account(corpus)
+    assert account.passed() == len(account.cells) and account.mean_rank < D - 1
+
+
+def test_no_rank_is_below_the_recipes_least():
+    ladder = RankSearch.of(100, SETTINGS.ranks.model_copy(update={"least": 0.15}))
+    assert ladder.smallest(lambda rank: 0.01, 1 / torch.arange(1.0, 100), 48) == 16
+
+
+def test_a_short_type_is_used_only_while_it_stays_near_the_exact_pass(model, monkeypatch):
+    runner = Runner(model)
+    recording = runner.record(random_tokens())
+
+    def error(dtype):
+        monkeypatch.setattr("babel_lens.fit.gradients.rough_dtype", lambda device: dtype)
+        return (
+            (RoughGradients(runner).tail(recording.states[0], 0, recording) - recording.states[-1])
+            .abs()
+            .max()
+        )
+
+    assert 1e-4 < error(torch.bfloat16) < 0.5
+    monkeypatch.setitem(ACTIVATIONS, "gelu_new", lambda x: -3 * x)  # only later copies get it
+    with pytest.warns(UserWarning, match="blocks in bfloat16 does not match"):
+        assert error(torch.bfloat16) < 1e-5

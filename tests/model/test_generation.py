@@ -1,0 +1,140 @@
+import pytest
+import torch
+from conftest import BRIDGE, CONTEXT, D, left_padded, random_tokens
+from transformers import DynamicCache
+
+import babel_lens as bl
+
+PROMPTS = [random_tokens(1, width, seed=width)[0] for width in (4, 7)]
+SOURCE = random_tokens(1, 11, seed=5)
+VECTOR = 2 * torch.randn(D, generator=torch.Generator().manual_seed(0))
+AXES = torch.randn(16, D, generator=torch.Generator().manual_seed(1))
+NEW = 8
+
+# Each takes a lens, the prompt's mask, and the first row's number.
+EDITS = {
+    "add": lambda lens, mask, row: bl.hooks.add(
+        lens.model, 1, VECTOR, positions=[-1, 8], mask=mask
+    ),
+    "keep": lambda lens, mask, row: bl.hooks.keep(lens.model, 0, AXES, mask=mask),
+    "ablate": lambda lens, mask, row: bl.hooks.ablate(lens.model, 2, AXES, mask=mask),
+    "noise": lambda lens, mask, row: bl.hooks.noise(lens.model, 1, 5.0, seed=row, mask=mask),
+    "steer": lambda lens, mask, row: lens.steer(["b1.0", "b2.1"], 9, mask=mask),
+    "steer prompt": lambda lens, mask, row: lens.steer("b1.0", 9, positions="prompt", mask=mask),
+    "steer generated": lambda lens, mask, row: lens.steer(
+        "b3.0", 9, positions="generated", mask=mask
+    ),
+    "set": lambda lens, mask, row: lens.steer("b1.1", to=-9, positions=slice(3, 9), mask=mask),
+    "scale": lambda lens, mask, row: lens.steer("b2.0", scale=20, mask=mask),
+    "write": lambda lens, mask, row: lens.write(lens.read(SOURCE, 2), mask=mask),
+    "transplant channels": lambda lens, mask, row: lens.transplant(
+        SOURCE, 2, token_term=False, align="end", mask=mask, full=False
+    ),
+}
+NEED_TOKENS = {
+    "substitute": lambda lens, mask, row: (
+        lens.substitute(3, mask=mask, full=False) + lens.substitute(1, mask=mask, full=False)
+    ),
+    "transplant": lambda lens, mask, row: lens.transplant(SOURCE, 2, mask=mask, full=False),
+}
+
+
+def own_generate(model, tokens, hooks, cache=True):
+    """The ids from the host's own greedy `generate`, and the last state behind each new one."""
+    seen = []
+    look = [("blocks.2.hook_resid_post", lambda x, hook: seen.append(x[:, -1]))]
+    with model.hooks(fwd_hooks=hooks + look):
+        options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+        ids = model.generate(tokens, max_new_tokens=NEW, use_past_kv_cache=cache, **options)
+    return ids, torch.stack(seen)
+
+
+@pytest.mark.parametrize("kind", EDITS | (NEED_TOKENS if BRIDGE else {}))
+def test_cached_equals_uncached(lens, kind):
+    tokens = PROMPTS[0][None]
+    hooks = (EDITS | NEED_TOKENS)[kind](lens, torch.ones_like(tokens), 0)
+    ids, states = own_generate(lens.model, tokens, hooks)
+    for cache in (False, True):  # and a second run starts from the beginning
+        again, their_states = own_generate(lens.model, tokens, hooks, cache)
+        assert torch.equal(ids, again)
+        assert torch.allclose(states, their_states, atol=1e-3)
+    assert not torch.allclose(states, own_generate(lens.model, tokens, [])[1], atol=1e-2)
+    assert torch.equal(ids, bl.generate(lens.model, tokens, hooks, max_new_tokens=NEW))
+    untold = (EDITS | NEED_TOKENS)[kind](lens, None, 0)  # `generate` tells them the mask
+    assert torch.equal(ids, bl.generate(lens.model, tokens, untold, max_new_tokens=NEW))
+
+
+@pytest.mark.parametrize("kind", EDITS | NEED_TOKENS)
+def test_padded_batch_equals_single_prompts(lens, kind):
+    make, (tokens, mask) = (EDITS | NEED_TOKENS)[kind], left_padded(PROMPTS)
+    batch = bl.generate(lens.model, tokens, make(lens, mask, 0), mask=mask, max_new_tokens=NEW)
+    for row, prompt in enumerate(PROMPTS):
+        single = bl.generate(
+            lens.model, prompt, make(lens, torch.ones_like(prompt), row), max_new_tokens=NEW
+        )
+        assert torch.equal(batch[row, -NEW:], single[0, -NEW:])
+
+
+def test_absolute_positions_need_no_mask(lens):
+    tokens, hooks = PROMPTS[0][None], lens.steer("b3.0", 9, positions=6)
+    plain = own_generate(lens.model, tokens, [])[1]
+    for cache in (True, False):
+        change = (own_generate(lens.model, tokens, hooks, cache)[1] - plain).norm(dim=-1)[:, 0]
+        assert change[:3].max() < 1e-3 and change[3] > 1
+
+
+def test_the_last_prompt_position_makes_the_first_new_token(lens):
+    tokens, mask = PROMPTS[0][None], torch.ones(1, 4)
+    plain = own_generate(lens.model, tokens, [])[1]
+    last, later = (
+        own_generate(lens.model, tokens, lens.steer("b3.0", 9, positions=p, mask=mask))[1]
+        for p in (-1, "generated")
+    )
+    assert not torch.equal(last[0], plain[0])
+    assert torch.equal(later[0], plain[0]) and not torch.equal(later[1], plain[1])
+
+
+def test_a_list_attached_twice_keeps_its_place(lens):
+    tokens, hooks = PROMPTS[0][None], lens.steer("b3.0", 4, positions=6)
+    twice = own_generate(lens.model, tokens, hooks + hooks)[1]
+    once = own_generate(lens.model, tokens, lens.steer("b3.0", 8, positions=6))[1]
+    assert torch.allclose(twice, once, atol=1e-3)
+
+
+@pytest.mark.skipif(not BRIDGE, reason="the hosts' caches differ")
+def test_a_passing_hook_at_the_same_site_does_not_reset_the_place(model):
+    tokens, cache = PROMPTS[1][None], DynamicCache()
+    hooks = bl.hooks.add(model, 1, VECTOR, positions=6)
+    look = [(hooks[0][0], lambda state, hook: None)]
+    with model.hooks(fwd_hooks=hooks):
+        whole = model(tokens)
+        model(tokens[:, :6], past_key_values=cache, use_cache=True)
+        step = model.run_with_hooks(tokens[:, 6:], fwd_hooks=look, past_key_values=cache)
+    assert torch.allclose(step[0, -1], whole[0, -1], atol=1e-3)
+
+
+def test_a_zero_edit_changes_nothing(lens):
+    tokens, model = PROMPTS[1][None], lens.model
+    hooks = lens.steer("b1.0", 0) + lens.steer("b2.0", scale=1) + bl.hooks.noise(model, 0, 0.0)
+    assert torch.equal(own_generate(model, tokens, hooks)[1], own_generate(model, tokens, [])[1])
+
+
+def test_missing_tokens_are_an_error_that_offers_a_way(lens):
+    tokens, hooks = PROMPTS[0][None], lens.substitute(1, full=False)
+    lens.model.run_with_hooks(tokens, fwd_hooks=hooks)  # must leave nothing stale behind
+    with pytest.raises(bl.BabelError, match=r"use babel_lens\.generate"):
+        own_generate(lens.model, tokens, hooks[1:] if BRIDGE else hooks)
+
+
+def test_sampling_is_seeded(model):
+    first, same, other = (
+        bl.generate(model, PROMPTS[0], temperature=1, seed=seed) for seed in (1, 1, 2)
+    )
+    assert torch.equal(first, same) and not torch.equal(first, other)
+
+
+def test_impossible_generations_are_refused(model):
+    with pytest.raises(bl.BabelError, match="context"):
+        bl.generate(model, PROMPTS[0], max_new_tokens=CONTEXT)
+    with pytest.raises(bl.BabelError, match="pad on the left"):
+        bl.generate(model, PROMPTS[0], mask=torch.tensor([1, 1, 1, 0]))

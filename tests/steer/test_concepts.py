@@ -1,0 +1,262 @@
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from conftest import (
+    BRIDGE,
+    RECIPE,
+    D,
+    left_padded,
+    random_tokens,
+    reference_kl,
+    state_under,
+    tiny_model,
+    toy_text,
+)
+
+import babel_lens as bl
+from babel_lens import cli
+from babel_lens._model import Runner
+from babel_lens.data.texts import OPENINGS, windows
+from babel_lens.steer import ascent
+from babel_lens.steer.dose import RAMP, Dose
+from babel_lens.steer.target import example_target, phrase_target
+
+TEXT = random_tokens(8, 16)
+FIXTURE = Path(__file__).parents[1] / "fixtures/format-1/concept.json"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def toy_openings():
+    """English is all one unknown token to the tiny models."""
+    with mock.patch("babel_lens.steer.ascent.OPENINGS", toy_text(9, words=320).split("\n")):
+        yield
+
+
+@pytest.fixture(scope="module")
+def idea(lens):
+    return bl.concept(lens, "w10 w11")
+
+
+@torch.no_grad()
+def mass(model, ids, hooks):
+    return model.run_with_hooks(TEXT, fwd_hooks=hooks)[:, 1:].softmax(-1)[..., ids].sum(-1).mean()
+
+
+def test_a_bare_model_gets_more_of_the_tokens_than_random_pushes_of_the_same_cost(any_model):
+    idea = bl.concept(any_model, "w10 w11")
+    ids = phrase_target(Runner(any_model), "w10 w11", None).ids[:10]
+    noise = torch.randn(4, D, generator=torch.Generator().manual_seed(0))
+    randoms = [bl.Concept(any_model, "noise", idea.boundary, vector) for vector in noise]
+    ours, opposite, *others = (
+        mass(any_model, ids, one.hooks(0.1, text=TEXT)) for one in [idea, -idea, *randoms]
+    )
+    assert ours > max(others) and opposite < mass(any_model, ids, []) < ours
+    assert all(weight.grad is None for weight in any_model.parameters())
+
+
+@pytest.mark.parametrize("nats", [0, 0.02, 0.3])
+def test_a_dose_is_what_the_model_itself_pays(lens, idea, nats):
+    channels = ["b1.0", "b2.1"]
+    for hooks in (idea.hooks(nats, text=TEXT), lens.steer(channels, nats=nats, text=TEXT)):
+        assert reference_kl(lens.model, TEXT, hooks).mean() == pytest.approx(nats, rel=0.05)
+
+
+def test_a_dose_on_strings_counts_no_padding(model, idea):
+    texts = ["w1 w2 w3 w4 w5 w6 w7 w8", "w9 w20"]
+    hooks = idea.hooks(0.1, text=texts)
+    rows = map(Runner(model).lm.tokens, texts)
+    paid = torch.cat([reference_kl(model, row, hooks)[0] for row in rows])
+    assert paid.mean() == pytest.approx(0.1, rel=0.05)
+
+
+def test_hooks_add_the_push_at_the_chosen_real_tokens(model, idea):
+    tokens, mask = left_padded([TEXT[0, :3], TEXT[1, :5]])
+    for positions, expected in [
+        (None, [[0, 0, 0, 1, 1], [0, 1, 1, 1, 1]]),
+        (0, [[0, 0, 1, 0, 0], [1, 0, 0, 0, 0]]),
+    ]:
+        clean, pushed = (
+            state_under(model, tokens, idea.boundary, hooks, attention_mask=mask)
+            for hooks in ([], idea.hooks(0.1, positions=positions, mask=mask))
+        )
+        sizes = (pushed - clean).norm(dim=-1, keepdim=True) / idea.vector.norm()
+        assert (sizes[..., 0] > 0.1).tolist() == expected
+        assert torch.allclose(pushed - clean, sizes * idea.vector, atol=1e-5)
+
+
+def test_a_push_falls_over_the_first_positions_with_or_without_a_cache(model, idea):
+    hooks = Dose(2, fall=3).hooks(Runner(model).lm, {idea.boundary: idea.vector})
+    steered = bl.generate(model, random_tokens(2, RAMP - 6), hooks, max_new_tokens=12)
+    whole = model.run_with_hooks(steered, fwd_hooks=hooks).argmax(-1)
+    assert torch.equal(whole[:, -13:-1], steered[:, -12:])
+    pushed, clean = (state_under(model, steered, idea.boundary, h)[0] for h in (hooks, []))
+    sizes = (pushed - clean).norm(dim=-1) / idea.vector.norm()
+    assert sizes[[0, RAMP // 2, RAMP, -1]].tolist() == pytest.approx([0, 4, 2, 2], abs=1e-3)
+
+
+def test_the_echo_makes_a_model_slower_to_copy_and_examples_become_likelier(model, monkeypatch):
+    lines, lm = toy_text(3, words=40).split("\n"), Runner(model).lm
+    rows = torch.cat([ascent.openings(lm, batch) for batch in range(ascent.BATCHES)])
+    texts = torch.cat([rows, rows[:, ascent.ECHO]], 1), torch.stack(list(windows(lm, lines)))
+
+    def losses(echo, own):
+        monkeypatch.setattr(ascent, "ECHO_WEIGHT", echo)
+        monkeypatch.setattr(ascent, "EXAMPLES_WEIGHT", own)
+        with model.hooks(fwd_hooks=bl.concept(model, examples=lines).hooks(0.3, text=TEXT)):
+            copies, shown = (
+                model(text)[:, :-1].log_softmax(-1).gather(2, text[:, 1:, None]) for text in texts
+            )
+        return -copies[:, -3:].mean(), -shown.mean()
+
+    neither = losses(0, 0)
+    assert losses(20, 0)[0] > neither[0] and losses(0, 20)[1] < neither[1]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_lens_of_one_boundary_steers_there_and_elsewhere(model, corpus, named):
+    part = bl.BabelLens.fit(model, corpus, RECIPE, boundaries=1)
+    if named:
+        part.name(corpus, RECIPE)
+    here, elsewhere = (bl.concept(part, "w10 w11", boundary=b) for b in (1, 2))
+    assert bool(here.portrait.channels) == named and not elsewhere.portrait.channels
+    assert torch.allclose(elsewhere.vector, bl.concept(model, "w10 w11", boundary=2).vector)
+    for hooks in (here.hooks(0.1, text=TEXT), part.steer("b1.0", nats=0.1, text=TEXT)):
+        assert reference_kl(model, TEXT, hooks).mean() == pytest.approx(0.1, rel=0.05)
+    if not named:
+        with pytest.raises(bl.BabelError, match="no names yet"):
+            part.lexicon.search("w10")
+        return
+    entry, reached = part.lexicon.search("w10")[0], []
+    with model.hooks(fwd_hooks=[("blocks.2.hook_resid_post", lambda x, hook: reached.append(1))]):
+        assert entry.examples(part, "w1 w10 w2") and len(here.detect("w1 w10").scores) > 1
+        assert entry.boundary == 1 and not reached  # their passes end at the boundary
+        model(TEXT)
+    assert reached
+
+
+def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(model):
+    ours, theirs = ["w10 w11 w12 w13 w14 w10"], ["w20 w21 w22 w23 w24 w20"]
+    with torch.inference_mode():
+        idea = bl.concept(model, examples=ours, against=theirs, boundary=2)
+    reverse = bl.concept(model, "reverse", examples=theirs, against=ours, boundary=2)
+    assert (idea.boundary, reverse.name) == (2, "reverse")
+    ids = example_target(Runner(model), ours, theirs).ids[:10]
+    raised, other = (mass(model, ids, one.hooks(0.1, text=TEXT)) for one in (idea, reverse))
+    assert raised > max(other, mass(model, ids, []))
+    for one, own in [(idea, "w10"), (reverse, "w20")]:
+        assert {"w10", "w20"} & set(one.portrait.tokens[:5]) == {own}
+
+
+def test_concepts_add_negate_and_take_weights(lens, idea):
+    other = bl.concept(lens, "w20")
+    assert torch.allclose((2 * idea - other).vector, 2 * idea.vector - other.vector)
+    assert torch.equal(sum([idea, other]).vector, idea.vector + other.vector)
+    assert torch.equal((idea + -other).vector, (idea - other).vector)
+    with pytest.raises(bl.BabelError, match="moves nothing"):
+        idea - idea
+    with pytest.raises(bl.BabelError, match="same boundary"):
+        idea + bl.Concept(lens, "later", 3, idea.vector)
+    with pytest.raises(bl.BabelError, match="different checkpoints"):
+        idea + bl.Concept(tiny_model(seed=1), "foreign", idea.boundary, idea.vector)
+
+
+def test_it_opens_on_the_same_weights_only(idea, tmp_path):
+    idea.save(tmp_path / "my idea.json")
+    again = bl.Concept.load(tmp_path / "my idea.json", tiny_model(processed=True))
+    assert (again.name, again.boundary) == (idea.name, idea.boundary)
+    assert torch.equal(again.vector, idea.vector)
+    with pytest.raises(bl.BabelError, match="another checkpoint"):
+        bl.Concept.load(tmp_path / "my idea.json", tiny_model(seed=1))
+
+
+def test_a_portrait_finds_a_planted_channel_and_keeps_text_as_text(lens):
+    entry = lens.lexicon["b2.3"]
+    planted = bl.Concept(lens, "<script>[red]", 2, 4 * entry.vector(lens))
+    first, second, *_ = planted.portrait.channels
+    assert (first.channel, first.sigmas) == (entry.id, pytest.approx(4, abs=0.01))
+    assert abs(second.sigmas) < 0.01
+    curve = planted.curve()
+    assert curve.nats == sorted(curve.nats) and curve.probability[-1] > curve.probability[0]
+    for shown in (planted, curve, planted.detect("w1 <script>")):
+        assert "<script>[red]" in str(shown) and "<script>" not in shown._repr_html_()
+        assert "<script>" not in shown.plot().layout.title.text
+        json.dumps(shown.to_dict())
+
+
+def test_detection_finds_the_token_at_which_it_was_planted(model, idea):
+    tokens = TEXT[:1]
+    clean = idea.detect(tokens).scores
+    with model.hooks(fwd_hooks=bl.hooks.add(model, idea.boundary, 20 * idea.vector, positions=5)):
+        planted = idea.detect(tokens).scores
+    assert planted.argmax() == 5 and clean.argmax() != 5
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda lens: bl.concept(lens), "Give a phrase"),
+        (lambda lens: bl.concept(lens, " "), "no text"),
+        (lambda lens: bl.concept(lens, ["w1"]), "Give a phrase"),
+        (lambda lens: bl.concept(lens, "something"), "moves nothing"),
+        (lambda lens: bl.concept(lens, examples=["w1 w2"], against=["w1 w2"]), "moves nothing"),
+        (lambda lens: bl.concept(lens, examples=[]), "at least one"),
+        (lambda lens: bl.concept(lens, "w1 " * 100), "too long"),
+        (lambda lens: bl.concept(lens, "w1", boundary=9), "no boundary 9"),
+        (lambda lens: bl.concept("gpt2", "w1"), "TransformerLens model"),
+        (lambda lens: lens.steer("b1.0", nats=-1), "from 0 up"),
+        (lambda lens: lens.steer("b1.0", nats=float("nan")), "from 0 up"),
+        (lambda lens: lens.steer("b1.0", nats=1000, text=TEXT), "No size"),
+        (lambda lens: lens.steer("b1.0", 3, nats=0.1), "in place of"),
+        (lambda lens: lens.steer("b1.0", 3, text="w1"), "only with nats"),
+    ],
+)
+def test_bad_input_is_explained(lens, call, message):
+    with pytest.raises(bl.BabelError, match=message):
+        call(lens)
+
+
+def test_the_command_steers_by_a_phrase_or_doses_a_channel(model, folder, monkeypatch, capsys):
+    monkeypatch.setattr(bl, "load_model", lambda name: model, raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["babel-lens", "steer", "w1", "--json", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or json.loads(capsys.readouterr().out)
+
+    bare = run("--model", "tiny", "--concept", "w10", "--concept", "w20")
+    assert bare["concept"] == "w10 + w20" and bare["plain"] != bare["steered"]
+    unmoved = run("--lens", str(folder), "--concept", "w10", "--nats", "0")
+    assert unmoved["plain"] == unmoved["steered"]
+    channel = run("--lens", str(folder), "--channel", "b1.0")
+    assert channel["sigmas"] > 0 and channel["plain"] != channel["steered"]
+    assert "either --concept" in run()
+
+
+@pytest.mark.gpt2
+@pytest.mark.skipif(not BRIDGE, reason="the host makes no difference here")
+def test_gpt2_talks_about_volcanoes_at_the_dose_that_was_asked_for(gpt2, monkeypatch):
+    monkeypatch.setattr("babel_lens.steer.ascent.OPENINGS", OPENINGS)
+    idea, stored = bl.concept(gpt2, "volcanoes"), bl.Concept.load(FIXTURE, gpt2)
+    assert (stored.name, stored.boundary) == ("volcanoes", 4)
+    assert any("volcan" in token for token in stored.portrait.tokens[:5])
+    hooks, prompts = idea.hooks(), gpt2.to_tokens("We talked about").expand(6, -1)
+
+    def mentions(hooks):
+        rows = bl.generate(gpt2, prompts, hooks, max_new_tokens=12, temperature=0.7, top_k=40)
+        texts = gpt2.to_string(rows)
+        return sum(any(word in text for word in ("volcan", "lava", "erupt")) for text in texts)
+
+    assert mentions(hooks) >= 3 and mentions([]) == 0
+    unseen = (
+        "The library will be closed on Friday while the carpets are replaced. Books that are due "
+        "that day can be brought back on Saturday, and no one will be charged for the delay. We "
+        "are sorry for any trouble, and we hope to see you all again next week."
+    )
+    assert bl.Meter(gpt2, unseen).kl(hooks).mean == pytest.approx(0.5, rel=0.25)
+    found = idea.detect("She sat at her desk and read about the eruption")
+    assert found.scores[-1] > 3 > found.scores[:-1].max()

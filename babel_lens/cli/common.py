@@ -17,7 +17,7 @@ def path(text: str) -> Path:
     """An unset shell variable gives an empty path, which would mean the working folder."""
     if not str(text).strip():
         raise FileNotFoundError("A path is empty. Give a file or a folder, or '.' for this one.")
-    return Path(text)
+    return Path(text).expanduser()
 
 
 def path_option(help: str) -> Any:
@@ -70,10 +70,7 @@ def load_on(name: str, device: str, dtype: str = "float32") -> Any:
     workers.join()
     if device == "cuda":  # under torchrun, each worker takes a GPU of its own
         device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    options: dict[str, Any] = {} if device == "cpu" else {"device": device}
-    if dtype != "float32":
-        options["dtype"] = getattr(torch, dtype)
-    return bl.load_model(name, **options)
+    return bl.load_model(name, device=device, dtype=getattr(torch, dtype))
 
 
 def model_for(

@@ -14,7 +14,7 @@ from babel_lens import cli
 @pytest.fixture
 def run(model, monkeypatch, capsys):
     """Runs the command on the tiny model, and gives its exit status and output."""
-    monkeypatch.setattr(bl, "load_model", lambda name: model, raising=False)
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: model, raising=False)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["babel-lens", *map(str, arguments)])
@@ -79,7 +79,7 @@ def test_compare_and_report(run, folder, text_files, recipe, tmp_path):
 
 def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monkeypatch):
     asked = []
-    monkeypatch.setattr(bl, "load_model", lambda name, device: asked.append(device) or model)
+    monkeypatch.setattr(bl, "load_model", lambda name, device, dtype: asked.append(device) or model)
     monkeypatch.setenv("LOCAL_RANK", "3")
     for device in ("cuda", "cuda:1", "mps"):
         assert run("read", "w1", "--lens", folder, "--device", device)[0] == 0
@@ -89,7 +89,7 @@ def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monk
 def test_the_commands_run_in_half_precision(run, text_files, recipe, tmp_path, monkeypatch):
     loaded, out = [], tmp_path / "half"
 
-    def load_model(name, dtype):
+    def load_model(name, device, dtype):
         loaded.append(tiny_model().to(dtype))
         return loaded[-1]
 
@@ -172,7 +172,7 @@ def test_build_goes_from_a_model_to_a_report_and_a_dry_run_writes_nothing(
 def test_a_bad_recipe_or_corpus_is_refused_before_the_model_is_loaded(
     command, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(bl, "load_model", lambda name: pytest.fail("It was loaded."))
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: pytest.fail("It was loaded."))
     (tmp_path / "short.txt").write_text("Too short.")
     start = command, "tiny", "--out", tmp_path / "out", "--corpus"
     assert "no recipe" in run(*start, "builtin", "--recipe", "quik")[0]
@@ -190,7 +190,7 @@ def test_compare_asks_of_a_corpus_what_the_lens_needs(run, folder, tmp_path):
 def test_a_job_on_a_lens_is_checked_before_the_model_is_loaded(
     command, run, folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(bl, "load_model", lambda name: pytest.fail("It was loaded."))
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: pytest.fail("It was loaded."))
     (tmp_path / "short.txt").write_text("Too short.")
     lens = ["sae", "--lens", folder] if command == "compare" else [folder]
     start = command, *lens, "--model", "tiny", "--out", tmp_path / "out", "--corpus"

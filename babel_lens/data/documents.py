@@ -41,15 +41,12 @@ def read_source(source: str, columns: Columns) -> Iterator[str]:
     return read_file(path, columns)
 
 
-def read_texts(path: Path) -> list[str]:
+def read_texts(path: Path) -> list[Any]:
     """A few short texts: a table's rows, or a plain file's lines."""
     if suffix_of(path) not in READERS:
         return [line.strip() for line in textfiles.read_text(path).split("\n")]
     textfiles.require_small(path)
-    texts = list(read_file(path, COLUMNS))
-    if any(isinstance(text, Chat) for text in texts):
-        raise BabelError(f"{path} holds chats. Give plain texts.")
-    return texts
+    return [json.loads(t) if isinstance(t, Chat) else t for t in read_file(path, COLUMNS)]
 
 
 def read_as_at_first(path: Path) -> str:
@@ -140,6 +137,20 @@ def _document(row: object, columns: Columns, where: str) -> list[str]:
 
 def _is_empty(cell: object) -> bool:
     return not cell if isinstance(cell, str | list) else pd.isna(cell) is True
+
+
+def as_chat(row: object) -> list[dict[str, Any]] | None:
+    if isinstance(row, list | tuple | np.ndarray) and all(map(_is_message, row)):
+        return [dict(message) for message in row]
+    return None
+
+
+def from_cell(cell: str, where: str) -> object:
+    return (
+        _from_cell(cell, "messages", where)
+        if cell[:2] != '["' or len(cell) < 5
+        else json.loads(cell)
+    )
 
 
 def _is_message(message: object) -> bool:

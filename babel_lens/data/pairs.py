@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple, overload
 
 from babel_lens._display import tables
 from babel_lens._jobs import storage
+from babel_lens._model.model import Chat
+from babel_lens.data.documents import as_chat, from_cell
 from babel_lens.data.textfiles import field, find_header, json_rows, read_text, table_rows
 from babel_lens.errors import BabelError
 
@@ -22,10 +24,10 @@ CHOICE = re.compile(r"<(.*?)\|(.*?)>")
 class Pair(NamedTuple):
     """Two prompts that differ a little, and the answer that should follow each."""
 
-    prompt: str
-    other_prompt: str
-    answer: str
-    other_answer: str
+    prompt: str | Chat
+    other_prompt: str | Chat
+    answer: str | list[str]
+    other_answer: str | list[str]
     family: str = UNNAMED
 
 
@@ -36,17 +38,19 @@ class Pairs(Sequence[Pair]):
     """Minimal pairs, which pin down one or more behaviours.
 
     Each of the `rows` is (prompt, other prompt, answer, other answer), with an optional fifth
-    item that names its family; or a mapping with the fields of `Pair`. An answer is appended as it
-    is, so it usually starts with a space.
+    item that names its family; or a mapping with the fields of `Pair`. A prompt is a string or a
+    chat. An answer is appended as it is, so it usually starts with a space. It may be a list of
+    strings, any of which is right.
     """
 
-    def __init__(self, rows: Iterable[Sequence[str] | Mapping[str, str]]) -> None:
+    def __init__(self, rows: Iterable[Sequence[Any] | Mapping[str, Any]]) -> None:
         if isinstance(rows, str) or not isinstance(rows, Iterable):
             raise BabelError("Give a list of pairs. To read a file, use Pairs.load.")
         rows = rows.to_dict("records") if isinstance(rows, tables.Frame) else rows
         self._pairs = [_checked(row, f"Pair {number}") for number, row in enumerate(rows, 1)]
         if not self._pairs:
             raise BabelError("There are no pairs. Give at least one.")
+        self._families = Counter(pair.family for pair in self._pairs)
 
     @classmethod
     def builtin(cls, part: Literal["fit", "validation", "test"] = "test") -> "Pairs":
@@ -65,16 +69,18 @@ class Pairs(Sequence[Pair]):
         return cls(dict.fromkeys(rows))
 
     @classmethod
-    def load(cls, path: storage.Folder) -> "Pairs":
+    def load(cls, path: storage.Folder, *, columns: Mapping[str, str] | None = None) -> "Pairs":
         """Read `path`: a .jsonl file, or a table whose header names the fields of `Pair`.
 
+        If the file has other names, `columns` gives them, as in {"prompt": "clean_prefix"}.
         Spreadsheets lose spaces, so in a table an answer that starts a word gets its space back.
         """
         path = Path(path)
         if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl"):
             raise BabelError(f"{path} is not a .csv, .tsv or .jsonl file. Save it as one.")
         read = json_rows if path.suffix.lower() == ".jsonl" else _table_rows
-        return cls([_checked(row, f"{path}, line {line}") for line, row in read(path)])
+        rows = json_rows(path) if read is json_rows else _table_rows(path, columns or {})
+        return cls([_checked(row, f"{path}, line {line}", columns) for line, row in rows])
 
     def save(self, path: storage.Folder) -> None:
         """Write the .jsonl file `path`, which keeps every space."""
@@ -86,7 +92,7 @@ class Pairs(Sequence[Pair]):
     @property
     def families(self) -> list[str]:
         """Their names, in order of appearance."""
-        return list(dict.fromkeys(pair.family for pair in self))
+        return list(self._families)
 
     def to_dict(self) -> dict[str, Any]:
         """Its pairs, as data that `json.dumps` takes."""
@@ -115,7 +121,7 @@ class Pairs(Sequence[Pair]):
         return isinstance(other, Pairs) and self._pairs == other._pairs
 
     def __repr__(self) -> str:
-        return f"<Pairs {dict(Counter(pair.family for pair in self))}>"
+        return f"<Pairs {dict(self._families)}>"
 
 
 def spaced(prompt: str, answer: str) -> str:
@@ -126,31 +132,52 @@ def spaced(prompt: str, answer: str) -> str:
     return f" {answer}" if re.fullmatch(r"[\w.,:;!?)]\w", joint) and not unspaced_script else answer
 
 
-def _checked(row: object, where: str) -> Pair:
+def _checked(row: object, where: str, columns: Mapping[str, str] | None = None) -> Pair:
     if isinstance(row, Mapping):
-        named = {field(str(key)): value for key, value in row.items()}
-        if lacking := [name for name in NEEDED if name not in named]:
-            raise BabelError(f"{where} has no {lacking[0]}. A pair needs {', '.join(NEEDED)}.")
-        row = [*(named[name] for name in NEEDED), named.get("family") or UNNAMED]
+        named = _renamed(row, where, columns or {})
+        row = [*(named[name] for name in NEEDED), named["family"] or UNNAMED]
     if not isinstance(row, list | tuple) or len(row) not in (4, 5):
         raise BabelError(f"{where} must hold {', '.join(NEEDED)} and, if you like, a family.")
-    for name, text in zip(Pair._fields, row, strict=False):
-        if not isinstance(text, str) or not text:
-            raise BabelError(f"{where}: its {name} is {text!r}. Give some text.")
-    pair = Pair(*row)
+    values = [_value(name, cell, where) for name, cell in zip(Pair._fields, row, strict=False)]
+    pair = Pair(*values)
     if pair.prompt == pair.other_prompt or pair.answer == pair.other_answer:
         raise BabelError(f"{where}: the two prompts must differ, and so must the two answers.")
     return pair
 
 
-def _table_rows(path: Path) -> Iterator[tuple[int, object]]:
-    header = find_header(path, lambda names: names >= set(NEEDED))
+def _renamed(row: Mapping[str, Any], where: str, columns: Mapping[str, str]) -> dict[str, Any]:
+    named = {field(str(key)): value for key, value in row.items()}
+    keys = {name: field(columns.get(name, name)) for name in Pair._fields}
+    if lacking := [name for name in (*NEEDED, *columns) if keys.get(name) not in named]:
+        raise BabelError(f"{where} has no {lacking[0]}. It has {list(row)}. Give columns=.")
+    return {name: named.get(key) for name, key in keys.items()}
+
+
+def _value(name: str, cell: Any, where: str) -> Any:
+    if isinstance(cell, str) and cell:
+        return cell
+    if name.endswith("prompt") and (chat := as_chat(cell)):
+        return chat
+    is_set = name.endswith("answer") and isinstance(cell, list | tuple | set | frozenset)
+    if is_set and cell and all(isinstance(text, str) and text for text in cell):
+        texts = list(dict.fromkeys(cell)) if isinstance(cell, Sequence) else sorted(cell)
+        return texts if len(texts) > 1 else texts[0]
+    raise BabelError(f"{where}: its {name} is {cell!r:.80}. Give some text.")
+
+
+def _table_rows(path: Path, columns: Mapping[str, str]) -> Iterator[tuple[int, object]]:
+    header = find_header(path, lambda names: names >= {field(columns.get(n, n)) for n in NEEDED})
     if header is None:
         raise BabelError(f"{path} has no header. Put {','.join(Pair._fields)} above the pairs.")
     families: dict[str, str] = {}  # as each was first spelt
     for line, row in table_rows(path, header):
-        family = row.get("family", "").strip()
-        yield line, _respaced(row) | {"family": families.setdefault(family.casefold(), family)}
+        row = _renamed(row, str(path), columns)
+        family = (row.pop("family") or "").strip()
+        tidy = _respaced(row) | {"family": families.setdefault(family.casefold(), family)}
+        yield (
+            line,
+            [from_cell(cell, f"{path}, line {line}") for cell in tidy.values()][: 4 + bool(family)],
+        )
 
 
 def _respaced(row: dict[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
@@ -10,7 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens._model import LanguageModel
-from babel_lens.data.documents import read_texts
+from babel_lens._model.model import Chat
+from babel_lens.data.documents import as_chat, read_texts
 from babel_lens.errors import BabelError
 
 _TEXTS = tomllib.loads(Path(__file__).with_name("neutral.toml").read_text("utf-8"))
@@ -18,30 +20,40 @@ _TEXTS = tomllib.loads(Path(__file__).with_name("neutral.toml").read_text("utf-8
 OPENINGS, SENTENCES, ORDINARY = _TEXTS["openings"], _TEXTS["sentences"], _TEXTS["ordinary"]
 PASSAGES = _TEXTS["passages"]
 
-Texts = str | Sequence[str] | Path
+Texts = str | Chat | Sequence[str | Chat] | Path
 
 WINDOW = 256  # tokens
 
 
-def checked(texts: Texts, name: str) -> list[str]:
-    """One text, several, or a file of them, as a list. `name` is the argument's."""
-    texts = read_texts(texts) if isinstance(texts, Path) else texts
-    found = [texts] if isinstance(texts, str) else texts
-    if not (isinstance(found, Sequence) and found and all(isinstance(t, str) for t in found)):
-        raise BabelError(f"{name} must be a string, or a list of at least one.")
-    if not any(text.strip() for text in found):
+def checked(texts: Texts, name: str) -> list[Any]:
+    """One text or chat, several, or a file of them, as a list. `name` is the argument's."""
+    given: Any = read_texts(texts.expanduser()) if isinstance(texts, Path) else texts
+    given = [given] if isinstance(given, str) or as_chat(given) else given
+    found = (
+        [t if isinstance(t, str) else as_chat(t) for t in given]
+        if isinstance(given, Sequence)
+        else []
+    )
+    if not found or None in found:
+        raise BabelError(f"{name} must be a string or a chat, or a list of at least one.")
+    if not (found := [t for t in found if (t.strip() if isinstance(t, str) else t)]):
         raise BabelError(f"There is no text in {name}. Give at least one word.")
-    return [text for text in found if text.strip()]
+    return found
 
 
 def windows(lm: LanguageModel, texts: Texts, width: int = WINDOW) -> Iterator[Int[Tensor, "pos"]]:
-    """Texts of any length, in rows of up to `width` ids.
+    """Texts or chats of any length, in rows of up to `width` ids.
 
-    Position 0 is unlike any other, so each row begins with BOS, and no token of a text is there.
+    Position 0 is unlike any other, so each row begins with BOS, or with the first token of a chat's
+    template, and no token of a text is there.
     """
     for text in checked(texts, "texts"):
-        for part in lm.encode(text).split(min(width, lm.n_ctx) - 1):
-            yield torch.cat([torch.tensor([lm.start_token]), part])
+        if isinstance(text, str):
+            ids = torch.cat([torch.tensor([lm.start_token]), lm.encode(text)])
+        else:
+            ids = lm.encode(lm.render(text))
+        for part in ids[1:].split(min(width, lm.n_ctx) - 1):
+            yield torch.cat([ids[:1], part])
 
 
 def padded(rows: Sequence[Tensor]) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:

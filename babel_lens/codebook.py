@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +20,7 @@ from babel_lens.data.corpora import Corpus, Splits, splits_of, stands_in
 from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
 from babel_lens.fit.gradients import find_fisher
-from babel_lens.lexicon.entries import Entry
+from babel_lens.lexicon.entries import Channel, Entry
 from babel_lens.lexicon.evidence import load_evidence
 from babel_lens.lexicon.lexicon import Entries, Lexicon
 from babel_lens.lexicon.named import Named
@@ -30,21 +29,11 @@ from babel_lens.lexicon.tasks import TaskAxes, Tasks, task_id
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
 
-Channels = str | Entry | Collection[str | Entry] | Entries
+Channels = str | Channel | Collection[str | Channel] | Entries
 CHANNEL_ID = re.compile(r"b(\d{1,4})\.(t?)(\d{1,6})")
 
 # These files are written from memory. The rest of a folder is results, which are copied.
 IN_MEMORY = ("codec.", "lexicon.", "labels.", "fisher.", "tasks.")
-
-
-@dataclass(frozen=True)
-class Coordinate:
-    """What stands for the entry of a channel that has not been named."""
-
-    id: str
-    boundary: int
-    index: int
-    label: str = "unnamed"
 
 
 class Codebook:
@@ -144,6 +133,17 @@ class Codebook:
         lexicons = [self.named and self.named.lexicon, full and self.tasks and self.tasks.lexicon]
         return [e for lexicon in lexicons if lexicon for e in lexicon if e.boundary == boundary]
 
+    def channels(self, boundary: int, full: bool) -> list[Channel]:
+        """One for each column of `maps` or, if `full`, of `widened`. A named one is an `Entry`."""
+        b, rank = self.boundary(boundary), self.rank(boundary)
+        families = axes.families if full and (axes := self.task_axes(b)) else []
+        bare = [Channel("channel", f"b{b}.{n}", "", b, n) for n in range(rank)] + [
+            Channel("task", task_id(b, n), "", b, rank + n, serves=family)
+            for n, family in enumerate(families)
+        ]
+        entries = {entry.index: entry for entry in self.entries_at(b, full)}
+        return [entries.get(channel.index, channel) for channel in bare]
+
     def reconstruction(
         self, boundary: int, regime: str | None = None, grain: str | None = None
     ) -> Reconstruction:
@@ -179,9 +179,9 @@ class Codebook:
             if any(stands_in(text, split.holdout) for text in seen):
                 raise BabelError(f"The holdout of {name!r} is text that a codec was fitted on.")
 
-    def entries(self, channels: Channels) -> list[Entry | Coordinate]:
-        keys = [channels] if isinstance(channels, str | Entry) else channels
-        if not isinstance(keys, Iterable) or not all(isinstance(k, str | Entry) for k in keys):
+    def entries(self, channels: Channels) -> list[Channel]:
+        keys = [channels] if isinstance(channels, str | Channel) else channels
+        if not isinstance(keys, Iterable) or not all(isinstance(k, str | Channel) for k in keys):
             raise BabelError("Give a channel's id, such as 'b6.17', its label, or a list of them.")
         entries = list(map(self._entry, keys))
         if not entries or len({entry.id for entry in entries}) < len(entries):
@@ -193,7 +193,8 @@ class Codebook:
         maps = self.maps(boundary)
         return maps if all(index < maps.rank for index in indices) else self.widened(boundary)
 
-    def _entry(self, key: str | Entry) -> Entry | Coordinate:
+    def _entry(self, key: str | Channel) -> Channel:
+        key = key if isinstance(key, str | Entry) else key.id
         tasks = self.tasks.lexicon if self.tasks else None
         if tasks and key in tasks and not (self.named and key in self.lexicon):
             return tasks[key]
@@ -205,12 +206,12 @@ class Codebook:
             count = len(axes.families) if (axes := self.task_axes(b)) else 0
             if number >= count:
                 raise BabelError(f"There is no task channel {key!r}: boundary {b} has {count}.")
-            return Coordinate(task_id(b, number), b, rank + number)
+            return self.channels(b, True)[rank + number]
         if self.is_named(b):
             return self.lexicon[key]
         if number >= rank:
             raise BabelError(f"There is no channel {key!r}: boundary {b} has {rank}.")
-        return Coordinate(f"b{b}.{number}", b, number)
+        return self.channels(b, False)[number]
 
 
 def fisher_of(book: Codebook, boundary: int) -> Float[Tensor, "d_model d_model"]:

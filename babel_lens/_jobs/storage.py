@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -16,6 +17,8 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 
 FORMAT = 1
+STAMP = b"<!-- babel-lens "  # it starts the last line of our pages
+NOT_OURS = (ValueError, KeyError, TypeError, RecursionError)  # from reading any other JSON
 # Left out when unused, so that older files save unchanged.
 LATER_KEYS = (
     *("identity", "kept", "rounding", "added"),
@@ -31,6 +34,13 @@ def shipped(name: str) -> Path:
     """frozen/ or recipes/: inside the package when installed, beside it in a checkout."""
     package = Path(__file__).parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def path_of(given: Folder) -> Path:
+    """A path as a user gave it, with `~` for their home. It outlasts a change of working folder."""
+    if not isinstance(given, str | os.PathLike) or not str(given).strip():
+        raise BabelError(f"Give the path of a file or a folder, not {given!r:.60}.")
+    return Path(os.path.expanduser(given)).absolute()  # noqa: PTH111 (it leaves "~nobody" alone)
 
 
 def sha256(data: bytes) -> str:
@@ -87,6 +97,66 @@ def write_json(path: Path, kind: str, content: object) -> None:
     write_bytes(path, document(kind, content))
 
 
+def replaceable(given: Folder, what: str, is_ours: Callable[[bytes], bool]) -> Path:
+    """The path, if it is free or holds `what` we are about to write, as `is_ours` judges it."""
+    path = path_of(given)
+    if path.is_file() and path.stat().st_size and not is_ours(path.read_bytes()):
+        raise BabelError(
+            f"{path} exists, and is no {what} that this release of babel-lens can replace. "
+            "Choose another name, or remove it."
+        )
+    return path
+
+
+def save_json(given: Folder, kind: str, content: object) -> Path:
+    """To a file that a user named. It replaces only a file of this kind."""
+
+    def is_ours(data: bytes) -> bool:
+        with suppress(*NOT_OURS):
+            stored = json.loads(data)
+            return stored["kind"] == kind and stored["format"] <= FORMAT
+        return False
+
+    write_json(path := replaceable(given, f"{kind} file", is_ours), kind, content)
+    return path
+
+
+def page_path(given: Folder, kind: str) -> Path:
+    """Where a page of this kind may go. Ask before long work, so that a refusal comes early."""
+
+    def is_ours(data: bytes) -> bool:
+        body, stamp, _ = data.rpartition(STAMP)
+        return _lines(data) == _stamped(body, kind) if stamp else _unstamped_kind(data) == kind
+
+    path = replaceable(given, f"{kind} page", is_ours)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise BabelError(f"A {kind} is a web page. Give a path that ends in .html, not {path}.")
+    return path
+
+
+def save_page(given: Folder, kind: str, html: str) -> Path:
+    """It replaces only a page of this kind that we wrote and that nobody has edited since."""
+    write_bytes(path := page_path(given, kind), _stamped(html.encode(), kind))
+    return path
+
+
+def _stamped(body: bytes, kind: str) -> bytes:
+    return _lines(body) + STAMP + f"{kind} {FORMAT} {sha256(_lines(body))[:16]} -->\n".encode()
+
+
+def _lines(data: bytes) -> bytes:
+    """Git may give a file other line endings, which does not change what it says."""
+    return data.replace(b"\r\n", b"\n")
+
+
+def _unstamped_kind(page: bytes) -> str | None:
+    """Version 0.1 stamped no page: a report is known by its title, and a plot by our layout."""
+    if b"<title>" in page[:500]:
+        return "report" if b": a babel-lens report</title>" in page[:1000] else None
+    layout = b'"pad":{"t":28}', b'"hoverlabel":{"align":"left","namelength":-1}'
+    return "plot" if all(page.count(part) == 1 for part in layout) else None
+
+
 def read_json(path: Path, kind: str, shape: type[T]) -> T:
     return read_any(path, {kind: shape})
 
@@ -98,7 +168,7 @@ def read_any(path: Path, shapes: Mapping[str, type[T]]) -> T:
         newer, found, content = stored["format"] > FORMAT, stored["kind"], stored["content"]
     except FileNotFoundError:
         raise missing(path) from None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except NOT_OURS as error:
         raise damaged(path, "it is not a babel-lens JSON file") from error
     if newer:
         raise BabelError(
@@ -163,13 +233,13 @@ class Stored:
     _kind: ClassVar[str]
 
     def save(self, path: Folder) -> None:
-        """Write it as JSON to the file `path`, for `load` to open."""
-        write_json(Path(path), self._kind, self)
+        """Write it as JSON to the file `path`, for `load` to open. No other kind is replaced."""
+        save_json(path, self._kind, self)
 
     @classmethod
     def load(cls, path: Folder) -> Self:
         """Open the JSON file `path`, which `save` or a job's `out` folder holds."""
-        return read_any(Path(path), {one._kind: one for one in (cls, *cls.__subclasses__())})  # noqa: SLF001
+        return read_any(path_of(path), {one._kind: one for one in (cls, *cls.__subclasses__())})  # noqa: SLF001
 
 
 def stored_form(result: Stored) -> bytes:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
@@ -14,8 +14,10 @@ from torch import Tensor
 from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel, Model, Runner
+from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
+from babel_lens.lexicon.direction import MECHANICAL, Direction
 from babel_lens.lexicon.evidence import HASHED, Evidence, LexiconHeader
 from babel_lens.meter.readout import Shifts
 from babel_lens.naming.battery import TESTS, paper_verdict
@@ -27,9 +29,6 @@ if TYPE_CHECKING:
 
 DOSES = (-9, -6, -3, -1, 0, 1, 3, 6, 9)
 TEXT = "When we arrived on Monday, the people there told us what had happened to the rest of them."
-
-MECHANICAL = "mechanical"
-Verdict = Literal["named", "no gloss", "underpowered"]
 
 
 def dose_curve(
@@ -126,25 +125,37 @@ class PushResult:
 
 
 @dataclass(frozen=True)
-class Entry(tables.Shown):
+class Channel(Direction):
+    """A channel or a task channel: the column `index` of a lens's maps at `boundary`."""
+
+    boundary: int = field(repr=False)
+    index: int = field(repr=False)
+
+    def vector(self, lens: "BabelLens") -> Float[Tensor, "d_model"]:
+        """What one sigma of this channel of the `lens` adds to the stream at its boundary."""
+        return self._maps_in(lens).write[:, self.index].clone()
+
+    def _maps_in(self, lens: "BabelLens | None") -> BoundaryCodec:
+        if lens is None or not hasattr(lens, "codebook"):
+            raise BabelError(f"Give the lens that {self.id} is from, not {type(lens).__name__}.")
+        lens.codebook.entries(self)  # it refuses another lens's
+        return lens.codebook.maps_with(self.boundary, [self.index])
+
+
+@dataclass(frozen=True)
+class Entry(Channel, tables.Shown):
     """One channel of a lexicon. Print it for its evidence, or pass it to `lens.steer`.
 
     `id` is such as "b6.17", and `label` sums up its `tokens`. `verdict` is "named" if those tokens
     predicted it on unseen text; `score` says how well.
     """
 
-    id: str
-    label: str
-    label_source: str
-    verdict: Verdict
     score: float  # correlation of the gloss's prediction with the channel, on unseen text
     p: float = field(repr=False)
     q: float = field(repr=False)
     holm: bool = field(repr=False)  # named under Holm's correction within its boundary, too
     paper_named: bool = field(repr=False)  # by the paper's rule, on the battery alone
     detectable: float | None = field(repr=False)  # the smallest planted share of variance found
-    boundary: int = field(repr=False)
-    index: int = field(repr=False)
     tokens: dict[str, list[str]] = field(repr=False)
     token_ids: dict[str, list[int]] = field(repr=False)
     shares: dict[str, float] = field(repr=False)  # of the channel's variance, by list of tokens
@@ -155,16 +166,6 @@ class Entry(tables.Shown):
 
     def __hash__(self) -> int:
         return hash(self.evidence_hash)
-
-    @property
-    def named(self) -> bool:
-        """Whether its tokens predicted it on unseen text, better than chance."""
-        return self.verdict == "named"
-
-    def vector(self, lens: "BabelLens") -> Float[Tensor, "d_model"]:
-        """What one sigma of this channel of the `lens` adds to the stream at its boundary."""
-        index = self._index_in(lens)
-        return lens.codec(self.boundary).write[:, index].clone()
 
     def examples(
         self, lens: "BabelLens | None" = None, texts: Texts | None = None, *, count: int = 5
@@ -179,20 +180,15 @@ class Entry(tables.Shown):
             if self.evidence_hash not in shipped():
                 raise BabelError(f"No examples ship with {self.id}. Give the lens and some texts.")
             return Passages(self.id, self.label, shipped()[self.evidence_hash][:count])
-        index = self._index_in(lens)
+        maps, index = self._maps_in(lens), self.index
         assert lens is not None
-        lm, maps = LanguageModel(lens.model), lens.codec(self.boundary)
+        lm = LanguageModel(lens.model)
 
         def values(row: Tensor) -> Tensor:
             state = lm.observe(lm.tokens(row), stop=self.boundary)[1][self.boundary]
             return maps.encode(state[0].to(maps.mean))[:, index]
 
         return Passages(self.id, self.label, strongest(lm, values, texts, count))
-
-    def _index_in(self, lens: "BabelLens | None") -> int:
-        if lens is None or not hasattr(lens, "lexicon"):
-            raise BabelError(f"Give the lens that {self.id} is from, not {type(lens).__name__}.")
-        return lens.lexicon[self].index
 
     def summary(self) -> dict[str, object]:
         return {"named": self.named}
@@ -238,6 +234,7 @@ def entries_of(
         battery = {regime: PushResult.of(row, n) for n, regime in enumerate(header.regimes)}
         label = mechanical_label(tokens, shares, row["weights"] if header.short_labels else None)
         yield Entry(
+            kind="channel",
             id=f"b{boundary}.{index}",
             label=label,
             label_source=MECHANICAL,

@@ -14,7 +14,8 @@ from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel
 from babel_lens.data.labels import read_labels
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.entries import MECHANICAL, Entry, Verdict, entries_of
+from babel_lens.lexicon.direction import MECHANICAL, Verdict
+from babel_lens.lexicon.entries import Entry, entries_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.search import GOOD, ranked
 
@@ -78,8 +79,7 @@ class Entries(tables.Shown):
             raise BabelError(f"Several channels have the label {name!r}: {ids}. Give one's id.")
         if re.fullmatch(r"b\d+\.t\d+", name) and not any(".t" in own for own in self._by_id):
             raise BabelError(
-                f"{name} is a task channel's id. `lens.tasks` lists those, and `lens.steer` "
-                "takes them. Only a channel of `lens.lexicon` has a vector and examples."
+                f"{name} is a task channel's id. `lens.tasks` lists those, once they are named."
             )
         nearest = ranked(self._lm, list(self), name)[:3]
         near = "; ".join(f"{entry.id} ({entry.label})" for entry, _ in nearest)

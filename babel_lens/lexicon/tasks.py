@@ -13,16 +13,13 @@ from babel_lens._model import LanguageModel
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.entries import MECHANICAL, Entry
+from babel_lens.lexicon.direction import MECHANICAL, task_id
+from babel_lens.lexicon.entries import Entry
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, pack_evidence, unpack_evidence
 from babel_lens.lexicon.lexicon import Entries, Lexicon
 from babel_lens.lexicon.named import Label, written_labels
 
 MAPS = ("read", "write", "centre")
-
-
-def task_id(boundary: int, number: int) -> str:
-    return f"b{boundary}.t{number}"
 
 
 def task_label(family: str, entry: Entry | None) -> str:
@@ -66,13 +63,20 @@ class TaskLexicon(Lexicon):
     """The entries of task channels. An entry's index is its column after the codec's own."""
 
     def __init__(
-        self, lm: LanguageModel, codec: Codec, header: LexiconHeader, evidence: dict[int, Evidence]
+        self,
+        lm: LanguageModel,
+        codec: Codec,
+        header: LexiconHeader,
+        evidence: dict[int, Evidence],
+        axes: dict[int, TaskAxes],
     ) -> None:
         super().__init__(lm, header, evidence)
         self.header, self.evidence = header, evidence
         entries = [
             replace(
                 e,
+                kind="task",
+                serves=axes[e.boundary].families[e.index],
                 id=task_id(e.boundary, e.index),
                 index=codec.boundaries[e.boundary].rank + e.index,
             )
@@ -131,7 +135,7 @@ class Tasks:
         lexicon = None
         if file.header:
             evidence = unpack_evidence(file.header, storage.group(tensors, "evidence"))
-            lexicon = TaskLexicon(lm, codec, file.header, evidence)
+            lexicon = TaskLexicon(lm, codec, file.header, evidence, axes)
             for key, label in file.labels.items():
                 lexicon.relabel({key: label.text}, source=label.source)
         return cls(file.codec_hash, file.sources, axes, lexicon)

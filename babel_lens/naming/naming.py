@@ -198,6 +198,6 @@ def name_tasks(book: Codebook, corpus: Corpus, source: RecipeSource | None) -> L
         b: axes.rescaled(evidence[b].mixing.diagonal(), evidence[b].centre)
         for b, axes in tasks.axes.items()
     }
-    lexicon = TaskLexicon(book.lm, book.codec, header, evidence)
+    lexicon = TaskLexicon(book.lm, book.codec, header, evidence, axes)
     book.take_tasks(replace(tasks, axes=axes, lexicon=lexicon))
     return lexicon

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,7 +12,7 @@ from rich.text import Text
 from torch import Tensor
 
 from babel_lens._display import plots, tables
-from babel_lens._jobs.storage import Folder, write_bytes
+from babel_lens._jobs.storage import Folder, path_of, replaceable, write_bytes
 from babel_lens.codec.words import Words
 from babel_lens.data.textfiles import read_text
 from babel_lens.errors import BabelError
@@ -130,12 +129,13 @@ class Gloss(tables.Shown):
 
     def save(self, path: Folder, *, decimals: int = 1, strongest: int | None = None) -> None:
         """Write its text to the file `path`. `decimals` and `strongest` are as in `to_text`."""
-        write_bytes(Path(path), self.to_text(decimals=decimals, strongest=strongest).encode())
+        path = replaceable(path, "gloss", parsing.is_gloss)
+        write_bytes(path, self.to_text(decimals=decimals, strongest=strongest).encode())
 
     @classmethod
     def load(cls, path: Folder) -> "Gloss":
         """Open the text file `path`, which `save` wrote and you may have edited."""
-        return cls.from_text(read_text(Path(path), parsing.MAX_MB))
+        return cls.from_text(read_text(path_of(path), parsing.MAX_MB))
 
     def _word(self, token: int) -> str:
         return self._notes.words[token] if self._notes else f"<{token}>"

@@ -37,6 +37,11 @@ def parse(text: str) -> dict[str, Any]:
     return parser.result()
 
 
+def is_gloss(data: bytes) -> bool:
+    """Whether a file starts as one of our format does."""
+    return re.match(rb"(\xef\xbb\xbf)?babel-lens gloss %d\s" % FORMAT, data) is not None
+
+
 def require_short(size: int) -> None:
     if size > MAX_MB * 1e6:
         raise BabelError(f"A gloss may take {MAX_MB} MB at most. Use fewer tokens or boundaries.")

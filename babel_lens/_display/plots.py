@@ -11,7 +11,7 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.graph_objects import Figure
 
-from babel_lens._display.tables import visible
+from babel_lens._display import visible
 from babel_lens._maths.stats import Estimate
 from babel_lens.errors import BabelError
 

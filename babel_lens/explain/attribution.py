@@ -15,7 +15,7 @@ from babel_lens.errors import BabelError
 from babel_lens.explain.explanation import TOP, Explanation, balance_of, onto_baseline
 from babel_lens.explain.items import Ledger, codec_parts, latent_parts
 from babel_lens.explain.paths import Path, Tails, integrate
-from babel_lens.explain.questions import Answer, Question, ask, next_logits, one_row, partners
+from babel_lens.explain.single import Answer, Question, ask, next_logits, one_row, partners
 from babel_lens.sae.splice import Sae, SplicedSae
 
 LENGTH = 24  # tokens of each ordinary text

@@ -20,7 +20,7 @@ from babel_lens.codec.reconstruction import reconstruct
 from babel_lens.data.corpora import Corpus
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.explain.questions import ask_pairs, batches, is_right, score
+from babel_lens.explain.single import ask_pairs, batches, is_right, score
 from babel_lens.hooks.directions import keep
 from babel_lens.meter.baselines import principal_axes
 from babel_lens.reading.reading import substitute_full

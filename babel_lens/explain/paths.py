@@ -1,6 +1,6 @@
 """Integrated gradients along a straight line of states, at several boundaries side by side."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._model import Runner
-from babel_lens.explain.questions import Question, score
+from babel_lens.explain.single import Question, score
 
 TOLERANCE = 0.02  # of the difference to be explained, or of MINOR if that is larger
 MINOR = 0.5  # nats
@@ -111,3 +111,8 @@ def integrate(tails: Tails, paths: dict[int, Path], steps: int) -> None:
         found = tails.points([(b, paths[b].at(where)) for b, where in wanted])
         for (b, where), points in zip(wanted, found, strict=True):
             paths[b].points[where] = points[b]
+
+
+def mean_along(measure: Callable[[float], Tensor], steps: int) -> Tensor:
+    """The mean of `measure` from 0 to 1, from the middles of that many even `steps`."""
+    return sum(measure((n + 0.5) / steps) for n in range(steps)) / steps

@@ -1,118 +1,327 @@
-"""A prompt with the answer that is asked about, and the one number that scores it."""
+"""What is asked of a model: prompts, their baselines, and the answers that score them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from itertools import takewhile
 from numbers import Integral
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from babel_lens._model import LanguageModel, Prompts, Runner
-from babel_lens._model.runner import CHUNK_TOKENS
-from babel_lens.data.pairs import Pairs
+from babel_lens._model import CHUNK_TOKENS, LanguageModel, Prompts, Runner
+from babel_lens._model.head import Head
+from babel_lens.data.pairs import UNNAMED, Pairs, spaced
 from babel_lens.errors import BabelError
 
-Answer = str | int | Tensor  # text, or one token's id
+Answer: TypeAlias = str | int | Tensor | Sequence[str | int]  # text, a token's id, or a set of them
+Position: TypeAlias = int | str  # an index that counts BOS, or a role
+
+CONTEXT = 64  # characters of a prompt's end, which decide how an answer is tokenised after it
 
 
 @dataclass(frozen=True)
 class Question:
-    """Its score is log p(answer), less log p(against) if there is one."""
+    """Its score is log p(any token of `answer`), less log p(any of `against`) if there are some."""
 
-    tokens: Int[Tensor, "pos"]
-    answer: int
-    against: int | None = None
+    tokens: list[int]
+    baseline: list[int] | None
+    answer: list[int]
+    against: list[int]
+    family: str = UNNAMED
+    given: list[Any] = field(default_factory=list)  # as plain data, in the order of a `Pair`
+
+    @cached_property
+    def partner(self) -> list[int]:
+        """For each token, the position in the baseline that plays its part."""
+        return partners(self.tokens, self.baseline or self.tokens)
+
+    @cached_property
+    def changed(self) -> list[bool]:
+        """Whether each token is replaced, is spare, or follows spare tokens of the baseline."""
+        around, other = [-1, *self.partner, -1], self.baseline or self.tokens
+        return [
+            token != other[at] or at == after or at > before + 1
+            for token, before, at, after in zip(
+                self.tokens, around, around[1:], around[2:], strict=False
+            )
+        ]
+
+    def roles(self, changes: int) -> list[str]:
+        """Each token's role. Stretches of changed tokens after that many count as the last one."""
+        roles, count = [], 0
+        for before, here in zip([False, *self.changed], self.changed[:-1], strict=False):
+            count = min(changes, count + (here and not before))
+            roles.append(f"{'change' if here else 'after change'} {count}" if count else "start")
+        return [*roles, "last"]
+
+    @property
+    def changes(self) -> int:
+        """How many stretches of changed tokens come before the last token."""
+        return len({role for role in self.roles(len(self.tokens)) if role.startswith("change")})
+
+    def swapped(self) -> "Question":
+        """The same score, with the prompt and the baseline in each other's place."""
+        assert self.baseline is not None
+        return replace(self, tokens=self.baseline, baseline=self.tokens)
 
 
-def ask(lm: LanguageModel, prompt: Prompts, answer: Answer, against: Answer | None) -> Question:
-    """Answers of several tokens are compared at the first token in which they differ.
+@dataclass(frozen=True)
+class Layout:
+    """The positions that some questions share, by which any other question's tokens are matched."""
 
-    Any tokens that they share before it are added to the prompt.
-    """
-    tokens, ours = one_row(lm, prompt), _continuation(lm, prompt, answer)
-    if against is None:
-        return Question(tokens, ours[0])
-    theirs = _continuation(lm, prompt, against)
-    for shared, (one, other) in enumerate(zip(ours, theirs, strict=False)):
-        if one != other:
-            tokens = torch.cat([tokens, tokens.new_tensor(ours[:shared])])
-            return Question(one_row(lm, tokens), one, other)
-    raise BabelError(
-        f"The answers {answer!r} and {against!r} are the same tokens for as long as both last. "
-        "Give two that part ways."
-    )
+    positions: list[Position]  # indices if all the prompts have one length, and otherwise roles
+    roles: list[str]  # of each position
+    changes: int
+
+    @classmethod
+    def of(cls, questions: Sequence[Question]) -> "Layout":
+        changes = max(1, min(question.changes for question in questions))
+        if len({len(question.tokens) for question in questions}) == 1:
+            roles = questions[0].roles(changes)
+            return cls(list(range(len(roles))), roles, changes)
+        met = {role for question in questions for role in question.roles(changes)}
+        roles = [role for role in _every_role(changes) if role in met]
+        return cls(list(roles), roles, changes)
+
+    def slots(self, question: Question) -> list[int]:
+        """For each token, its number among the `positions`. Several tokens may share one.
+
+        Within a role, tokens are matched from its end. A role that is lacking joins the next.
+        """
+        if self.positions[-1] == len(question.tokens) - 1:
+            return list(range(len(question.tokens)))
+        number = _every_role(self.changes).index
+        ours, theirs = (list(map(number, r)) for r in (self.roles, question.roles(self.changes)))
+        to_end = np.searchsorted(theirs, theirs, "right") - np.arange(len(theirs))
+        first, end = (np.searchsorted(ours, theirs, side) for side in ("left", "right"))
+        return np.maximum(first, end - to_end).tolist()
 
 
-def one_row(lm: LanguageModel, prompt: Prompts) -> Int[Tensor, "pos"]:
-    if len(tokens := lm.batch(prompt, None)[0]) != 1:
-        raise BabelError(f"Give one prompt, not a batch of {len(tokens)}.")
-    return tokens[0]
+def _every_role(changes: int) -> list[str]:
+    kinds = ("change", "after change")
+    return ["start", *(f"{kind} {n + 1}" for n in range(changes) for kind in kinds), "last"]
 
 
-def _continuation(lm: LanguageModel, prompt: Prompts, answer: Answer) -> list[int]:
-    number = answer.item() if isinstance(answer, Tensor) and answer.numel() == 1 else answer
-    if isinstance(number, Integral) and not isinstance(number, bool):
-        return lm.tokens(torch.tensor([number]))[0].tolist()
-    if not isinstance(answer, str) or not len(alone := lm.encode(answer)):
-        raise BabelError(f"An answer is some text, such as ' Mary', or a token id, not {answer!r}.")
-    if not isinstance(prompt, str):
-        return alone.tolist()
-    # Some tokenizers spell a word otherwise at the start of a text than after a prompt.
-    before, after = lm.encode(prompt).tolist(), lm.encode(prompt + answer).tolist()
-    return (after[len(before) :] if after[: len(before)] == before else []) or alone.tolist()
+class Batch:
+    """Questions as tensors. Rows are padded on the right, which no real token can see."""
+
+    def __init__(self, questions: Sequence[Question], numbers: list[int], device: Any) -> None:
+        self.numbers, self.questions, self.device = numbers, [questions[n] for n in numbers], device
+        self.tokens, self.mask = self._padded([q.tokens for q in self.questions])
+        self.last: Int[Tensor, "batch"] = self.mask.sum(1) - 1
+        self.partner, _ = self._padded([q.partner for q in self.questions])
+        self._answer = self._padded([q.answer for q in self.questions])
+        self._against = self._padded([q.against for q in self.questions])
+
+    def _padded(self, rows: list[list[int]]) -> tuple[Int[Tensor, "batch n"], Bool[Tensor, "..."]]:
+        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, -1)
+        return ids.clamp(min=0).to(self.device), (ids >= 0).to(self.device)
+
+    @cached_property
+    def baseline(self) -> "Batch":
+        """The baselines, as a batch with the same answers."""
+        swapped = Batch([q.swapped() for q in self.questions], list(range(len(self))), self.device)
+        swapped.numbers = self.numbers
+        return swapped
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def slots(self, layout: Layout) -> Int[Tensor, "batch pos"]:
+        """Each token's number among the layout's positions. Padding has 0, so use `mask` too."""
+        return self._padded([layout.slots(question) for question in self.questions])[0]
+
+    def aligned(self, theirs: Float[Tensor, "batch other ..."]) -> Float[Tensor, "batch pos ..."]:
+        """Values of the baselines' run, laid out as the prompts' tokens are."""
+        return theirs[torch.arange(len(self))[:, None], self.partner.to(theirs.device)]
+
+    def score(self, head: Head, final: Float[Tensor, "rows pos d_model"]) -> Float[Tensor, "rows"]:
+        """From the last boundary's states, of the batch or of several copies one after another."""
+        own = torch.arange(len(final), device=self.device) % len(self)
+        normed = head.norm(final[torch.arange(len(final)), self.last[own]])
+        logits = head.logits(normed)
+
+        def total(ids: Tensor, real: Tensor) -> Tensor:
+            return logits.gather(1, ids[own]).masked_fill(~real[own], -torch.inf).logsumexp(1)
+
+        rivals = total(*self._against) if self._against[0].numel() else logits.logsumexp(1)
+        return (total(*self._answer) - rivals).float()
+
+
+def batches(
+    lm: LanguageModel, questions: Sequence[Question], tokens: int = CHUNK_TOKENS
+) -> Iterator[Batch]:
+    """Questions of like length together, in batches of about that many `tokens`."""
+    lengths, group = [max(len(q.tokens), len(q.baseline or [])) for q in questions], list[int]()
+    for number in sorted(range(len(questions)), key=lengths.__getitem__):
+        if group and (len(group) + 1) * lengths[number] > tokens:
+            yield Batch(questions, sorted(group), lm.device)
+            group = []
+        group.append(number)
+    yield Batch(questions, sorted(group), lm.device)
+
+
+def is_right(scores: Float[Tensor, "pair"], baseline_scores: Float[Tensor, "pair"]) -> Tensor:
+    """Whether the model prefers each prompt's own answer to the other's."""
+    return (scores > 0) & (baseline_scores < 0)
+
+
+def ask(
+    lm: LanguageModel,
+    prompt: Prompts | Pairs,
+    answer: Answer | None = None,
+    against: Answer | None = None,
+    baseline: Prompts | None = None,
+) -> list[Question]:
+    """One question for a prompt, or one for each pair. The default answer is the model's own."""
+    if isinstance(prompt, Pairs):
+        if any(given is not None for given in (answer, against, baseline)):
+            raise BabelError("Pairs hold their own answers and baselines, so give no others.")
+        return ask_pairs(lm, prompt)
+    if answer is None:
+        runner = Runner(lm.model)
+        final = runner.record(torch.tensor(_one_row(lm, prompt))).states[-1][:, -1]
+        answer = int(runner.head.logits(runner.head.norm(final)).argmax())
+    return [_question(lm, partial(_continuation, lm), prompt, baseline, answer, against)]
 
 
 def ask_pairs(lm: LanguageModel, pairs: Pairs) -> list[Question]:
-    """Each pair's prompt and then its other prompt, both scored for the first one's answer."""
+    """A pair's other prompt is its baseline, and its other answer is what it is scored against."""
     if not isinstance(pairs, Pairs):
         raise BabelError("Give Pairs: Pairs.builtin(), Pairs.load(path) or Pairs([...]).")
-    questions = []
+    questions, continuation = [], cache(partial(_continuation, lm))
     for number, pair in enumerate(pairs, 1):
         try:
-            questions += [ask(lm, text, pair.answer, pair.other_answer) for text in pair[:2]]
+            questions.append(replace(_question(lm, continuation, *pair[:4]), family=pair.family))
         except BabelError as error:
-            raise BabelError(f"Pair {number} ({pair.prompt[:40]!r}): {error}") from None
+            raise BabelError(f"Pair {number} ({str(pair.prompt)[:40]!r}): {error}") from None
     return questions
 
 
-def is_right(scores: Float[Tensor, "question"]) -> Tensor:
-    """For each pair, whether the model prefers each prompt's own answer to the other's."""
-    return (scores[0::2] > 0) & (scores[1::2] < 0)
+def _question(
+    lm: LanguageModel,
+    continuation: Any,
+    prompt: Prompts,
+    baseline: Prompts | None,
+    answer: Answer,
+    against: Answer | None,
+) -> Question:
+    """Answers are scored at the first token in which they differ, or at their first but a space.
 
-
-def batches(questions: Sequence[Question]) -> Iterator[tuple[list[int], Int[Tensor, "batch pos"]]]:
-    """The numbers and the tokens of questions of one length, so that nothing is padded."""
-    order = sorted((len(question.tokens), n) for n, question in enumerate(questions))
-    for length, members in groupby(order, lambda member: member[0]):
-        numbers = torch.tensor([n for _, n in members])
-        for part in numbers.split(max(1, CHUNK_TOKENS // length)):
-            yield part.tolist(), torch.stack([questions[n].tokens for n in part])
-
-
-def next_logits(runner: Runner, final: Float[Tensor, "n d_model"]) -> Float[Tensor, "n vocab"]:
-    """From the last boundary's state at a prompt's last position."""
-    return runner.head.logits(runner.head.norm(final)).float()
-
-
-def score(
-    runner: Runner, final: Float[Tensor, "n d_model"], questions: Sequence[Question]
-) -> Float[Tensor, "n"]:
-    logits = next_logits(runner, final)
-    each = torch.arange(len(logits))
-    ours = logits[each, [question.answer for question in questions]]
-    rivals = [question.against for question in questions if question.against is not None]
-    return ours - (logits[each, rivals] if rivals else logits.logsumexp(1))
-
-
-def partners(tokens: Int[Tensor, "pos"], other: Int[Tensor, "other_pos"]) -> Int[Tensor, "pos"]:
-    """For each token, the position in `other` that plays its part.
-
-    What both start with is paired from the start, and the rest from the end. Spare tokens share
-    the first position that differs.
+    The tokens before that one are added to the prompt.
     """
-    shorter, here = min(len(tokens), len(other)), torch.arange(len(tokens))
-    same = int((tokens[: shorter - 1] == other[: shorter - 1]).cpu().cumprod(0).sum())
-    same = max(same, min(1, shorter - 1))  # position 0 is only ever paired with its like
-    return torch.where(here < same, here, (here + len(other) - len(tokens)).clamp(min=same))
+    answers, rivals = _members(lm, answer), [] if against is None else _members(lm, against)
+    members = answers + rivals
+
+    def split(prompt: Prompts) -> tuple[list[int], list[int], list[int]]:
+        tokens = _one_row(lm, prompt)
+        end = _end(lm, prompt, tokens) if any(isinstance(a, str) for a in members) else ""
+        found = [continuation(end, a) if isinstance(a, str) else (0, [a]) for a in members]
+        kept = len(tokens) - max(taken for taken, _ in found)
+        rests = [tokens[kept : len(tokens) - taken] + more for taken, more in found]
+        columns = list(zip(*rests, strict=False))[:-1]
+        shared = [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)]
+        if not rivals:
+            shared = list(takewhile(lambda token: not lm.spell([token])[0].strip(" "), shared))
+        scored = [rest[len(shared)] for rest in rests]
+        ours, theirs = set(scored[: len(answers)]), set(scored[len(answers) :])
+        if not ours - theirs or (theirs and not theirs - ours):
+            raise BabelError(
+                f"The answers {answer!r:.80} and {against!r:.80} are the same tokens for as long "
+                "as both last. Give two that part ways."
+            )
+        row = _one_row(lm, torch.tensor(tokens[:kept] + shared, dtype=torch.long))
+        return row, sorted(ours - theirs), sorted(theirs - ours)
+
+    tokens, ours, theirs = split(prompt)
+    other = None if baseline is None else split(baseline)[0]
+    if other == tokens:
+        raise BabelError("The baseline is the prompt itself. Give one that differs.")
+    prompts = [p.tolist() if isinstance(p, Tensor) else p for p in (prompt, baseline)]
+    sides = [side[0] if len(side) == 1 else side or None for side in (answers, rivals)]
+    return Question(tokens, other, ours, theirs, given=prompts + sides)
+
+
+def remarks(lm: LanguageModel, question: Question) -> list[str]:
+    """Where the tokens that are scored may not be the ones that the user had in mind."""
+    prompt, _, *sides = question.given
+    texts = [side for side in sides if isinstance(side, str)]
+    notes = [
+        f"{text!r} has no leading space, so it continues the prompt's last word."
+        for text in texts
+        if isinstance(prompt, str) and spaced(prompt, text) != text
+    ]
+    for text, ids in zip(sides, (question.answer, question.against), strict=True):
+        if text in texts and (token := lm.spell(ids)[0]).strip() != text.strip():
+            notes.append(f"{text!r} has several tokens, of which {token!r} is scored.")
+    return notes
+
+
+def _one_row(lm: LanguageModel, prompt: Prompts) -> list[int]:
+    if len(tokens := lm.batch(prompt, None)[0]) != 1:
+        raise BabelError(f"Give one prompt, or Pairs, and not a batch of {len(tokens)}.")
+    return tokens[0].tolist()
+
+
+def _members(lm: LanguageModel, answer: Any) -> list[str | int]:
+    given = answer.flatten().tolist() if isinstance(answer, Tensor | np.ndarray) else answer
+    members = list(given) if isinstance(given, list | tuple | set | range) and given else [given]
+    for member in members:
+        if isinstance(member, Integral) and not isinstance(member, bool):
+            lm.tokens(torch.tensor([member]))
+        elif not isinstance(member, str) or not member:
+            raise BabelError(
+                "An answer is some text, such as ' Mary', a token id, or a list of them, "
+                f"not {answer!r:.80}."
+            )
+    return [member if isinstance(member, str) else int(member) for member in members]
+
+
+def _end(lm: LanguageModel, prompt: Any, tokens: list[int]) -> str:
+    if isinstance(prompt, str):
+        return prompt[-CONTEXT:]
+    return lm.tokenizer.decode(tokens[-CONTEXT:], clean_up_tokenization_spaces=False)[-CONTEXT:]
+
+
+def _continuation(lm: LanguageModel, end: str, answer: str) -> tuple[int, list[int]]:
+    """How many tokens an answer takes from a prompt that has this `end`, and its own tokens.
+
+    It takes only a last space. If it would merge with the prompt otherwise, it is spelt as it is
+    after a line break, since alone some tokenizers would put a space before it.
+    """
+    for text in (end, "\n", ""):
+        before, after = lm.encode(text).tolist(), lm.encode(text + answer).tolist()
+        for taken in range(1 + text.endswith(" ")):
+            kept = len(before) - taken
+            if after[:kept] == before[:kept] and after[kept:]:
+                return taken, after[kept:]
+    raise BabelError(f"The answer {answer!r:.80} has no tokens.")
+
+
+def partners(tokens: list[int], other: list[int]) -> list[int]:
+    """For each token, its position in `other` under the fewest replacements, insertions and cuts.
+
+    The first tokens are partners, and so are the last. A spare token shares the next one's partner.
+    """
+    if min(len(tokens), len(other)) == 1:
+        return [len(other) - 1] * len(tokens)
+    differs = np.not_equal.outer(tokens[1:-1], other[1:-1])
+    columns = np.arange(len(other) - 1)
+    costs = [columns]
+    for row in differs:
+        reached = np.append(costs[-1][0] + 1, np.minimum(costs[-1][:-1] + row, costs[-1][1:] + 1))
+        costs.append(np.minimum.accumulate(reached - columns) + columns)
+    found, (i, j) = [len(other) - 1], differs.shape
+    while i:
+        if j and costs[i][j] == costs[i - 1][j - 1] + differs[i - 1, j - 1]:
+            found, i, j = [j, *found], i - 1, j - 1
+        elif costs[i][j] == costs[i - 1][j] + 1:
+            found, i = [found[0], *found], i - 1
+        else:
+            j -= 1
+    return [0, *found]

@@ -16,7 +16,7 @@ from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.words import whitener_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.explain.questions import ask_pairs, batches, is_right, partners, score
+from babel_lens.explain.single import ask_pairs, batches, is_right, partners, score
 from babel_lens.lexicon.tasks import TaskAxes, Tasks
 
 FEWEST = 2  # a gloss is tested against random mixes of a boundary's task channels

@@ -33,7 +33,7 @@ from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.reconstruction import substitute
 from babel_lens.codec.words import WordReader
 from babel_lens.explain.items import WORDY_TOKENS, Name, codec_parts
-from babel_lens.explain.questions import ask, partners
+from babel_lens.explain.single import ask, partners
 from babel_lens.explain.widening import one_behaviour_each
 from babel_lens.fit.gradients import measure_fisher
 from babel_lens.lexicon.tasks import Tasks

@@ -1,4 +1,4 @@
-"""Seeds, intervals and p-values: arrays in, numbers out."""
+"""Counts, seeds, intervals and p-values: arrays in, numbers out."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -38,12 +38,25 @@ class Estimate:
         return f"{self.mean:.3f}{spread}"
 
 
+def whole_number(
+    value: object, name: str, *, least: int | None = 0, most: int | None = None
+) -> int:
+    """The argument `name` as a plain int. NumPy's integers are integers, and True is not."""
+    number = value.item() if isinstance(value, Tensor | np.generic) and not value.ndim else value
+    low, high = -np.inf if least is None else least, np.inf if most is None else most
+    if isinstance(number, int) and not isinstance(number, bool) and low <= number <= high:
+        return number
+    span = ("" if least is None else f" from {least}") + ("" if most is None else f" to {most}")
+    raise BabelError(f"{name} must be a whole number{span}, not {value!r:.40}.")
+
+
 def derive_seed(*labels: object) -> int:
     """A seed that depends on the labels alone, in every process.
 
     Stored results depend on it, so labels are strings and whole numbers, and none is ever renamed.
     """
-    return int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:4])
+    plain = tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
+    return int.from_bytes(hashlib.sha256(repr(plain).encode()).digest()[:4])
 
 
 def generator(*labels: object) -> torch.Generator:

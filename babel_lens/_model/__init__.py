@@ -8,9 +8,9 @@ from babel_lens._model.model import (
     Hooks,
     LanguageModel,
     Model,
-    Prompts,
     require_finite,
     write_sites,
 )
 from babel_lens._model.runner import CHUNK_TOKENS, Recording, Runner
+from babel_lens._model.text import Chat, Prompts, is_chat
 from babel_lens._model.watching import Tap

@@ -4,7 +4,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from babel_lens._model.model import Hooks, LanguageModel, Model, Prompts
+from babel_lens._maths.stats import whole_number
+from babel_lens._model.model import Hooks, LanguageModel, Model
+from babel_lens._model.text import Prompts
 from babel_lens._model.watching import Watch, resolve
 from babel_lens.errors import BabelError
 
@@ -19,14 +21,15 @@ def generate(
     max_new_tokens: int = 30,
     temperature: float = 0,
     top_k: int | None = None,
-    seed: int = 0,
-    stop_at_eos: bool = False,
+    seed: int | None = None,
+    stop_at_eos: bool | None = None,
 ) -> Int[Tensor, "batch pos"]:
-    """The ids of `prompt`, and `max_new_tokens` more that `model` writes under `hooks`.
+    """The ids of `prompt`, and up to `max_new_tokens` more that `model` writes under `hooks`.
 
     `prompt` is a string, a chat's messages, a list of either, or ids padded on the left with their
-    `mask`. Above a `temperature` of 0 it samples, from the `top_k` tokens and with `seed`. With
-    `stop_at_eos`, a row ends with its text or its turn, and is filled up with end-of-text tokens.
+    `mask`. Above a `temperature` of 0 it samples from the `top_k` tokens: with `seed`, or else from
+    PyTorch's own random state. With `stop_at_eos`, which is the default for a model that has a chat
+    template, a row ends with its text or its turn, and is filled up with end-of-text tokens.
 
     `model.generate` inside `model.hooks` does the same, except that a HookedTransformer's takes no
     mask and hides the tokens from hooks that need them.
@@ -34,25 +37,31 @@ def generate(
     lm = LanguageModel(model)
     lm.require_no_dropout()
     tokens, real = lm.batch(prompt, mask)
-    if max_new_tokens < 1 or not temperature >= 0 or (top_k is not None and top_k < 1):
-        raise BabelError("Ask for at least one new token, a temperature from 0 and a top_k from 1.")
+    max_new_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1)
+    top_k = None if top_k is None else min(whole_number(top_k, "top_k", least=1), lm.n_vocab)
+    if not temperature >= 0:
+        raise BabelError(f"temperature must be a number from 0, not {temperature!r}.")
     if not real[:, -1].all():
         raise BabelError("Generation continues from the last column, so pad on the left.")
     if tokens.shape[1] + max_new_tokens > lm.n_ctx:
         raise lm.too_long(f"{tokens.shape[1]:,} tokens and {max_new_tokens:,} new ones")
-    top_k, ends = top_k and min(top_k, lm.n_vocab), _ends(lm) if stop_at_eos else []
+    stops = lm.has_turns if stop_at_eos is None else stop_at_eos
+    ends = lm.end_tokens if stops else []
+    if stop_at_eos and not ends:
+        raise BabelError(f"{lm.name} has no token that ends a text.")
     watch = Watch(resolve(model.hook_dict, hooks or []), real)
-    with torch.random.fork_rng(), model.hooks(fwd_hooks=watch.hooks):
-        torch.manual_seed(seed % 2**64)
+    with torch.random.fork_rng(enabled=seed is not None), model.hooks(fwd_hooks=watch.hooks):
+        if seed is not None:
+            torch.manual_seed(whole_number(seed, "seed", least=None) % 2**64)
         if lm.is_bridge:
             tokens = model.generate(
                 tokens,
                 attention_mask=real.long(),
                 max_new_tokens=max_new_tokens,
-                do_sample=temperature > 0,
+                do_sample=bool(temperature),
                 temperature=temperature or 1,
                 top_k=top_k,
-                stop_at_eos=stop_at_eos,
+                stop_at_eos=bool(ends),
                 eos_token_id=ends or None,
                 verbose=False,
             )
@@ -86,16 +95,3 @@ def _continue(
         if done.all():
             break
     return tokens
-
-
-def _ends(lm: LanguageModel) -> list[int]:
-    """The end-of-text token, and the special token that the chat template ends an answer with."""
-    tokenizer, mark = lm.tokenizer, "\N{SECTION SIGN}"
-    ends = [tokenizer.eos_token_id]
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
-        after = lm.encode(lm.render(chat).rpartition(mark)[2]).tolist()
-        ends += [token for token in after if token in tokenizer.added_tokens_decoder][:1]
-    if not (ends := [end for end in dict.fromkeys(ends) if end is not None]):
-        raise BabelError(f"The tokenizer of {lm.name} has no token that ends a text.")
-    return ends

@@ -1,35 +1,30 @@
-"""What the rest of the package may know about a model: sizes, sites, tokens and norms."""
+"""What the rest of the package may know about a model: its sizes, sites and norms."""
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import jinja2
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens._maths.kernels import full_precision, widened
+from babel_lens._model.text import TextSide
 from babel_lens.errors import BabelError
 
 Model: TypeAlias = Any  # a TransformerBridge or a HookedTransformer; they share no base class
 
-Chat: TypeAlias = Sequence[Mapping[str, Any]]
-
-Prompts: TypeAlias = str | Chat | Sequence[str | Chat] | Tensor
 Boundaries: TypeAlias = int | Iterable[int] | None
 Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function) pairs
 
 EMBED_SITE = "hook_embed"
 LARGE_BYTES = 2**30
-LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before it is tokenised
 
 
 def require_finite(values: Tensor, where: str) -> None:
@@ -39,17 +34,6 @@ def require_finite(values: Tensor, where: str) -> None:
 
 def write_sites(block: int) -> tuple[str, str]:
     return f"blocks.{block}.hook_attn_out", f"blocks.{block}.hook_mlp_out"
-
-
-def as_mask(mask: Tensor) -> Bool[Tensor, "batch pos"]:
-    return torch.atleast_2d(torch.as_tensor(mask)).bool()
-
-
-def _not_prompts() -> BabelError:
-    return BabelError(
-        "Expected a string, a chat of {'role': ..., 'content': ...} messages, a list of either, "
-        "or integer token ids shaped [batch, pos]."
-    )
 
 
 class _Reached(Exception):
@@ -66,7 +50,7 @@ def is_hooked(point: Any) -> bool:
     return not all(map(_is_wiring, point.fwd_hooks))
 
 
-class LanguageModel:
+class LanguageModel(TextSide):
     """A thin view of a user's model. It changes nothing in it."""
 
     def __init__(self, model: Model) -> None:
@@ -91,10 +75,6 @@ class LanguageModel:
         self.n_vocab: int = model.W_E.shape[0]
         # A LayerNorm model cannot see a vector's mean, and processed weights have dropped it.
         self.centred: bool = str(model.cfg.normalization_type).startswith("LN")
-
-    @property
-    def device(self) -> torch.device:
-        return self.model.W_E.device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -183,117 +163,6 @@ class LanguageModel:
         """A state in codec coordinates, which are the same for raw and processed weights."""
         state = widened(state)
         return state - state.mean(-1, keepdim=True) if self.centred else state
-
-    @property
-    def tokenizer(self) -> Any:
-        if self.model.tokenizer is None:
-            raise BabelError("This model has no tokenizer. Pass token ids instead of text.")
-        return self.model.tokenizer
-
-    @property
-    def start_token(self) -> int:
-        """What comes before a text: BOS or, for a tokenizer with none, the end of another text."""
-        bos = self.tokenizer.bos_token_id
-        return self.tokenizer.eos_token_id if bos is None else bos
-
-    def encode(self, text: str) -> Int[Tensor, "token"]:
-        """A long stream of ids, with no special token added."""
-        if broken := re.search("[\ud800-\udfff]", text):
-            raise BabelError(f"The text holds {broken[0]!a}, half of a character. Remove it.")
-        ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return torch.tensor(ids, dtype=torch.long)
-
-    def spell(self, ids: list[int]) -> list[str]:
-        """Each token as text. Part of a character is shown as the tokenizer writes it."""
-        if self.model.tokenizer is None:
-            return [f"<{token}>" for token in ids]
-        texts = [self.tokenizer.decode([i], clean_up_tokenization_spaces=False) for i in ids]
-        return [
-            self.tokenizer.convert_ids_to_tokens(i) if "\ufffd" in text else text
-            for i, text in zip(ids, texts, strict=True)
-        ]
-
-    def tokens(self, source: Prompts) -> Int[Tensor, "batch pos"]:
-        """Checked ids, where there is no place for a mask."""
-        tokens, mask = self.batch(source)
-        if not mask.all():
-            raise BabelError("These texts differ in length. Give one, or rows of equal length.")
-        return tokens
-
-    def batch(
-        self, source: Prompts, mask: Tensor | None = None
-    ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
-        """Checked ids and their mask. Several texts or chats are padded on the left."""
-        if isinstance(source, str | list | tuple):
-            is_one = isinstance(source, str) or (source and isinstance(source[0], Mapping))
-            rows = [self._tokenise(one) for one in ([source] if is_one else source)]
-            ids = pad_sequence(rows or [torch.arange(0)], True, -1, padding_side="left")
-            if (ids < 0).any() and mask is not None:
-                raise BabelError("Texts are padded here, so give no mask with them.")
-            source, mask = (
-                ids.where(ids >= 0, self.tokenizer.pad_token_id or 0),
-                ids >= 0 if mask is None else mask,
-            )
-        if not isinstance(source, Tensor) or source.is_floating_point() or source.ndim > 2:
-            raise _not_prompts()
-        tokens = torch.atleast_2d(source).long()
-        if tokens.numel() == 0:
-            raise BabelError("There are no tokens. Give at least one.")
-        if tokens.shape[1] > self.n_ctx:
-            raise self.too_long(f"{tokens.shape[1]:,} tokens")
-        if tokens.min() < 0 or tokens.max() >= self.n_vocab:
-            raise BabelError(
-                f"Token ids must lie from 0 to {self.n_vocab - 1}. Use this model's own tokenizer."
-            )
-        tokens = tokens.to(self.device)
-        return tokens, self.mask(mask, tokens)
-
-    def _tokenise(self, prompt: object) -> Int[Tensor, "token"]:
-        """A string gets a BOS as in `model(string)`, but never two. A chat's template decides."""
-        text = prompt if isinstance(prompt, str) else self.render(prompt)
-        if not text:
-            raise BabelError("The text is empty. Give at least one character.")
-        if len(text) > LONGEST_TOKEN * self.n_ctx:
-            raise self.too_long(f"{len(text):,} characters")
-        ids, bos = self.encode(text), self.tokenizer.bos_token_id
-        wants_bos = (
-            isinstance(prompt, str) and self.model.cfg.default_prepend_bos and bos is not None
-        )
-        return F.pad(ids, (1, 0), value=bos) if wants_bos and ids[:1].tolist() != [bos] else ids
-
-    def render(self, chat: Any) -> str:
-        """Messages as the model's template lays them out, ready for its answer if one is due."""
-        is_chat = (
-            isinstance(chat, list | tuple) and chat and all(isinstance(m, Mapping) for m in chat)
-        )
-        if not is_chat or not all("role" in message and "content" in message for message in chat):
-            raise _not_prompts()
-        if not self.tokenizer.chat_template:
-            raise BabelError(f"{self.name} has no chat template. Give plain text.")
-        is_due = chat[-1]["role"] != "assistant"
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(chat), tokenize=False, add_generation_prompt=is_due
-            )
-        except jinja2.TemplateError as error:
-            raise BabelError(f"The chat template of {self.name} says: {error}") from error
-
-    def too_long(self, size: str) -> BabelError:
-        return BabelError(
-            f"{size} do not fit the model's context of {self.n_ctx:,} tokens. Use shorter pieces."
-        )
-
-    def mask(self, mask: Tensor | None, tokens: Tensor) -> Bool[Tensor, "batch pos"]:
-        """A checked attention mask: True on real tokens."""
-        if mask is None:
-            return torch.ones_like(tokens, dtype=torch.bool)
-        mask = as_mask(mask).to(tokens.device)
-        if mask.shape != tokens.shape or not mask.any(1).all():
-            raise BabelError(
-                f"The mask must have the tokens' shape, {list(tokens.shape)}, "
-                "and mark at least one real token in each row."
-            )
-        return mask
 
     def trunk(self, tokens: Tensor, mask: Tensor, stop: int) -> Tensor:
         """The model's own forward pass, up to a boundary."""

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from babel_lens._model.call import Call, current_call
-from babel_lens._model.model import as_mask
+from babel_lens._model.text import as_mask
 from babel_lens.errors import BabelError
 
 Positions: TypeAlias = int | slice | Sequence[int] | Tensor | Literal["prompt", "generated"] | None

@@ -1,7 +1,8 @@
 """Model access: the only code that knows a model's family, or which host runs it."""
 
 from babel_lens._model.checkpoints import load_model
-from babel_lens._model.generation import generate
+from babel_lens._model.generation import generate, written_mask
+from babel_lens._model.head import Head
 from babel_lens._model.model import (
     EMBED_SITE,
     Boundaries,

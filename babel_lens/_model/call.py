@@ -43,10 +43,13 @@ _ANNOUNCED: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 @contextmanager
-def announce(mask: Tensor, *, is_priced: bool = False) -> Iterator[None]:
+def announce(
+    mask: Tensor, *, past: int = 0, prompt_width: int | None = None, is_priced: bool = False
+) -> Iterator[None]:
     """For passes that we run block by block, with no call of the model's."""
-    outer = _ANNOUNCED.get() or Call()
-    token = _ANNOUNCED.set(Call(mask=mask.bool().cpu(), is_priced=is_priced or outer.is_priced))
+    is_priced = is_priced or (_ANNOUNCED.get() or Call()).is_priced
+    call = Call(past, mask.bool().cpu(), prompt_width, prompt_width is not None, is_priced)
+    token = _ANNOUNCED.set(call)
     try:
         yield
     finally:

@@ -88,16 +88,25 @@ class Block:
     def __call__(
         self,
         x: Float[Tensor, "batch pos d_model"],
-        mask: Bool[Tensor, "batch pos"] | None = None,
+        mask: Bool[Tensor, "batch all_pos"] | None = None,
         edit: WriteEdit | None = None,
+        past: list[Tensor] | None = None,
     ) -> Float[Tensor, "batch pos d_model"]:
-        steps = torch.arange(x.shape[1], device=x.device)
-        q, k, v = self._project(x, steps[None] if mask is None else mask.cumsum(1) - 1)
-        if mask is None or mask.all():
+        """`past` holds earlier columns' keys and values, and takes these. `mask` covers both."""
+        start = past[0].shape[2] if past else 0
+        columns = torch.arange(start + x.shape[1], device=x.device)
+        positions = columns[None] if mask is None else mask.cumsum(1) - 1
+        q, k, v = self._project(x, positions[:, start:])
+        if past:
+            k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
+        if past is not None:
+            past[:] = k, v
+        if not start and (mask is None or mask.all()):
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         else:
+            own, real = columns[start:, None], True if mask is None else mask[:, None, None]
             # A pad attends to itself, so that no row of the softmax is empty.
-            allowed = (steps <= steps[:, None]) & mask[:, None, None] | (steps == steps[:, None])
+            allowed = (columns <= own) & real | (columns == own)
             mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=allowed)
         return self._write(x, self.attn_out(mixed.transpose(1, 2).flatten(2)), edit)
 

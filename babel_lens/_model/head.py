@@ -58,6 +58,10 @@ class Head:
             return torch.cat([tile(normed) for tile in self._tiles], -1).to(normed.dtype)
         return linear(normed, self.rows, self.bias).to(normed.dtype)
 
+    def logits_of(self, normed: Normed, tokens: Int[Tensor, "... k"]) -> Float[Tensor, "... k"]:
+        """Of a few tokens for each state, with no product with the whole vocabulary."""
+        return self._bend((normed[..., None, :] * self.rows[tokens]).sum(-1) + self.bias[tokens])
+
     def forecast(self, normed: Normed) -> Forecast:
         return Forecast(normed, *self._sweep(normed, expect=True))
 
@@ -91,12 +95,12 @@ class Head:
 
         chunks = normed.split(4 * chunk_rows(len(self.rows)))  # short types need many rows
         tokens = torch.cat([draw(self.logits(z)) for z in chunks]).clamp(max=len(self.rows) - 1)
-        slopes = self._logit_slope(normed[:, None], tokens)
+        slopes = self._logit_slope(normed, tokens)
         return (slopes[:, ::2] - slopes[:, 1::2]).sum(1) / DRAWS**0.5
 
     def log_prob(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Float[Tensor, "..."]:
-        logit = (normed * self.rows[tokens]).sum(-1) + self.bias[tokens]
-        return self._bend(logit) - self.by_logits(lambda logits: logits.logsumexp(-1), normed)
+        logit = self.logits_of(normed, tokens[..., None])[..., 0]
+        return logit - self.by_logits(lambda logits: logits.logsumexp(-1), normed)
 
     def target(self, normed: Normed) -> Normed:
         """What `kl_slope` needs to know of a clean pass."""
@@ -109,7 +113,7 @@ class Head:
     def _bend(self, logits: Tensor) -> Tensor:
         return logits
 
-    def _logit_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
+    def _logit_slope(self, normed: Normed, tokens: Int[Tensor, "... k"]) -> Normed:
         return self.rows[tokens]
 
     def _sweep(self, normed: Tensor, *, expect: bool) -> tuple[Tensor, Tensor]:
@@ -148,9 +152,8 @@ class CappedHead(Head):
     def kl(self, *, clean: Forecast, edited: Normed) -> Float[Tensor, "..."]:
         return self.by_logits(logit_kl, clean.normed, edited)
 
-    def _logit_slope(self, normed: Normed, tokens: Int[Tensor, "..."]) -> Normed:
-        own = self._bend((normed * self.rows[tokens]).sum(-1) + self.bias[tokens])
-        return self._slope(own)[..., None] * self.rows[tokens]
+    def _logit_slope(self, normed: Normed, tokens: Int[Tensor, "... k"]) -> Normed:
+        return self._slope(self.logits_of(normed, tokens))[..., None] * self.rows[tokens]
 
     def target(self, normed: Normed) -> Normed:
         return normed

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._maths.kernels import full_precision, widened
-from babel_lens._model.text import TextSide
+from babel_lens._model.text import Chat, TextSide  # noqa: F401
 from babel_lens.errors import BabelError
 
 Model: TypeAlias = Any  # a TransformerBridge or a HookedTransformer; they share no base class

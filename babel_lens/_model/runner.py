@@ -164,7 +164,7 @@ class Runner:
         kept = [b for b, state in enumerate(recording.states) if len(state)]
         first = max(b for b in kept if b <= min(hooked, default=self.lm.n_layers))
         with announce(recording.mask):
-            self._fire(hooks, EMBED_SITE, recording.embedding, self.lm.model.embed)
+            self.fire(hooks, EMBED_SITE, recording.embedding, self.lm.model.embed)
             state = recording.states[first]
             for index, block in list(enumerate(self.lm.model.blocks))[first:]:
                 before, after = (f"blocks.{index}.hook_resid_{end}" for end in ("pre", "post"))
@@ -174,7 +174,7 @@ class Runner:
                     for name, function in hooks
                     if name.startswith(f"blocks.{index}.") and self.points[name] not in edges
                 ]
-                state = self._fire(hooks, before, state, block)
+                state = self.fire(hooks, before, state, block)
                 if inner:
                     with self.lm.model.hooks(fwd_hooks=inner):
                         state = self._own_block(index, state.clone(), recording)
@@ -182,10 +182,10 @@ class Runner:
                     state = recording.states[index + 1]
                 else:
                     state = self.block(index, state, recording)
-                state = self._fire(hooks, after, state, block)
+                state = self.fire(hooks, after, state, block)
         return state
 
-    def _fire(self, hooks: Hooks, site: str, state: Tensor, module: Any) -> Tensor:
+    def fire(self, hooks: Hooks, site: str, state: Tensor, module: Any) -> Tensor:
         lm, point = self.lm, self.points[site]
         for function in (function for name, function in hooks if self.points[name] is point):
             if isinstance(function, Tap):

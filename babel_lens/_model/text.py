@@ -22,6 +22,7 @@ Prompts: TypeAlias = str | Chat | Sequence[str | Chat] | Tensor
 LONGEST_TOKEN = 256  # characters; lets hopelessly long text be refused before it is tokenised
 SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")  # in a chat template
 CORPUS_DATE = datetime(2024, 7, 26)  # what Llama 3's template says when it has no clock
 NOT_PROMPTS = (
     "Expected a string, a chat of {'role': ..., 'content': ...} messages, a list of either, "
@@ -78,9 +79,8 @@ class TextSide:
             chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
             after = self.encode(self.transcript(chat).rpartition(mark)[2]).tolist()
             added = self.tokenizer.added_tokens_decoder
-            ends += [token for token in after if token in added and added[token].content.strip()][
-                :1
-            ]
+            marks = [token for token in after if token in added and added[token].content.strip()]
+            ends += marks[:1]
         return [end for end in dict.fromkeys(ends) if end is not None]
 
     def _generation_ends(self) -> int | list[int] | None:
@@ -135,27 +135,32 @@ class TextSide:
 
     def render(self, chat: Chat) -> str:
         """A chat as a prompt: an answer that has been started goes on, and any other is begun."""
-        messages = _messages(chat)
-        is_started = messages[-1]["role"] == "assistant"
-        return self._lay_out(
-            messages, add_generation_prompt=not is_started, continue_final_message=is_started
-        )
+        return self._lay_out(chat, closed=False)
 
     def transcript(self, chat: Chat) -> str:
         """A chat as a corpus holds it: its turns are closed, and it is the same on every day."""
-        messages = _messages(chat)
-        is_due = messages[-1]["role"] != "assistant"
-        return self._lay_out(
-            messages, add_generation_prompt=is_due, strftime_now=CORPUS_DATE.strftime
-        )
+        return self._lay_out(chat, closed=True)
 
-    def _lay_out(self, messages: Chat, **options: Any) -> str:
+    def _lay_out(self, chat: Chat, closed: bool) -> str:
+        if not is_chat(chat) or not all("role" in message for message in chat):
+            raise BabelError(NOT_PROMPTS)
         if not self.tokenizer.chat_template:
             raise BabelError(f"{self.name} has no chat template. Give plain text.")
+        messages = [{**message, "content": _content(message)} for message in chat]
+        template, is_answered = self.tokenizer.get_chat_template(), chat[-1]["role"] == "assistant"
+        if closed:
+            template = CLOCK.sub(lambda call: repr(CORPUS_DATE.strftime(call["format"])), template)
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=not is_answered,
+                continue_final_message=is_answered and not closed,
+            )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BabelError(f"The chat template of {self.name} says: {error}") from error
+            reason = str(error).partition("\n")[0]
+            raise BabelError(f"The chat template of {self.name} says: {reason}") from error
 
     def tokens(self, source: Prompts) -> Int[Tensor, "batch pos"]:
         """Checked ids, where there is no place for a mask."""
@@ -223,14 +228,8 @@ class TextSide:
         return mask
 
 
-def _messages(chat: Chat) -> Chat:
-    """With each content as a string. Given a list of parts, most templates print it or fail."""
-    if not is_chat(chat) or not all("role" in message for message in chat):
-        raise BabelError(NOT_PROMPTS)
-    return [{**message, "content": _content(message)} for message in chat]
-
-
 def _content(message: Mapping[str, Any]) -> str:
+    """As a string. Given a list of parts, most templates print the list or fail."""
     match content := message.get("content"):
         case str():
             return content

@@ -1,9 +1,13 @@
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
-from conftest import BRIDGE, CONTEXT, D, left_padded, random_tokens
+from conftest import BRIDGE, CONTEXT, D, left_padded, random_tokens, tiny_model
 from transformers import DynamicCache
 
 import babel_lens as bl
+from babel_lens._model import LanguageModel, Runner, written_mask
 
 PROMPTS = [random_tokens(1, width, seed=width)[0] for width in (4, 7)]
 SOURCE = random_tokens(1, 11, seed=5)
@@ -131,6 +135,59 @@ def test_sampling_is_seeded(model):
         bl.generate(model, PROMPTS[0], temperature=1, seed=seed) for seed in (1, 1, 2)
     )
     assert torch.equal(first, same) and not torch.equal(first, other)
+
+
+def test_without_a_seed_sampling_follows_pytorchs_own_state(model):
+    def sample(state, **seed):
+        torch.manual_seed(state)
+        return tuple(bl.generate(model, PROMPTS[0], temperature=1, **seed)[0].tolist())
+
+    assert len({sample(1), sample(2), sample(3, seed=None)}) == 3
+    assert sample(6) == sample(1, seed=6) == sample(2, seed=np.int64(6))
+    after = torch.rand(1)
+    assert after == torch.rand(1, generator=torch.manual_seed(2))  # a seed leaves that state alone
+    with pytest.raises(bl.BabelError, match="seed must be a whole number"):
+        sample(0, seed=1.5)
+
+
+def test_the_fused_copy_writes_what_the_model_does(any_model):
+    (tokens, mask), runner = left_padded(PROMPTS), Runner(any_model)
+    hooks = bl.hooks.add(any_model, 1, VECTOR, positions=[-1, 8])
+    hooks += bl.hooks.add(any_model, 3, VECTOR, positions="generated")
+    settings = {"mask": mask, "max_new_tokens": NEW, "temperature": 0.5, "top_k": 9, "seed": 0}
+    expected = bl.generate(any_model, tokens, hooks, **settings)
+    assert not torch.equal(expected, bl.generate(any_model, tokens, **settings))
+    assert runner.replica and runner.head
+    with mock.patch.object(type(any_model.unembed), "forward", side_effect=AssertionError):
+        assert torch.equal(bl.generate(runner, tokens, hooks, **settings), expected)
+
+
+@pytest.mark.skipif(not BRIDGE, reason="Hugging Face's model is the bridge's")
+def test_every_end_token_of_the_generation_settings_ends_a_row():
+    model, tokens = tiny_model("llama"), PROMPTS[1][None]
+    free = bl.generate(model, tokens, max_new_tokens=20)
+    model.original_model.generation_config.eos_token_id = [1, int(free[0, 9])]
+    expected = model.original_model.generate(tokens, max_new_tokens=20, do_sample=False)
+    assert expected.shape[1] <= 10
+    assert torch.equal(bl.generate(model, tokens, max_new_tokens=20, stop_at_eos=True), expected)
+    assert torch.equal(bl.generate(model, tokens, max_new_tokens=20), free)  # it has no turns
+
+
+def test_a_chats_answer_ends_with_its_turn():
+    model, chat = tiny_model("llama"), [{"role": "user", "content": "w3 w4"}]
+    template = "{% for m in messages %}{{ m.content }} END {% endfor %}w5"
+    model.tokenizer.chat_template = template.replace("END", "w6")
+    free = bl.generate(model, chat, stop_at_eos=False)
+    end = model.tokenizer.convert_ids_to_tokens(int(free[0, 6]))
+    model.tokenizer.add_special_tokens({"additional_special_tokens": [end]})
+    model.tokenizer.chat_template = template.replace(
+        "END", f"{{{{ '{end}' if m.role == 'assistant' else 'w6' }}}}"
+    )
+    length = 4 + free[0, 4:].tolist().index(free[0, 6]) + 1
+    assert torch.equal(bl.generate(model, chat), free[:, :length])
+    assert torch.equal(bl.generate(model, chat, stop_at_eos=False), free)
+    real = written_mask(LanguageModel(model), free, torch.ones(1, 4, dtype=torch.bool))
+    assert torch.equal(real[0], torch.arange(free.shape[1]) < length)
 
 
 def test_impossible_generations_are_refused(model):

@@ -86,7 +86,7 @@ class BabelLens:
     def save(self, folder: Folder) -> None:
         """Write the codec to `folder`, with any lexicon and labels, and the results that are in
         the folder that it came from. Another codec is never replaced."""
-        save(self.codebook, Path(folder))
+        save(self.codebook, folder)
 
     def push_to_hub(self, repo_id: str, *, private: bool = False) -> str:
         """Upload what `save` writes, with a card, to `repo_id`, and return the new revision.

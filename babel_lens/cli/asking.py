@@ -19,6 +19,7 @@ from babel_lens.cli.common import (
     load_on,
     open_lens,
     path_option,
+    require_free,
     save_plot,
     show,
 )
@@ -70,11 +71,11 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show why the model gives an answer."""
+    require_free(plot, "plot")
     why = open_lens(source, model, device, dtype).explain(
         prompt, answer, against=against, baseline=baseline, boundary=boundary or None, sae=sae
     )
     if plot:
-        plot.parent.mkdir(parents=True, exist_ok=True)
         save_plot(why.plot(), plot)
     show(why, as_json)
 

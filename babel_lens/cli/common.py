@@ -121,6 +121,14 @@ def destination(source: str, out: Path | None) -> Path:
     return out or Path(source if own else f"babel-{source.replace('/', '-')}")
 
 
+def require_free(page: Path | None, kind: str) -> None:
+    """Refuse a page that is someone else's before the work, and not after it."""
+    from babel_lens._jobs.storage import page_path
+
+    if page:
+        page_path(page, kind)
+
+
 def save_heatmap(result: "bl.Account", out: Path) -> None:
     """Beside the stored account that `result` is all or part of."""
     for file in out.glob("account-*.json"):
@@ -129,8 +137,10 @@ def save_heatmap(result: "bl.Account", out: Path) -> None:
 
 
 def save_plot(figure: Any, page: Path) -> None:
+    from babel_lens._jobs.storage import save_page
+
     if is_first():
-        figure.write_html(page)
+        save_page(page, "plot", figure.to_html())
         tell(f"A plot is in {page}")
 
 

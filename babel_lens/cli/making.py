@@ -74,6 +74,7 @@ def build(
     from babel_lens.fit.planning import following
 
     text, wanted = common.corpus_of(corpus, data, column), boundary or None
+    common.require_free(out / "report.html", "report")
     loaded = _model_to_fit(model, device, dtype, text, recipe)
     if dry_run:
         _stop_at(bl.plan(loaded, text, recipe, boundaries=wanted), as_json)

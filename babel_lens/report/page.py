@@ -59,8 +59,7 @@ def write_report(
         example=worked_example(book, prompt, channel),
         plotly=get_plotlyjs(),
     )
-    storage.write_bytes(path, page.encode())
-    return path
+    return storage.save_page(path, "report", page)
 
 
 def _is_own(book: Codebook, result: object) -> bool:

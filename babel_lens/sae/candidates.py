@@ -27,7 +27,7 @@ from babel_lens.naming.battery import Directions, paper_verdict
 from babel_lens.naming.glossing import CHUNK, LISTS, GlossTest, Sample, mechanical_label
 from babel_lens.naming.procedure import Span, Texts, try_directions
 from babel_lens.paper.edit import EDIT_TEXT, EditResult, EditTest
-from babel_lens.sae.splice import PER_TOKEN_NORMS, SplicedSae
+from babel_lens.sae.splice import SplicedSae
 
 MIN_FIRINGS = 10  # in the text that makes glosses; a latent with fewer is not a candidate
 
@@ -124,16 +124,15 @@ class Trial:
     @torch.no_grad()
     def alive(self) -> Int[Tensor, "latent"]:
         chunks = self.states["making"].split(CHUNK_TOKENS)
-        firings = torch.stack([(self.splice.latents(x) > 0).sum(0) for x in chunks]).sum(0)
+        firings = torch.stack([self.splice.latents(x).count_nonzero(0) for x in chunks]).sum(0)
         if not (firings >= MIN_FIRINGS).any():
             raise BabelError(f"No latent of this SAE fires {MIN_FIRINGS} times on this text.")
         return (firings >= MIN_FIRINGS).nonzero()[:, 0].cpu()
 
     def latents(self, chosen: Tensor) -> Candidates:
-        sae, states = self.splice.sae, self.states["making"]
-        read, write = (w.detach()[chosen].to(states) for w in (sae.W_enc.T, sae.W_dec))
-        if self.splice.norm in PER_TOKEN_NORMS:  # its decoder writes in units of the state's size
-            write = write * states.std(1).median()
+        splice, states = self.splice, self.states["making"]
+        read = splice.sae.W_enc.detach().T[chosen].to(states)
+        write = splice.writes(chosen)[0].to(states) * splice.units(states)[0].median()
         values = self.values(lambda x: self.splice.latents(x)[:, chosen])
         ids = [f"latent {index}" for index in chosen.tolist()]
         return Candidates(ids, values, self.lm.centre(read), self.lm.centre(write))
@@ -176,16 +175,21 @@ class Trial:
     def sparse_null(self, latents: Candidates) -> Float[Tensor, "draw"]:
         """The scores of untrained latents: random directions, cut off to fire as often as these."""
         rng, scores = generator(self.recipe.seed, "trial"), []
-        firings = (latents.values["making"] > 0).sum(0)
+        firings = latents.values["making"].count_nonzero(0)
+        is_signed = bool((latents.values["making"] < 0).any())  # as AbsTopK's are
         drawn = firings[
             torch.randint(len(firings), (self.recipe.naming.gloss_nulls,), generator=rng)
         ]
         for counts in track(drawn.split(CHUNK), "untrained latents"):
             axes = self.lm.centre(random_directions(len(counts), self.lm.d_model, rng))
             dense = self.linear([], axes, axes)
-            ranked = dense.values["making"].sort(0, descending=True).values
+            sizes = {k: v.abs() if is_signed else v for k, v in dense.values.items()}
+            ranked = sizes["making"].sort(0, descending=True).values
             cut = ranked.gather(0, counts.clamp(max=len(ranked) - 1)[None])
-            sparse = replace(dense, values={k: (v - cut).relu() for k, v in dense.values.items()})
+            signs = {k: v.sign() if is_signed else 1 for k, v in dense.values.items()}
+            sparse = replace(
+                dense, values={k: signs[k] * (v - cut).relu() for k, v in sizes.items()}
+            )
             scores.append(self.gloss_test(sparse)[0].scores(torch.eye(len(counts))))
         return torch.cat(scores)
 

@@ -152,7 +152,7 @@ class Contest:
 
         def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
             active = torch.stack([splice.latents(row).count_nonzero(-1) for row in text.state])
-            return float(active.cpu()[text.counted].float().mean()), splice.hooks(None, None, False)
+            return float(active.cpu()[text.counted].float().mean()), splice.hooks()
 
         entry = self.enter("SAE", "SAE", sum(w.numel() for w in splice.sae.parameters()), play)
         if not self.sample:

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import sae_lens
 import torch
 from conftest import RECIPE, D, random_tokens, reference_kl, state_under, tiny_model, tiny_sae
 from sae_lens import StandardSAE, StandardSAEConfig
@@ -16,6 +17,7 @@ from babel_lens.codebook import codebook_of
 from babel_lens.data.recipe import Recipe
 from babel_lens.extensions import NearestLatents, run
 from babel_lens.sae.contest import Contest
+from babel_lens.sae.splice import SplicedSae
 
 TOKENS = torch.nn.functional.pad(random_tokens(3, 15), (1, 0))  # BOS is 0
 CENTRED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
@@ -35,6 +37,86 @@ def test_our_kl_is_sae_lens_own(any_model, norm, site):
         ours = meter.kl(bl.sae_hooks(any_model, sae, special_tokens=special)).per_token
         assert torch.allclose(ours, their_kl(any_model, sae, TOKENS, ignore), atol=1e-3)
         assert ours.mean() > 0.01 and (ours[:, 0].max() > 1e-3) == special
+
+
+def sae_of(name, hook_name="blocks.1.hook_resid_pre", about=(), **settings):
+    """Of any of SAE-Lens's classes, with every weight random and decoder rows of uneven length."""
+    torch.manual_seed(0)
+    about = SAEMetadata(hook_name=hook_name, **dict(about))
+    sae = getattr(sae_lens, name)(
+        getattr(sae_lens, f"{name}Config")(d_in=D, d_sae=64, metadata=about, **settings)
+    )
+    for weight in sae.parameters():
+        weight.data.normal_(0, 0.15)
+    sae.W_dec.data *= 0.3 + torch.rand(64, 1)
+    return sae.eval()
+
+
+TRANSCODING = {"d_out": D, "apply_b_dec_to_input": False}
+KINDS = [
+    ("StandardSAE", {}),
+    ("StandardSAE", {"apply_b_dec_to_input": False, "normalize_activations": "layer_norm"}),
+    ("GatedSAE", {"normalize_activations": "constant_norm_rescale"}),
+    ("JumpReLUSAE", {}),
+    ("TopKSAE", {"k": 8, "rescale_acts_by_decoder_norm": True}),
+    ("AbsTopKSAE", {"k": 8, "rescale_acts_by_decoder_norm": True, "dtype": "float64"}),
+    ("MatchingPursuitSAE", {"max_iterations": 6}),
+    ("TopKTrainingSAE", {"k": 8, "use_sparse_activations": True}),
+    ("JumpReLUTrainingSAE", {}),
+]
+
+
+@pytest.mark.parametrize(("name", "settings"), KINDS)
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@torch.no_grad()
+def test_each_kind_is_spliced_and_split_as_its_own_forward_pass_has_it(name, settings, family):
+    model, sae = tiny_model(family), sae_of(name, **settings)
+    lm, states = LanguageModel(model), state_under(model, TOKENS, 1)
+    hooks, rebuilt = bl.sae_hooks(model, sae, special_tokens=True), sae(states).float()
+    assert torch.allclose(state_under(model, TOKENS, 1, hooks), rebuilt, atol=1e-4)
+    directions, amounts, vectors = SplicedSae(lm, sae).changes(states[:2], states[1:])
+    assert torch.allclose(amounts @ vectors, lm.centre(rebuilt[:2] - rebuilt[1:]), atol=1e-4)
+    assert len(directions) == len(vectors) and amounts.abs().amax((0, 1)).all()
+    assert not SplicedSae(lm, sae).changes(states, states)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("Transcoder", TRANSCODING | {"about": {"hook_name_out": "x"}}, "transcoder.* x from"),
+        ("SkipTranscoder", TRANSCODING, "transcoder"),
+        ("JumpReLUTranscoder", TRANSCODING, "transcoder"),
+        ("StandardSAE", {"about": {"hook_name_out": "blocks.1.hook_mlp_out"}}, "transcoder"),
+        ("TemporalSAE", {"n_heads": 2, "bottleneck_factor": 4}, "temporal"),
+        ("BatchTopKTrainingSAE", {"k": 8}, "BatchTopK"),
+        ("MatryoshkaBatchTopKTrainingSAE", {"k": 8, "matryoshka_widths": [64]}, "BatchTopK"),
+        ("StandardSAE", {"about": {"hook_head_index": 0}}, "head 0"),
+        ("StandardSAE", {"normalize_activations": "covariance_whitening"}, "scale is unknown"),
+    ],
+)
+def test_other_kinds_are_refused_by_name_wherever_an_sae_is_taken(
+    lens, corpus, name, settings, message
+):
+    sae = sae_of(name, "blocks.1.hook_resid_mid", **settings)
+    for call in [
+        lambda: bl.sae_hooks(lens.model, sae),
+        lambda: bl.compare(lens, sae, corpus),
+        lambda: lens.explain("w1 w2", sae=sae),
+        lambda: lens.kept(bl.Pairs([("w1", "w2", " w3", " w4")]), 1, beside={"SAE": sae}),
+        lambda: run(lens, [NearestLatents(sae, corpus)], 1),
+    ]:
+        with pytest.raises(bl.BabelError, match=message):
+            call()
+
+
+def test_a_comparison_draws_negative_latents_and_pushes_what_the_decoder_writes(lens, corpus):
+    sae = sae_of("AbsTopKSAE", k=8, rescale_acts_by_decoder_norm=True)
+    sae.b_enc.data[5] = -99  # always on, and never positive
+    contest = Contest({"codec": codebook_of(lens)}, sae, corpus, Recipe.load(RECIPE), 1, None)
+    assert 5 in contest.trial.alive
+    written = sae.decode(torch.eye(64)[5:6]) - sae.b_dec
+    found = contest.trial.latents(torch.tensor([5]))
+    assert torch.allclose(found.write, written - written.mean(), atol=1e-5)
 
 
 @pytest.mark.gpt2

@@ -49,7 +49,8 @@ def locked(folder: Path) -> Iterator[None]:
             print(f"Waiting for another job to finish with {folder}.", file=sys.stderr)
         time.sleep(0.2)
     try:
-        _move_in(folder)
+        settle(folder)
+        shutil.rmtree(folder / PARTIAL / "staged", ignore_errors=True)
         yield
     finally:
         with suppress(OSError):
@@ -63,7 +64,7 @@ def publish(folder: Path, files: Files) -> None:
     """Add files to a locked folder, and to its manifest: all of them or none.
 
     They are staged, and one rename then commits them. If a kill comes while they are being moved
-    in, the next holder of the lock moves the rest.
+    in, whoever next opens the folder moves the rest.
     """
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     manifest |= {name: checksum(name, data) for name, data in files.items()}
@@ -72,14 +73,16 @@ def publish(folder: Path, files: Files) -> None:
         storage.write_bytes(staged / name, data)
     storage.write_json(staged / MANIFEST, "manifest", dict(sorted(manifest.items())))
     staged.rename(staged.with_name("committed"))
-    _move_in(folder)
+    settle(folder)
 
 
-def _move_in(folder: Path) -> None:
-    staged, committed = (folder / PARTIAL / name for name in ("staged", "committed"))
-    shutil.rmtree(staged, ignore_errors=True)
-    if committed.exists():
-        # Readers start from the JSON files, so the tensors that they describe go first.
-        for path in sorted(committed.iterdir(), key=lambda path: (path.suffix == ".json", path)):
+def settle(folder: Path) -> None:
+    """Move in what has been committed. A reader does this first, and needs no lock for it."""
+    committed = folder / PARTIAL / "committed"
+    # Readers start from the JSON files, so the tensors that they describe go first.
+    for path in sorted(committed.glob("*"), key=lambda path: (path.suffix == ".json", path)):
+        with suppress(FileNotFoundError):  # another process has just moved it
             path.replace(folder / path.name)
-        committed.rmdir()
+    if committed.exists():
+        with suppress(FileNotFoundError):
+            committed.rmdir()

@@ -41,6 +41,10 @@ class Journal:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
 
+    def about(self, work: object) -> "Journal":
+        """A journal of its own for the `work` that is left, which another job may have lessened."""
+        return Journal(self.folder and Path(f"{self.folder}-{storage.digest(work)}"))
+
     def step(self, name: str, shape: type[T], compute: Callable[[], T]) -> T:
         if self.folder is None:
             return compute()
@@ -157,7 +161,7 @@ class Job(Generic[T]):
         """With a folder, the same call resumes after a kill, or returns the finished result."""
         if out is None:
             return self.compute(Journal())
-        folder = Path(out)
+        folder = storage.path_of(out)
         # A whole, tidy result needs no lock, so its folder may be read-only.
         if workers.count() == 1 and not (folder / PARTIAL).exists():
             result = self.finished(folder)
@@ -168,13 +172,13 @@ class Job(Generic[T]):
             result = self.finished(folder)
             files = self.files if result is None else self._lacking
             if result is None:
-                result = self.compute(Journal(folder / PARTIAL / f"{self.name}-{self._key()}"))
+                result = self.compute(Journal(folder / PARTIAL / self._key()))
             workers.once(lambda: self._finish(folder, files(folder, result)))
         return result
 
     def _key(self) -> str:
         software = storage.versions(), platform.python_version()  # the builtin text is Python's
-        return storage.sha256(json.dumps(storage.plain([self.inputs, software])).encode())[:16]
+        return f"{self.name}-{sha256(json.dumps(plain([self.inputs, software])).encode())[:16]}"
 
     def _lacking(self, folder: Path, result: T) -> Files:
         whole = listed(folder)
@@ -183,7 +187,7 @@ class Job(Generic[T]):
     def _finish(self, folder: Path, files: Files) -> None:
         if files:
             publish(folder, files)
-        for steps in (folder / PARTIAL).glob(f"{self.name}-*"):  # abandoned attempts' too
+        for steps in (folder / PARTIAL).glob(f"{self._key()}*"):  # another job's may yet resume
             shutil.rmtree(steps)
 
 

@@ -18,10 +18,16 @@ from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
 from babel_lens.lexicon.direction import MECHANICAL, Direction
-from babel_lens.lexicon.evidence import HASHED, Evidence, LexiconHeader
+from babel_lens.lexicon.evidence import (
+    HASHED,
+    LISTS,
+    TESTS,
+    Evidence,
+    LexiconHeader,
+    mechanical_label,
+    paper_verdict,
+)
 from babel_lens.meter.readout import Shifts
-from babel_lens.naming.battery import TESTS, paper_verdict
-from babel_lens.naming.glossing import LISTS, mechanical_label
 from babel_lens.passages.passage import Passages, shipped, strongest
 
 if TYPE_CHECKING:

@@ -7,10 +7,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from babel_lens._display import tables
 from babel_lens._jobs import storage
 from babel_lens._jobs.folder import Files
 from babel_lens.codec.provenance import Provenance
 
+LISTS = ("on", "after", "near", "promotes", "suppresses")  # of tokens, in a description
+TESTS = ("vocabulary", "intermediate", "field")  # of the battery
+FAINT = 0.35  # of the largest weight in a list
 # An entry's hash digests its row of these stored tensors, by these names.
 HASHED = (
     *("tokens", "weights", "shares", "score", "p", "q", "holm", "detectable"),
@@ -27,7 +31,7 @@ class LexiconHeader:
     power: float
     text_tokens: dict[str, int]
     axes_recovered: list[int]  # per boundary, under a second seed
-    controls: int  # fresh random directions per boundary, glossed and tested like channels
+    controls: int  # fresh random directions per boundary, described and tested like channels
     controls_passed: list[int]  # at p <= 0.05
     naming_order: list[int] | None = None  # the boundaries of those lists, unless 0, 1, 2 and so on
     short_labels: bool | None = None  # an older lexicon keeps the labels that it had
@@ -39,7 +43,7 @@ class LexiconHeader:
 
 @dataclass(frozen=True)
 class Evidence:
-    """One boundary's axes, glosses and test results. It holds token ids, and no passage of text."""
+    """One boundary's axes, descriptions and test results. It holds no passage of text."""
 
     mixing: Float[Tensor, "channel rank"]
     centre: Float[Tensor, "rank"]
@@ -57,6 +61,30 @@ class Evidence:
     push_stable: Bool[Tensor, "channel regime test"]
     push_echo: Float[Tensor, "channel regime 2"]
     push_computed_p: Float[Tensor, "channel regime"]
+
+
+def mechanical_label(
+    tokens: dict[str, list[str]], shares: dict[str, float], weights: list[list[float]] | None = None
+) -> str:
+    """The strongest list of triggers, then what the channel promotes.
+
+    With the lists' `weights`, faint triggers are left out: a list is ten long even if one counts.
+    """
+
+    def some(listed: list[str], count: int) -> str:
+        words = dict.fromkeys(tables.visible(t.strip(" ")) or "(space)" for t in listed)
+        return " ".join(list(words)[:count])
+
+    role = max(("on", "after", "near"), key=shares.__getitem__)
+    triggers = tokens[role]
+    if weights and (top := max(own := weights[LISTS.index(role)])) > 0:
+        triggers = [t for t, weight in zip(triggers, own, strict=True) if weight >= FAINT * top]
+    return f"{role}: {some(triggers, 4)} -> {some(tokens['promotes'], 3)}"
+
+
+def paper_verdict(stable: Bool[Tensor, "n regime test"]) -> Bool[Tensor, "n"]:
+    """The paper's rule: some test is stable in two regimes of three, or in most of any number."""
+    return 2 * stable.any(-1).sum(-1) > stable.shape[1]
 
 
 @dataclass(frozen=True)

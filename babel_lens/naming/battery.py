@@ -18,10 +18,10 @@ from torch import Tensor
 
 from babel_lens._display import plots, tables
 from babel_lens._maths.stats import LEVEL, p_value
+from babel_lens.lexicon.evidence import TESTS, paper_verdict  # noqa: F401
 from babel_lens.meter.pushes import PushContexts, Pushes
 from babel_lens.meter.readout import Readout
 
-TESTS = ("vocabulary", "intermediate", "field")
 LOOKAHEAD = 3
 
 
@@ -186,8 +186,3 @@ class Battery:
         field = bank.lm.centre(torch.stack([(r[1] - r[0] - written).mean(0) for r in (up, down)]))
         field = field - (field * unit).sum(-1, keepdim=True) * unit
         return vocabulary, echo, torch.stack(ahead, -1), carried, field
-
-
-def paper_verdict(stable: Bool[Tensor, "n regime test"]) -> Bool[Tensor, "n"]:
-    """The paper's rule: some test is stable in two regimes of three, or in most of any number."""
-    return 2 * stable.any(-1).sum(-1) > stable.shape[1]

@@ -28,8 +28,8 @@ from babel_lens.lexicon.tasks import TaskLexicon
 from babel_lens.meter.readout import Readout
 from babel_lens.naming.axes import axes_in_common, readable_mixing
 from babel_lens.naming.battery import Directions
-from babel_lens.naming.glossing import detectable
-from babel_lens.naming.procedure import Span, Texts, try_directions
+from babel_lens.naming.descriptions import detectable
+from babel_lens.naming.procedure import NamingText, Span, try_directions
 from babel_lens.naming.survey import survey
 
 CONTROLS = 200
@@ -49,7 +49,7 @@ class Naming:
         self.runner, self.lm, self.readout = runner, runner.lm, Readout(runner)
         self.codec, self.recipe, self.settings, self.journal = codec, recipe, recipe.naming, journal
         self.regimes = list(splits)
-        self.texts = Texts(runner, corpus, splits, recipe, journal)
+        self.texts = NamingText(runner, corpus, splits, recipe, journal)
         self.maps = {b: codec.boundaries[b].to(self.lm.device) for b in boundaries}
         self.surveys = {
             name: survey(runner, self.texts, name, self.maps, journal) for name in self.texts.rows
@@ -114,7 +114,7 @@ class Naming:
             for name, found in self.surveys.items()
         }
         values = linear(self.surveys["making"][boundary].rows - axes["centre"], axes["mixing"])
-        test = self.texts.gloss_test(boundary, samples, values, maps.write.T)
+        test = self.texts.description_test(boundary, samples, values, maps.write.T)
         rng = generator(seed, "glosses", boundary)
         null = test.random_scores(self.settings.gloss_nulls, rng)
         least = float(null.quantile(max(0, 1 - 2 * self.settings.q)))  # no discovery scores lower

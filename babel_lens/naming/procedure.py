@@ -1,4 +1,4 @@
-"""The gloss test and the battery on their texts, for channels, principal axes and latents alike."""
+"""Describing and testing directions on a text: channels, principal axes and latents alike."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +16,18 @@ from babel_lens.data.corpora import Corpus, Repetition, Splits, apart_from, spre
 from babel_lens.data.recipe import NamingSettings, Recipe
 from babel_lens.errors import BabelError
 from babel_lens.fit.mix import Source, gather_sources
+from babel_lens.lexicon.evidence import LISTS
 from babel_lens.meter.pushes import PushContexts, Pushes
 from babel_lens.meter.readout import Readout
 from babel_lens.naming.battery import Battery, Directions
-from babel_lens.naming.glossing import CHUNK, LISTS, Cues, Glosses, GlossTest, Sample, common_tokens
+from babel_lens.naming.descriptions import (
+    CHUNK,
+    Cues,
+    Descriptions,
+    DescriptionTest,
+    Sample,
+    common_tokens,
+)
 
 EFFECT_SITES = 3  # per context
 SKEW_ROWS = 16_384
@@ -27,7 +35,7 @@ MIN_WORDS = 20
 
 
 def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tensor]]:
-    """The first two thirds of each source make glosses, and the last third tests them.
+    """The first two thirds of each source make descriptions, and the last third tests them.
 
     Two sources may hold the same text, so a test row with a passage of the other part is dropped.
     """
@@ -50,7 +58,7 @@ def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tens
     return texts
 
 
-class Texts:
+class NamingText:
     def __init__(
         self,
         runner: Runner,
@@ -83,19 +91,20 @@ class Texts:
     def cues(self) -> dict[str, Cues]:
         return {name: Cues(rows, self.vocabulary) for name, rows in self.rows.items()}
 
-    def tokens_of(self, glosses: Glosses) -> Int[Tensor, "n list item"]:
-        return self.vocabulary[glosses.cues % len(self.vocabulary)].unflatten(1, (len(LISTS), -1))
+    def tokens_of(self, descriptions: Descriptions) -> Int[Tensor, "n list item"]:
+        words = descriptions.cues % len(self.vocabulary)
+        return self.vocabulary[words].unflatten(1, (len(LISTS), -1))
 
-    def gloss_test(
+    def description_test(
         self,
         boundary: int,
         samples: dict[str, Sample],
         values: Float[Tensor, "token n"],
         writes: Float[Tensor, "n d_model"],
-    ) -> GlossTest:
+    ) -> DescriptionTest:
         """For channels with these `values` on the making text, one sigma of which is `writes`."""
         some = spread(values, SKEW_ROWS)
-        return GlossTest(
+        return DescriptionTest(
             **samples,
             effects=self.effects(boundary, writes),
             third_moment=lambda d: torch.cat(
@@ -131,30 +140,30 @@ class Span:
 
 
 def try_directions(
-    texts: Texts,
+    texts: NamingText,
     boundary: int,
-    test: GlossTest,
+    test: DescriptionTest,
     null: Float[Tensor, "draw"],
     tested: Directions,
     span: Span,
     settings: NamingSettings,
     rng: torch.Generator,
 ) -> dict[str, Tensor]:
-    """Each direction's gloss, its p against the scores `null`, and its battery in every regime.
+    """Each direction's description, its p against the scores `null`, and its battery by regime.
 
     The tensors have the names and the shapes that a lexicon stores.
     """
     each, outcomes = torch.eye(len(test.effects)), []
-    glosses, score = test.glosses(each), test.scores(each)
+    descriptions, score = test.descriptions(each), test.scores(each)
     for bank in texts.banks:  # each regime has its own nulls, so that they are separate tests
         mix = random_directions(settings.push_nulls, len(span.write), rng).to(span.write)
         nulls = Directions.of(texts.readout, mix @ span.write, mix @ span.read)
         battery = Battery(texts.readout, bank, boundary, span.mean, snap=settings.push == "snap")
         outcomes.append(battery.run(tested, nulls))
     return {
-        "tokens": texts.tokens_of(glosses).int(),
-        "weights": glosses.listed_weights,
-        "shares": glosses.shares(test.making.along(each)),
+        "tokens": texts.tokens_of(descriptions).int(),
+        "weights": descriptions.listed_weights,
+        "shares": descriptions.shares(test.making.along(each)),
         "score": score,
         "p": p_value(score, null),
     } | {

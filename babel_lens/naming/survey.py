@@ -13,8 +13,8 @@ from babel_lens._maths.kernels import linear
 from babel_lens._model import Runner
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.corpora import spread
-from babel_lens.naming.glossing import Cues, Sample
-from babel_lens.naming.procedure import Texts
+from babel_lens.naming.descriptions import Cues, Sample
+from babel_lens.naming.procedure import NamingText
 
 KEPT_ROWS = {"making": 30_000, "unseen": 0}  # axes are found on these
 
@@ -37,7 +37,7 @@ class Survey:
 
 
 def survey(
-    runner: Runner, texts: Texts, name: str, maps: dict[int, BoundaryCodec], journal: Journal
+    runner: Runner, texts: NamingText, name: str, maps: dict[int, BoundaryCodec], journal: Journal
 ) -> dict[int, Survey]:
     batches, cues = texts.batches(name), texts.cues[name]
     starts = [0, *accumulate(batch[:, 1:].numel() for batch in batches)]

@@ -14,6 +14,7 @@ import pytest
 from conftest import BRIDGE, RECIPE, tiny_model, tiny_sae, toy_text
 
 import babel_lens as bl
+from babel_lens._jobs import job as jobs
 from babel_lens._jobs.folder import read_manifest
 from babel_lens.codec.codec import load_codec
 from babel_lens.data.corpora import Text
@@ -166,17 +167,17 @@ def test_a_damaged_step_is_done_again(job, corpus, clean, kill_after, tmp_path):
     assert steps and contents(tmp_path) == contents(clean)
 
 
-def at_once(*jobs):
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        return [future.result() for future in [pool.submit(job) for job in jobs]]
+def at_once(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
 
 
 def test_the_second_of_two_runs_waits_and_repeats_nothing(
     job, corpus, clean, tmp_path, monkeypatch
 ):
-    writers, write = set(), job.write_bytes
+    writers, write = set(), jobs.write_bytes
     monkeypatch.setattr(
-        journal, "write_bytes", lambda *step: writers.add(threading.get_ident()) or write(*step)
+        jobs, "write_bytes", lambda *step: writers.add(threading.get_ident()) or write(*step)
     )
     models = tiny_model(), tiny_model()  # hooks live on the model, so threads cannot share one
     at_once(*(partial(job.func, one, job.args[1], corpus, tmp_path) for one in models))

@@ -21,6 +21,7 @@ def torchrun(out, text_files, *last_step):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = [Path(__file__).with_name("worker.py"), out, texts, *last_step]
     settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    settings["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
     return subprocess.run(
         [*launcher, *loopback, *script], env=settings, capture_output=True, text=True, timeout=400
     )

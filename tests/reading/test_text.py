@@ -31,7 +31,7 @@ def test_a_prompt_never_gets_two_bos_and_a_chat_follows_its_template(chatty):
     for prompt in (CHAT, [CHAT], "w1 ship café </b> w2", "<s> w1 ship café </b> w2"):
         assert words(chatty.read(prompt, 1).tokens[0]) == "<s> w1 ship café </b> w2"
     answered = [*CHAT, {"role": "assistant", "content": "w9"}]
-    assert words(chatty.read(answered, 1).tokens[0]).endswith("w2 w9 </b>")
+    assert words(chatty.read(answered, 1).tokens[0]).endswith("w2 w9")
 
 
 def test_a_tokenizer_with_no_bos_adds_none():
@@ -62,7 +62,7 @@ def test_generation_can_stop_at_the_end_of_a_turn(chatty):
     assert ids[0, 2:].tolist() == [end, 0, 0] and 0 not in ids[1]
     alone = bl.hooks.add(model, 3, push[:1], positions=7)
     assert bl.generate(model, CHAT, alone, max_new_tokens=5, stop_at_eos=True).shape == (1, 9)
-    assert bl.generate(model, CHAT, alone, max_new_tokens=5).shape == (1, 11)
+    assert bl.generate(model, CHAT, alone, max_new_tokens=5, stop_at_eos=False).shape == (1, 11)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
-"""Axes, glosses and verdicts, on made-up coordinates whose truth is known."""
+"""Axes, descriptions and verdicts, on made-up coordinates whose truth is known."""
 
 import numpy as np
 import pytest
 import torch
 
 from babel_lens._maths.stats import false_discovery, holm, p_value
+from babel_lens.lexicon.evidence import LISTS, mechanical_label
 from babel_lens.naming.axes import axes_in_common, readable_mixing
-from babel_lens.naming.glossing import LISTS, Cues, GlossTest, Sample, detectable, mechanical_label
+from babel_lens.naming.descriptions import Cues, DescriptionTest, Sample, detectable
 
 WORDS, RANK = 300, 24
 VOCABULARY = torch.arange(WORDS)
@@ -22,20 +23,20 @@ def text_and_values(seed, rows=300):
     return tokens, values.flatten(0, 1)
 
 
-def gloss_test(unseen_rows=300):
+def description_test(unseen_rows=300):
     made = [text_and_values(0), text_and_values(1, unseen_rows)]
     samples = [Sample.of(Cues([tokens], VOCABULARY), values) for tokens, values in made]
     effects = torch.randn(RANK, WORDS, generator=torch.Generator().manual_seed(2))
-    return GlossTest(*samples, effects, lambda d: (made[0][1] @ d.T).pow(3).sum(0))
+    return DescriptionTest(*samples, effects, lambda d: (made[0][1] @ d.T).pow(3).sum(0))
 
 
 @pytest.fixture(scope="module")
 def procedure():
-    return gloss_test()
+    return description_test()
 
 
-def test_true_glosses_are_found_and_named_and_noise_is_not(procedure):
-    lists = procedure.glosses(torch.eye(RANK)).cues.view(RANK, 5, 10) % WORDS
+def test_true_descriptions_are_found_and_named_and_noise_is_not(procedure):
+    lists = procedure.descriptions(torch.eye(RANK)).cues.view(RANK, 5, 10) % WORDS
     assert sorted(lists[0, 0].tolist()) == list(range(10))
     assert sorted(lists[1, 1].tolist()) == list(range(10, 20))
     rng = torch.Generator().manual_seed(0)
@@ -47,15 +48,15 @@ def test_true_glosses_are_found_and_named_and_noise_is_not(procedure):
 
 def test_scores_and_plants_equal_the_same_done_token_by_token(procedure):
     _, values = text_and_values(1)
-    cues, glosses = procedure.unseen.cues, procedure.glosses(torch.eye(RANK)[:1])
+    cues, descriptions = procedure.unseen.cues, procedure.descriptions(torch.eye(RANK)[:1])
     table = cues.matrix.toarray()
-    prediction = table[:, glosses.cues[0]] @ glosses.weights[0].numpy()
+    prediction = table[:, descriptions.cues[0]] @ descriptions.weights[0].numpy()
     signals = procedure.unseen.along(torch.eye(RANK)[:1])
-    assert glosses.score(signals)[0] == pytest.approx(
+    assert descriptions.score(signals)[0] == pytest.approx(
         np.corrcoef(prediction, values[:, 0])[0, 1], abs=1e-4
     )
     planted = values[:, 0].numpy() + 3 * table[:, [5, 77]].sum(1)
-    score = glosses.score(*signals.plant(torch.tensor([[5, 77]]), torch.tensor([[3.0]])))
+    score = descriptions.score(*signals.plant(torch.tensor([[5, 77]]), torch.tensor([[3.0]])))
     assert score[0] == pytest.approx(np.corrcoef(prediction, planted)[0, 1], abs=1e-4)
 
 
@@ -65,7 +66,7 @@ def test_too_little_unseen_text_is_underpowered(procedure):
         null = test.random_scores(499, rng)
         return detectable(p_value(test.planted_scores(rng), null), 0.01)[2:].median()
 
-    assert smallest(procedure) <= 0.2 < smallest(gloss_test(unseen_rows=1))
+    assert smallest(procedure) <= 0.2 < smallest(description_test(unseen_rows=1))
 
 
 def test_giving_up_on_small_plants_changes_no_verdict(procedure):

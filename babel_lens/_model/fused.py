@@ -91,12 +91,16 @@ class Block:
         mask: Bool[Tensor, "batch all_pos"] | None = None,
         edit: WriteEdit | None = None,
         past: list[Tensor] | None = None,
+        inner: WriteEdit = lambda part, values: values,
     ) -> Float[Tensor, "batch pos d_model"]:
-        """`past` holds earlier columns' keys and values, and takes these. `mask` covers both."""
+        """`past` holds earlier columns' keys and values, and takes these. `mask` covers both.
+
+        The attention's "q", "k", "v" and "z" pass through `inner`.
+        """
         start = past[0].shape[2] if past else 0
         columns = torch.arange(start + x.shape[1], device=x.device)
         positions = columns[None] if mask is None else mask.cumsum(1) - 1
-        q, k, v = self._project(x, positions[:, start:])
+        q, k, v = map(inner, "qkv", self._project(x, positions[:, start:]))
         if past:
             k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
         if past is not None:
@@ -108,7 +112,7 @@ class Block:
             # A pad attends to itself, so that no row of the softmax is empty.
             allowed = (columns <= own) & real | (columns == own)
             mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=allowed)
-        return self._write(x, self.attn_out(mixed.transpose(1, 2).flatten(2)), edit)
+        return self._write(x, self.attn_out(inner("z", mixed.transpose(1, 2)).flatten(2)), edit)
 
     def memory(self, x: Float[Tensor, "batch pos d_model"]) -> tuple[Tensor, Tensor]:
         """The keys and values of a clean pass."""

@@ -4,9 +4,9 @@ import json
 import os
 import sysconfig
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
-from babel_lens._jobs.storage import Folder, sha256
+from babel_lens._jobs.storage import Folder, path_of, sha256
 from babel_lens._model import LanguageModel
-from babel_lens.data import documents, sampling
+from babel_lens.data import documents
 from babel_lens.data.recipe import SplitSettings
 from babel_lens.data.textfiles import json_rows, read_text
 from babel_lens.errors import BabelError
@@ -29,6 +29,7 @@ Column = str | Sequence[str] | None
 REPEATS = 8
 PASSAGE = 64  # tokens
 MOSTLY_NEW = 0.9  # the share of a text that must be left once repeated paragraphs are gone
+SHORTEST_REPEAT = 40  # characters; a shorter paragraph, such as a heading, may well recur
 ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
 STDLIB_MODULES = (
     "argparse bdb calendar codecs configparser dataclasses difflib enum fractions ftplib gettext "
@@ -107,10 +108,13 @@ class Text:
 
     def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
         """Cut a `stream` of token ids into splits, at the sizes in `settings`."""
-        blocks, kept = into_blocks(stream, settings.block), settings.validation + settings.holdout
-        if len(blocks) < 2 * kept:
+        if len(stream) < tokens_needed(settings):
             raise BabelError(too_short(f"{len(stream):,} tokens", settings))
-        return Splits(*blocks.split([len(blocks) - kept, settings.validation, settings.holdout]))
+        rest, holdout = self._set_aside(into_blocks(stream, settings.block), settings.holdout)
+        return Splits(*self._set_aside(rest, settings.validation), holdout)
+
+    def _set_aside(self, blocks: Blocks, count: int) -> tuple[Blocks, Blocks]:
+        return blocks[:-count], blocks[-count:]
 
 
 @dataclass(frozen=True)
@@ -119,22 +123,39 @@ class OwnText(Text):
 
     chats: list[str]  # as JSON, until there is a model to lay them out
     repeats: int  # how many documents were dropped
-    source: Path | None = None  # to read it again as the first release did
+    is_spread: bool  # documents may be sorted by topic, so blocks are held out from all over
+    origin: tuple[Path, documents.Columns, int] | None = None  # with its columns and seed
+
+    @classmethod
+    def of(cls, name: str, read: Iterator[str], seen: set[str], seed: int) -> "OwnText":
+        kept, repeats = documents.keep(name, read, seen, seed)
+        text = "\n\n".join(one for one in kept if not isinstance(one, documents.ChatJson))
+        chats: list[str] = [one for one in kept if isinstance(one, documents.ChatJson)]
+        return cls(text, chats, repeats, is_spread=len(kept) > 1)
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
-        """Tokenise the text for `host`, and cut it at the sizes in `settings`.
+        """Tokenise the text for `lm`, and cut it at the sizes in `settings`.
 
         A plain file may hold many documents. Where its repeats would leak into the holdout, each
-        paragraph is kept once.
+        paragraph is kept once. With no blank line, each line is a paragraph.
         """
-        chats = "".join(lm.render(json.loads(chat)) for chat in self.chats)
-        fresh, repeats = sampling.without_repeated_paragraphs(self.text)
+        chats = "".join(lm.transcript(json.loads(chat)) for chat in self.chats)
+        gap = "\n\n" if "\n\n" in self.text else "\n"
+        parts = self.text.split(gap)
+        kept = {part if len(part) >= SHORTEST_REPEAT else n: part for n, part in enumerate(parts)}
+        fresh, repeats = gap.join(kept.values()), len(parts) - len(kept)
         if len(fresh) >= MOSTLY_NEW * len(self.text):
-            splits = Text(self.text + chats).split(lm, settings)
+            splits = Text.split(replace(self, text=self.text + chats), lm, settings)
             if not (repeats and find_overlap({"": splits})):
                 return splits
         warnings.warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.", stacklevel=2)
-        return Text(fresh + chats).split(lm, settings)
+        return Text.split(replace(self, text=fresh + chats), lm, settings)
+
+    def _set_aside(self, blocks: Blocks, count: int) -> tuple[Blocks, Blocks]:
+        if not self.is_spread:
+            return super()._set_aside(blocks, count)
+        ends = torch.arange(1, count + 1) * len(blocks) // count - 1
+        return blocks[~torch.isin(torch.arange(len(blocks)), ends)], blocks[ends]
 
 
 @dataclass(frozen=True)
@@ -204,7 +225,7 @@ class Corpus:
     @classmethod
     def paper(cls, folder: Folder | None = None) -> "Corpus":
         """WikiText-2, HumanEval and repetition, as in Ferrell 2026: from the hub, or a `folder`."""
-        lines, tasks = _paper_from_hub() if folder is None else _paper_from_folder(Path(folder))
+        lines, tasks = _paper_from_hub() if folder is None else _paper_from_folder(path_of(folder))
         prose = "\n".join(line for line in lines if line.strip())
         code = "".join(task["prompt"] + task["canonical_solution"] for task in tasks)
         regimes: dict[str, Text | Repetition] = {
@@ -227,11 +248,11 @@ class Corpus:
             regimes = {name_of(regimes): regimes}
         if not all(isinstance(path, str | os.PathLike) for path in _named(regimes).values()):
             raise BabelError("Give each regime one path. For several files, give their folder.")
-        sources = {name: os.fspath(path) for name, path in regimes.items()}
-        read = {name: documents.read_source(s, _columns(column)) for name, s in sources.items()}
-        kept = sampling.keep(read, seed)
-        paths = {} if column else {n: Path(s).expanduser().absolute() for n, s in sources.items()}
-        return cls("own", {name: OwnText(*kept[name], paths.get(name)) for name in kept})
+        columns, seen, own = _columns(column), set[str](), {}
+        for name, source in regimes.items():
+            text = OwnText.of(name, documents.read_source(os.fspath(source), columns), seen, seed)
+            own[name] = replace(text, origin=(path_of(source), columns, seed))
+        return cls("own", own)
 
     @classmethod
     def from_texts(
@@ -245,14 +266,15 @@ class Corpus:
 
         `column` and `seed` are as in `from_files`.
         """
-        read = {}
+        seen, own = set[str](), {}
         for name, rows in _named(texts if isinstance(texts, Mapping) else {"text": texts}).items():
             if isinstance(rows, str) or not isinstance(rows, Iterable):
                 raise BabelError("Give a list of texts, or a Dataset. For a path, use from_files.")
             rows = rows.to_dict("records") if isinstance(rows, pd.DataFrame) else rows
             found = documents.read_rows(rows, _columns(column), f"Regime {name!r}")
-            read[name] = found if isinstance(rows, Sized) else sampling.beginning(found)
-        return cls("own", {name: OwnText(*k) for name, k in sampling.keep(read, seed).items()})
+            found = found if isinstance(rows, Sized) else documents.beginning(found)
+            own[name] = OwnText.of(name, found, seen, seed)
+        return cls("own", own)
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> dict[str, Splits]:
         """Each regime's splits in the tokens of `lm`, under `settings`. See `lens.splits`."""
@@ -276,7 +298,7 @@ class Corpus:
 
 def name_of(source: Folder) -> str:
     """A regime's name, where the user gave only a path."""
-    return Path(source).absolute().name.partition(".")[0].partition(":")[0] or "text"
+    return Path(source).expanduser().absolute().name.partition(".")[0].partition(":")[0] or "text"
 
 
 def _named(regimes: Any) -> Mapping[str, Any]:
@@ -339,8 +361,10 @@ def splits_of(
     # Each job asks again, and a large corpus takes a minute to tokenise.
     reader = lm.tokenizer, len(lm.tokenizer), lm.tokenizer.chat_template, lm.n_ctx
     key, last = (reader, list(corpus.regimes.items()), settings), corpus._last  # noqa: SLF001
-    if last.get("key") != key or (fitted and _hashes(last["splits"]) != fitted):
-        last.update(splits=_split(corpus, lm, settings, fitted), key=key)
+    if last.get("key") != key or fitted not in (last["fitted"], _hashes(last["splits"])):
+        stored = _as_fitted(corpus, lm, settings, list(fitted.values())) if fitted else {}
+        new = {} if len(stored) == len(corpus.regimes) else corpus.split(lm, settings)
+        last.update(splits=new | stored, key=key, fitted=fitted)
     return dict(last["splits"])
 
 
@@ -348,27 +372,54 @@ def _hashes(splits: dict[str, Splits]) -> dict[str, object]:
     return {name: split.hashes() for name, split in splits.items()}
 
 
-def _split(
-    corpus: Corpus, lm: LanguageModel, settings: SplitSettings, fitted: Mapping[str, object] | None
+def _as_fitted(
+    corpus: Corpus, lm: LanguageModel, settings: SplitSettings, fitted: list[object]
 ) -> dict[str, Splits]:
-    if fitted and list(fitted) == list(corpus.regimes) and (old := as_first_read(corpus)):
-        with suppress(BabelError):
-            splits = {name: split_regime(text, lm, settings) for name, text in old.items()}
-            if _hashes(splits) == fitted:
-                return splits
-    return corpus.split(lm, settings)
-
-
-def as_first_read(corpus: Corpus) -> dict[str, Text]:
-    """Its files as the first release read them, with every repeat, if that release could."""
-    texts = {}
+    found = {}
     for name, regime in corpus.regimes.items():
-        if not (isinstance(regime, OwnText) and regime.source):
-            return {}
-        if not (text := documents.read_as_at_first(regime.source)):
-            return {}
-        texts[name] = Text(text)
-    return texts
+        every = possible_splits(regime, lm, settings) if isinstance(regime, OwnText) else []
+        if splits := next((one for one in every if one.hashes() in fitted), None):
+            found[name] = splits
+    return found
+
+
+def possible_splits(
+    regime: Text | Repetition, lm: LanguageModel, settings: SplitSettings
+) -> Iterator[Splits]:
+    """Today's splits, and then those that results stored by earlier releases may have."""
+    for reading in _readings(regime):
+        with suppress(BabelError):  # too short, so not the text that was used
+            yield split_regime(reading, lm, settings)
+
+
+def _readings(regime: Text | Repetition) -> Iterator[Text | Repetition]:
+    """Both releases held out a text's end, and read a folder's .txt and .jsonl files alone."""
+    yield regime
+    if not isinstance(regime, OwnText):
+        return
+    if regime.is_spread:
+        yield replace(regime, is_spread=False)
+    if not regime.origin:
+        return
+    path, columns, seed = regime.origin
+    every = documents.files_under(path) if path.is_dir() else [path] * path.exists()
+    files = [file for file in every if file.suffix.lower() in documents.SURELY_TEXT]
+    read = (text for file in files for text in documents.read_file(file, columns) if text)
+    with suppress(BabelError):
+        if columns == documents.COLUMNS and sum(f.stat().st_size for f in files) <= documents.WHOLE:
+            texts = list(read)
+            yield Text("\n\n".join(texts))  # the first release kept every repeat
+            read = (text for text in texts)
+        if files != every:
+            yield replace(OwnText.of(path.name, read, set(), seed), is_spread=False)
+
+
+def as_first_read(corpus: Corpus) -> dict[str, Text | Repetition]:
+    return {
+        f"{name} {n}": one
+        for name, r in corpus.regimes.items()
+        for n, one in enumerate(_readings(r))
+    }
 
 
 def find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:

@@ -1,11 +1,13 @@
-"""A corpus's documents, one at a time: from files, folders, the hub or rows in memory."""
+"""A corpus's documents: read from files, folders, the hub or memory, and each kept once."""
 
 import glob
+import hashlib
+import heapq
 import json
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -14,218 +16,174 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from babel_lens._display import visible
 from babel_lens._jobs import hub
+from babel_lens._jobs.folder import MANIFEST, PARTIAL, read_manifest
+from babel_lens._jobs.storage import path_of
 from babel_lens.data import textfiles
-from babel_lens.data.sampling import WHOLE, Chat, beginning
-from babel_lens.data.textfiles import COMPRESSED, field
+from babel_lens.data.textfiles import CHAT_CELL, COMPRESSED, HEADER_RULE, Table, field
 from babel_lens.errors import BabelError
 
 Columns = tuple[str, ...]
 
 COLUMNS = ("text", "messages", "content")
-FIRST_SUFFIXES = (".txt", ".jsonl")  # all that the first release read
-NO_DELIMITER = "\x1f"
+SURELY_TEXT = (".txt", ".jsonl")  # in a folder, these are never passed over
+
+# In characters. Stored hashes depend on all four.
+WHOLE = 50_000_000  # a text up to this size is kept whole
+SAMPLE = 8_000_000  # what is kept of a larger one
+PIECE = 20_000  # a longer document is sampled in pieces
+STREAM = 200_000_000  # how much is read of a source that may have no end
+
+
+class ChatJson(str):
+    """A conversation's messages as JSON, so that it is counted and compared like any document."""
 
 
 def read_source(source: str, columns: Columns) -> Iterator[str]:
-    """The documents of a file, a folder or a hub dataset."""
+    """The documents of a file, a folder or a hub dataset. An empty row gives an empty one."""
     if not source.strip():
         raise BabelError("A path is empty. Give a file or a folder, or '.' for this one.")
-    path, parts = Path(source).expanduser(), source.split(":", 2)
+    path, (name, *choices) = path_of(source), source.split(":", 2)
     if path.is_dir():
         return _read_folder(path, columns)
-    if hub.is_id(parts[0]) and not path.suffix[1:].isalpha():
-        return beginning(read_rows(_hub_rows(*parts), columns, source))
+    if hub.is_id(name) and not Path(name).suffix[1:].isalpha():
+        return beginning(read_rows(_hub_rows(name, *choices), columns, source))
     if not path.exists():
-        raise BabelError(f"There is no {path}. Check the path.")
+        raise BabelError(f"There is no {source}. Check the path.")
     return read_file(path, columns)
-
-
-def read_texts(path: Path) -> list[Any]:
-    """A few short texts: a table's rows, or a plain file's lines."""
-    if suffix_of(path) not in READERS:
-        return [line.strip() for line in textfiles.read_text(path).split("\n")]
-    textfiles.require_small(path)
-    return [json.loads(t) if isinstance(t, Chat) else t for t in read_file(path, COLUMNS)]
-
-
-def read_as_at_first(path: Path) -> str:
-    """The text that the first release found there, if any."""
-    files = files_under(path) if path.is_dir() else [path] * path.exists()
-    files = [file for file in files if file.suffix.lower() in FIRST_SUFFIXES]
-    with suppress(BabelError):
-        if size_of(files) <= WHOLE:
-            return "\n\n".join(text for file in files for text in read_file(file, ("text",)))
-    return ""
-
-
-def files_under(folder: Path) -> list[Path]:
-    return sorted(
-        file
-        for file in folder.rglob("*")
-        if file.is_file() and not any(p.startswith(".") for p in file.relative_to(folder).parts)
-    )
-
-
-def size_of(files: Iterable[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
-
-
-def suffix_of(path: Path) -> str:
-    """The suffix that says what a file holds, under any compression."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
-
-
-def _read_folder(folder: Path, columns: Columns) -> Iterator[str]:
-    visible = files_under(folder)
-    usual = [file for file in visible if file.suffix.lower() in FIRST_SUFFIXES]
-    files = usual if 2 * size_of(usual) >= size_of(visible) else visible
-    read, reason = 0, "It is mostly .txt or .jsonl, so other kinds are left out."
-    for file in files:
-        documents = read_file(file, columns)
-        try:
-            first = list(islice(documents, 1))
-        except BabelError as error:  # a picture, say, or a project's settings
-            if file.suffix.lower() in FIRST_SUFFIXES:
-                raise
-            reason = f"For example: {error}"
-        else:
-            read += 1
-            yield from chain(first, documents)
-    if read < len(visible):
-        message = f"Reading only {read} of the {len(visible)} files in {folder}. {reason}"
-        warnings.warn(message, stacklevel=2)
 
 
 def read_file(path: Path, columns: Columns) -> Iterator[str]:
     """A table has a document in each row. Any other file is one document."""
-    if reader := READERS.get(suffix_of(path)):
-        for where, row in reader(path, columns):
-            yield from _document(row, columns, f"{path}, {where}")
+    if (rows := rows_of(path, columns)) is not None:
+        yield from (_document(row, columns, where) for where, row in rows)
         return
     with textfiles.opened(path) as file:
         while part := file.read(WHOLE + 1):  # a longer file is sampled, so it may come in parts
-            yield from _document(textfiles.composed(part, path), columns, str(path))
+            yield _document(textfiles.composed(part, path), columns, str(path))
 
 
 def read_rows(rows: Iterable[object], columns: Columns, source: str) -> Iterator[str]:
     """Each row is a string, a chat, or a mapping that has either in one of the `columns`."""
-    for number, row in enumerate(rows, 1):
-        yield from _document(row, columns, f"{source}, row {number}")
+    return (_document(row, columns, f"{source}, row {n}") for n, row in enumerate(rows, 1))
 
 
-def _document(row: object, columns: Columns, where: str) -> list[str]:
-    """The row's document, or none if it is empty."""
+def rows_of(path: Path, columns: Columns) -> Iterator[tuple[str, object]] | None:
+    """Each row, after where it is, if the file's suffix is that of a table."""
+    match (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower():
+        case ".jsonl" | ".ndjson":
+            return textfiles.json_rows(path)
+        case ".csv" | ".tsv":
+            return _spreadsheet(path, columns)
+        case ".json" | ".parquet" as suffix:
+            return _streamed(path, suffix[1:])
+    return None
+
+
+def files_under(folder: Path) -> list[Path]:
+    """In order of name, without hidden files and those of a lens that was saved among them."""
+    paths = sorted(folder.glob("[!.]*"))
+    if _is_lens(folder):
+        pages = [page.name for page in paths if page.match("account-*.html")]
+        ours = {MANIFEST, PARTIAL, "report.html", *pages, *read_manifest(folder)}
+        paths = [path for path in paths if path.name not in ours]
+    return [
+        file
+        for path in paths
+        if not _is_lens(path)
+        for file in (files_under(path) if path.is_dir() and not path.is_symlink() else [path])
+    ]
+
+
+def _is_lens(path: Path) -> bool:
+    return (path / "codec.json").exists() and (path / MANIFEST).exists()
+
+
+def _read_folder(folder: Path, columns: Columns) -> Iterator[str]:
+    left_out = []
+    for file in files_under(folder):
+        documents, first = read_file(file, columns), []
+        try:
+            yield from (first := list(islice(documents, 1)))
+            yield from documents
+        except BabelError as error:
+            if first or file.suffix.lower() in SURELY_TEXT:
+                raise BabelError(visible(str(error))) from None
+            left_out.append(visible(str(error)))  # a picture, say, or a project's settings
+    if left_out:
+        count = f"Left out {len(left_out):,} file(s) of {folder}."
+        warnings.warn("\n".join([count, *left_out[:20]]), stacklevel=2)
+
+
+def as_chat(row: object) -> list[dict[str, Any]] | None:
+    """The messages, if it is a list of them. Arrow gives each the others' keys, as nulls."""
+    if isinstance(row, list | tuple | np.ndarray) and all(
+        isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in row
+    ):
+        return [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in row]
+    return None
+
+
+def is_empty(cell: object) -> bool:
+    return len(cell) == 0 if isinstance(cell, str | list | np.ndarray) else pd.isna(cell) is True
+
+
+def _document(row: object, columns: Columns, where: str) -> str:
     if isinstance(row, Mapping):
         if not (names := _among(tuple(row), columns)):
-            raise _no_column(where, columns, f"Its columns are {list(row)}")
-        row = next((row[name] for name in names if not _is_empty(row[name])), None)
-    if _is_empty(row):
-        return []
+            raise _no_column(where, columns, f"Its columns are {list(row)}.")
+        name = next((name for name in names if not is_empty(row[name])), names[0])
+        row = row[name]
+        if isinstance(row, str) and (CHAT_CELL.match(row) or (name, row[:2]) == ("messages", "[{")):
+            row = textfiles.list_in(row, where)
+    if is_empty(row):
+        return ""
     if isinstance(row, str):
-        return [unicodedata.normalize("NFC", row).strip("\n").rstrip()] if row.strip() else []
-    if isinstance(row, list | tuple | np.ndarray) and all(map(_is_message, row)):
-        # Arrow gives every message the keys of all the others, as nulls.
-        chat = [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in row]
+        return unicodedata.normalize("NFC", row).strip("\n").rstrip()
+    if chat := as_chat(row):
         text = json.dumps(chat, ensure_ascii=False, sort_keys=True, default=str)
-        return [Chat(unicodedata.normalize("NFC", text))]
+        return ChatJson(unicodedata.normalize("NFC", text))
     raise BabelError(
         f"{where}: expected text, or a list of messages with a role and a content, "
         f"and found {row!r:.80}."
     )
 
 
-def _is_empty(cell: object) -> bool:
-    return not cell if isinstance(cell, str | list) else pd.isna(cell) is True
-
-
-def as_chat(row: object) -> list[dict[str, Any]] | None:
-    if isinstance(row, list | tuple | np.ndarray) and all(map(_is_message, row)):
-        return [dict(message) for message in row]
-    return None
-
-
-def from_cell(cell: str, where: str) -> object:
-    return (
-        _from_cell(cell, "messages", where)
-        if cell[:2] != '["' or len(cell) < 5
-        else json.loads(cell)
-    )
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and "role" in message and "content" in message
-
-
 @lru_cache
 def _among(names: Columns, columns: Columns) -> list[str]:
     """The names that are wanted, the most wanted first."""
-    alike = [name for column in columns for name in names if field(str(name)) == field(column)]
+    alike = [name for column in columns for name in names if field(name) == field(column)]
     return [column for column in columns if column in names] + alike
 
 
 def _no_column(where: object, columns: Columns, found: str) -> BabelError:
     return BabelError(
-        f"{where} has no column {' or '.join(map(repr, columns))}. {found}. "
+        f"{where} has no column {' or '.join(map(repr, columns))}. {found} "
         "Choose one with --column, or column= in Python."
     )
 
 
-def _json_lines(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
-    """`datasets` wants one type for each key, and no new keys late in a file. Logs have neither."""
-    return ((f"line {number}", row) for number, row in textfiles.json_rows(path))
-
-
 def _spreadsheet(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
+    def is_header(names: set[str]) -> bool:  # a row of data may well hold the word "text"
+        return not names.isdisjoint(map(field, columns)) and not any(map(str.isdigit, names))
+
+    if not (table := Table.find(path, is_header)):
+        start = f"It begins {textfiles.first_lines(path)}. {HEADER_RULE} It holds no number."
+        raise _no_column(path, columns, start)
+    return table.rows()
+
+
+def _streamed(path: Path, kind: str) -> Iterator[tuple[str, object]]:
     import datasets
-
-    header = textfiles.find_header(path, lambda names: names & set(map(field, columns)))
-    if header is None:
-        start = [line.strip()[:200] for line in islice(textfiles.read_lines(path), 3)]
-        raise _no_column(path, columns, f"It begins {start}")
-    keys = list(map(str, range(len(header.names))))
-    column = next(name for name in map(field, columns) if name in header.names)
-    key = keys[header.names.index(column)]
-    rows = _streamed(
-        path,
-        "csv",
-        sep=header.delimiter if len(keys) > 1 else NO_DELIMITER,
-        skiprows=header.above,
-        header=None,  # as a row, it makes every longer row an error
-        names=keys,
-        features=datasets.Features(dict.fromkeys(keys, datasets.Value("string"))),
-        na_filter=False,
-        skipinitialspace=True,
-    )
-    for where, row in rows:
-        if field((cell := row[key])[:200]) != column:
-            yield where, _from_cell(cell, column, f"{path}, {where}")
-
-
-def _from_cell(cell: str, column: str, where: str) -> object:
-    if column != "messages" or not cell.startswith("[{"):
-        return cell.replace("\r\n", "\n")
-    try:
-        return json.loads(cell)
-    except ValueError:
-        raise BabelError(f"{where}: the messages are not JSON. Save them as .jsonl.") from None
-
-
-def _parquet(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
     from pyarrow.dataset import ParquetFragmentScanOptions
 
-    options = ParquetFragmentScanOptions(pre_buffer=False)  # or Arrow keeps all that it has read
-    return _streamed(path, "parquet", fragment_scan_options=options, batch_size=1000)
-
-
-def _streamed(path: Path, kind: str, **options: Any) -> Iterator[tuple[str, Any]]:
-    import datasets
-
-    # Unlike load_dataset, these never call the hub.
-    reader = getattr(datasets.IterableDataset, f"from_{kind}")
+    scan = ParquetFragmentScanOptions(pre_buffer=False)  # or Arrow keeps all that it has read
+    options = {"fragment_scan_options": scan, "batch_size": 1000} if kind == "parquet" else {}
+    reader = getattr(datasets.IterableDataset, f"from_{kind}")  # it never calls the hub
     with hub.explained(f"Could not read {path} as {kind}"):
-        for number, row in enumerate(reader(glob.escape(str(path.absolute())), **options), 1):
-            yield f"row {number}", row
+        for number, row in enumerate(reader(glob.escape(str(path)), **options), 1):
+            yield f"{path}, row {number}", row
 
 
 def _hub_rows(name: str, config: str = "", split: str = "") -> Iterator[object]:
@@ -236,11 +194,57 @@ def _hub_rows(name: str, config: str = "", split: str = "") -> Iterator[object]:
         yield from found if split else found.get("train", next(iter(found.values())))
 
 
-READERS = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".csv": _spreadsheet,
-    ".tsv": _spreadsheet,
-    ".json": lambda path, columns: _streamed(path, "json"),
-    ".parquet": _parquet,
-}
+def beginning(documents: Iterable[str]) -> Iterator[str]:
+    size = 0
+    for document in documents:
+        yield document
+        if (size := size + len(document)) > STREAM:
+            return
+
+
+def keep(name: str, documents: Iterator[str], seen: set[str], seed: int) -> tuple[list[str], int]:
+    """A regime's documents that were not `seen`, and how many repeats were dropped."""
+    counts, size, notes = Counter[str](), 0, []
+    for document in documents:
+        counts[document] += 1
+        if (size := size + len(document)) > WHOLE:
+            counts = _sample(chain(counts.elements(), documents), seed)
+            notes.append(f"using a sample of {SAMPLE:,} characters")
+    if empty := counts.pop("", 0):
+        notes.append(f"skipped {empty:,} row(s) or file(s) with no text")
+    if not (new := [document for document in counts if document not in seen]):
+        reason = "only repeats an earlier regime" if counts else "holds no text"
+        raise BabelError(f"Regime {name!r} {reason}. Check its path and its column.")
+    if repeats := counts.total() - len(new):
+        notes.append(f"dropped {repeats:,} repeated document(s)")
+    if notes:
+        warnings.warn(f"Regime {name!r}: {'; '.join(notes)}.", stacklevel=4)
+    seen.update(new)
+    return new, repeats
+
+
+def _sample(documents: Iterable[str], seed: int) -> Counter[str]:
+    """Keeps the pieces with the highest hashes. Repeats hash alike, so they gain no chance."""
+    counts, size = Counter[str](), 0
+    heap: list[tuple[bytes, str]] = []
+    for piece in chain.from_iterable(map(_pieces, documents)):
+        counts[piece] += 1
+        if piece and counts[piece] == 1:
+            key = hashlib.sha256(f"{seed} {piece}".encode(errors="surrogatepass")).digest()
+            heapq.heappush(heap, (key, piece))
+            size += len(piece)
+        while size > SAMPLE:
+            _, dropped = heapq.heappop(heap)
+            size -= len(dropped)
+            del counts[dropped]
+    return counts
+
+
+def _pieces(document: str) -> Iterator[str]:
+    """Cut at the ends of lines, where there are any."""
+    start = 0
+    while len(document) - start > PIECE and not isinstance(document, ChatJson):
+        end = document.rfind("\n", start + PIECE // 2, start + PIECE) + 1 or start + PIECE
+        yield document[start:end].removesuffix("\n")
+        start = end
+    yield document[start:] if start else document

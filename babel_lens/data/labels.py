@@ -1,44 +1,69 @@
-"""Labels for channels, from a typed list or a spreadsheet."""
+"""Labels for channels, from a typed list, a spreadsheet or a DataFrame."""
 
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from babel_lens.data.textfiles import DELIMITERS, cells_of, find_header, read_text, table_rows
+import pandas as pd
+
+from babel_lens._jobs.storage import Folder, path_of
+from babel_lens.data.textfiles import Table, cells_of, field, read_text, require_small, unguarded
 from babel_lens.errors import BabelError
 
+Rows = Iterator[tuple[str, dict[str, str]]]
+
 ID_COLUMNS = ("id", "channel_id", "channel")
-ID = r"b\d+\.t?\d+"
-LINE = re.compile(rf'"?({ID})"?(?:([\s,;|])(.*))?', re.IGNORECASE)
+EXPORTED = "exported_label"  # a sheet's copy of each label, which shows what was edited
+ID = r"b\d+\.[a-z]?\d+"
+LINE = re.compile(rf'"?({ID})"?(?: *([,;|\t])|\s|$)(.*)', re.IGNORECASE)
 ADVICE = "Write an id and its label on each line, or give a header with the columns id and label."
 
 
-def read_labels(path: Path) -> dict[str, str]:
-    """Each id's label. A channel whose label is blank is left out."""
-    labels: dict[str, str] = {}
-    for line, cell, label in _rows(path):
-        key = cell.strip().lower()
-        if key.startswith("#") or not label.strip():
+def read_labels(source: Folder | pd.DataFrame, *, edited_only: bool = False) -> dict[str, str]:
+    """Each id's label, unless it is blank or, with `edited_only`, still as it was exported."""
+    labels, unedited = dict[str, str](), set[str]()
+    for where, row in _rows(source):
+        key = next(row[name] for name in ID_COLUMNS if name in row).strip().lower()
+        label, exported = (unguarded(row.get(name, "")).strip() for name in ("label", EXPORTED))
+        if not label or key.startswith("#"):
             continue
-        if not re.fullmatch(ID, key) or key in labels:
-            raise BabelError(f"{path}, line {line}: expected a new channel id. {ADVICE}")
-        labels[key] = label.strip()
+        if not re.fullmatch(ID, key) or labels.setdefault(key, label) != label:
+            raise BabelError(f"{where}: expected a new channel id, not {key!r:.40}. {ADVICE}")
+        if edited_only and label == exported:
+            unedited.add(key)
     if not labels:
-        warnings.warn(f"{path} holds no labels. {ADVICE}", stacklevel=3)
-    return labels
+        warnings.warn(f"The table holds no labels. {ADVICE}", stacklevel=3)
+    return {key: label for key, label in labels.items() if key not in unedited}
 
 
-def _rows(path: Path) -> Iterator[tuple[int, str, str]]:
-    if header := find_header(path, lambda names: "label" in names and names & {*ID_COLUMNS}):
-        column = next(name for name in ID_COLUMNS if name in header.names)
-        yield from ((line, row[column], row["label"]) for line, row in table_rows(path, header))
-        return
-    is_table = path.suffix.lower() in (".csv", ".tsv")
+def _is_header(names: set[str]) -> bool:
+    return "label" in names and not names.isdisjoint(ID_COLUMNS)
+
+
+def _rows(source: Folder | pd.DataFrame) -> Rows:
+    if not isinstance(source, pd.DataFrame):
+        require_small(path := path_of(source))
+        return table.rows() if (table := Table.find(path, _is_header)) else _typed_rows(path)
+    frame = source.reset_index(drop=source.index.name in source.columns).rename(columns=field)
+    if not _is_header(set(frame.columns)):
+        raise BabelError(f"Labels need the columns id and label, not {list(source.columns)}.")
+    rows = frame.astype("string").fillna("").to_dict("records")
+    return ((f"Row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _typed_rows(path: Path) -> Rows:
     for number, line in enumerate(map(str.strip, read_text(path).split("\n")), 1):
-        match = LINE.fullmatch(line)
-        key, delimiter, rest = match.groups(" ") if match else (line, " ", line.strip(DELIMITERS))
-        if delimiter.isspace() and not (is_table and delimiter == "\t"):
-            yield number, key, rest.strip().partition("\t")[0]
-        else:
-            yield number, key, cells_of(line[:100_000], delimiter)[1]
+        where, match = f"{path}, line {number}", LINE.fullmatch(line)
+        key, delimiter, rest = match.groups("\t") if match else (line, "\t", line.strip(",;|"))
+        if path.suffix.lower() not in (".csv", ".tsv"):
+            rest = rest.lstrip()  # typed columns may be lined up with several tabs
+        label, *more = cells_of(rest, delimiter) or [""]
+        if not rest.lstrip().startswith('"' + label.replace('"', '""') + '"'):
+            label, *more = rest.split(delimiter)
+            if delimiter != "\t" and label.strip() and "".join(more).strip():
+                raise BabelError(
+                    f"{where}: the {delimiter!r} after {label!r:.40} may end the label, or be part "
+                    "of it. Put the label in double quotes, or give a header."
+                )
+        yield where, {"id": key, "label": label}

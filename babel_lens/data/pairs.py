@@ -6,19 +6,24 @@ import re
 import tomllib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
 from babel_lens._display import tables
 from babel_lens._jobs import storage
-from babel_lens._model.model import Chat
-from babel_lens.data.documents import as_chat, from_cell
-from babel_lens.data.textfiles import field, find_header, json_rows, read_text, table_rows
+from babel_lens._model import Chat
+from babel_lens.data import textfiles
+from babel_lens.data.documents import as_chat, is_empty
+from babel_lens.data.textfiles import CHAT_CELL, HEADER_RULE, Table, field
 from babel_lens.errors import BabelError
 
 UNNAMED = "pairs"
 CHOICE = re.compile(r"<(.*?)\|(.*?)>")
+SET_CELL = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*$""")
+SAVED = re.compile(
+    rb'{"prompt": .*"family": ".*"}\r?\n|\xef\xbb\xbfprompt,other_prompt,.*,family\s'
+)
 
 
 class Pair(NamedTuple):
@@ -32,6 +37,7 @@ class Pair(NamedTuple):
 
 
 NEEDED = Pair._fields[:4]
+SIDES = {"prompt": "answer", "other_prompt": "other_answer"}
 
 
 class Pairs(Sequence[Pair]):
@@ -46,8 +52,10 @@ class Pairs(Sequence[Pair]):
     def __init__(self, rows: Iterable[Sequence[Any] | Mapping[str, Any]]) -> None:
         if isinstance(rows, str) or not isinstance(rows, Iterable):
             raise BabelError("Give a list of pairs. To read a file, use Pairs.load.")
-        rows = rows.to_dict("records") if isinstance(rows, tables.Frame) else rows
-        self._pairs = [_checked(row, f"Pair {number}") for number, row in enumerate(rows, 1)]
+        given: list[Any] = rows.to_dict("records") if isinstance(rows, tables.Frame) else list(rows)
+        if given and isinstance(given[0], list | tuple) and {*map(field, given[0])} >= {*NEEDED}:
+            given = [dict(zip(given[0], row, strict=False)) for row in given[1:] if any(row)]
+        self._pairs = [_checked(row, f"Pair {number}") for number, row in enumerate(given, 1)]
         if not self._pairs:
             raise BabelError("There are no pairs. Give at least one.")
         self._families = Counter(pair.family for pair in self._pairs)
@@ -58,7 +66,9 @@ class Pairs(Sequence[Pair]):
 
         The shipped task channels were fitted on "fit", and their settings chosen on "validation".
         """
-        suite = tomllib.loads(read_text(storage.shipped("recipes") / "pairs" / "builtin.toml"))
+        suite = tomllib.loads(
+            (storage.shipped("recipes") / "pairs/builtin.toml").read_text("utf-8")
+        )
         if part not in suite:
             raise BabelError(f"The builtin pairs have no part {part!r}. Choose from {list(suite)}.")
         rows: list[tuple[str, ...]] = []
@@ -72,22 +82,30 @@ class Pairs(Sequence[Pair]):
     def load(cls, path: storage.Folder, *, columns: Mapping[str, str] | None = None) -> "Pairs":
         """Read `path`: a .jsonl file, or a table whose header names the fields of `Pair`.
 
-        If the file has other names, `columns` gives them, as in {"prompt": "clean_prefix"}.
-        Spreadsheets lose spaces, so in a table an answer that starts a word gets its space back.
+        If the file has other names, `columns` gives them, as in {"prompt": "clean_prefix"}. In a
+        table, a chat or a set of answers is a JSON list. If none of its answers starts with a
+        space, as when they were typed, each that starts a word gets one.
         """
-        path = Path(path)
-        if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl"):
+        path, columns = storage.path_of(path), columns or {}
+        if not (isinstance(columns, Mapping) and set(columns) <= set(Pair._fields)):
+            raise BabelError(f"columns must map some of {list(Pair._fields)} to the file's names.")
+        textfiles.require_small(path)
+        if path.suffix.lower() == ".jsonl":
+            return cls([_checked(row, where, columns) for where, row in textfiles.json_rows(path)])
+        if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
             raise BabelError(f"{path} is not a .csv, .tsv or .jsonl file. Save it as one.")
-        read = json_rows if path.suffix.lower() == ".jsonl" else _table_rows
-        rows = json_rows(path) if read is json_rows else _table_rows(path, columns or {})
-        return cls([_checked(row, f"{path}, line {line}", columns) for line, row in rows])
+        return cls(_read_table(path, columns))
 
     def save(self, path: storage.Folder) -> None:
-        """Write the .jsonl file `path`, which keeps every space."""
-        if Path(path).suffix.lower() != ".jsonl":
-            raise BabelError(f"Pairs are saved as JSON lines. Give a .jsonl path, not {path}.")
-        lines = [json.dumps(pair._asdict()) + "\n" for pair in self]
-        storage.write_bytes(Path(path), "".join(lines).encode())
+        """Write `path`, a .jsonl file or a .csv file for spreadsheets. Both keep every space."""
+        path = storage.replaceable(path, "file of pairs", lambda old: bool(SAVED.match(old)))
+        if path.suffix.lower() == ".jsonl":
+            storage.write_bytes(path, *(f"{json.dumps(p._asdict())}\n".encode() for p in self))
+        elif path.suffix.lower() == ".csv":
+            rows = [{k: _cell(k, value) for k, value in pair._asdict().items()} for pair in self]
+            textfiles.write_table(path, tables.Frame(rows))
+        else:
+            raise BabelError(f"Pairs are saved as .jsonl or .csv. Give such a path, not {path}.")
 
     @property
     def families(self) -> list[str]:
@@ -134,58 +152,85 @@ def spaced(prompt: str, answer: str) -> str:
 
 def _checked(row: object, where: str, columns: Mapping[str, str] | None = None) -> Pair:
     if isinstance(row, Mapping):
-        named = _renamed(row, where, columns or {})
-        row = [*(named[name] for name in NEEDED), named["family"] or UNNAMED]
+        row = list(_renamed(row, where, columns or {}).values())
     if not isinstance(row, list | tuple) or len(row) not in (4, 5):
         raise BabelError(f"{where} must hold {', '.join(NEEDED)} and, if you like, a family.")
-    values = [_value(name, cell, where) for name, cell in zip(Pair._fields, row, strict=False)]
-    pair = Pair(*values)
+    cells = [_value(name, cell, where) for name, cell in zip(NEEDED, row, strict=False)]
+    pair = Pair._make([*cells, UNNAMED if len(row) == 4 or is_empty(row[4]) else str(row[4])])
     if pair.prompt == pair.other_prompt or pair.answer == pair.other_answer:
         raise BabelError(f"{where}: the two prompts must differ, and so must the two answers.")
     return pair
 
 
 def _renamed(row: Mapping[str, Any], where: str, columns: Mapping[str, str]) -> dict[str, Any]:
-    named = {field(str(key)): value for key, value in row.items()}
-    keys = {name: field(columns.get(name, name)) for name in Pair._fields}
-    if lacking := [name for name in (*NEEDED, *columns) if keys.get(name) not in named]:
-        raise BabelError(f"{where} has no {lacking[0]}. It has {list(row)}. Give columns=.")
-    return {name: named.get(key) for name, key in keys.items()}
+    """Its cells under the fields of `Pair`."""
+    cells = {field(key): value for key, value in row.items()}
+    keys = {name: columns.get(name, name) for name in Pair._fields}
+    if lacking := [keys[name] for name in (*NEEDED, *columns) if field(keys[name]) not in cells]:
+        raise _no_columns(f"{where} has no {lacking[0]}. It has {list(row)}.")
+    return {name: cells.get(field(key), "") for name, key in keys.items()}
+
+
+def _no_columns(found: str) -> BabelError:
+    return BabelError(
+        f"{found} A pair needs {', '.join(NEEDED)}. If yours have other names, map them, as in "
+        "Pairs.load(path, columns={'prompt': 'my_prompt', ...})."
+    )
 
 
 def _value(name: str, cell: Any, where: str) -> Any:
+    if isinstance(cell, str) and (CHAT_CELL if name in SIDES else SET_CELL).match(cell):
+        cell = textfiles.list_in(cell, where)
     if isinstance(cell, str) and cell:
         return cell
-    if name.endswith("prompt") and (chat := as_chat(cell)):
+    if name in SIDES and (chat := as_chat(cell)):
         return chat
-    is_set = name.endswith("answer") and isinstance(cell, list | tuple | set | frozenset)
-    if is_set and cell and all(isinstance(text, str) and text for text in cell):
-        texts = list(dict.fromkeys(cell)) if isinstance(cell, Sequence) else sorted(cell)
-        return texts if len(texts) > 1 else texts[0]
-    raise BabelError(f"{where}: its {name} is {cell!r:.80}. Give some text.")
+    if name not in SIDES and isinstance(cell, Iterable) and not isinstance(cell, Mapping):
+        texts = list(cell)
+        if texts and all(isinstance(text, str) and text for text in texts):
+            texts = sorted(texts) if isinstance(cell, Set) else list(dict.fromkeys(texts))
+            return texts if len(texts) > 1 else texts[0]
+    other = "a chat" if name in SIDES else "a list of texts"
+    raise BabelError(f"{where}: its {name} is {cell!r:.80}. Give some text, or {other}.")
 
 
-def _table_rows(path: Path, columns: Mapping[str, str]) -> Iterator[tuple[int, object]]:
-    header = find_header(path, lambda names: names >= {field(columns.get(n, n)) for n in NEEDED})
-    if header is None:
-        raise BabelError(f"{path} has no header. Put {','.join(Pair._fields)} above the pairs.")
+def _cell(name: str, value: Any) -> str:
+    """An answer is written as a list, from which no spreadsheet takes a space or makes a number."""
+    value = [value] if name in SIDES.values() and isinstance(value, str) else value
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _read_table(path: Path, columns: Mapping[str, str]) -> Iterator[Pair]:
+    table = Table.find(path, lambda names: names >= {field(columns.get(n, n)) for n in NEEDED})
+    if table is None:
+        start = textfiles.first_lines(path)
+        raise _no_columns(f"{path} has no header for pairs. It begins {start}. {HEADER_RULE}")
+    rows = {where: _tidied(_renamed(row, where, columns), table) for where, row in table.rows()}
+    has_spaces = any(row[name][:1] == " " for row in rows.values() for name in SIDES.values())
     families: dict[str, str] = {}  # as each was first spelt
-    for line, row in table_rows(path, header):
-        row = _renamed(row, str(path), columns)
-        family = (row.pop("family") or "").strip()
-        tidy = _respaced(row) | {"family": families.setdefault(family.casefold(), family)}
-        yield (
-            line,
-            [from_cell(cell, f"{path}, line {line}") for cell in tidy.values()][: 4 + bool(family)],
-        )
+    for where, row in rows.items():
+        for prompt, answer in SIDES.items():
+            whole = spaced(row[prompt], row[answer])
+            if whole != row[answer] and (has_spaces or (row[prompt][-1] + whole[1]).isdigit()):
+                raise BabelError(
+                    f"{where}: the answer {row[answer]!r} may have lost its space, or may continue "
+                    f'the prompt\'s last word. Write it as ["{whole}"] or as ["{row[answer]}"].'
+                )
+            row[answer] = whole
+        row["family"] = families.setdefault(row["family"].casefold(), row["family"])
+        yield _checked(row, where)
 
 
-def _respaced(row: dict[str, str]) -> dict[str, str]:
-    tidy = {name: cell.strip() for name, cell in row.items()}
-    for prompt, answer in [("prompt", "answer"), ("other_prompt", "other_answer")]:
-        space = " " * (row[answer].startswith(" ") and bool(tidy[answer]))
-        tidy[answer] = spaced(tidy[prompt], space + tidy[answer])
-    return tidy
+def _tidied(row: dict[str, str], table: Table) -> dict[str, str]:
+    """Without the spaces that only set its cells apart."""
+    if table.is_padded or (row["other_prompt"][:1] == " ") != (row["prompt"][:1] == " "):
+        row = {name: cell.strip(" ") for name, cell in row.items()}
+    for prompt, answer in SIDES.items():
+        row[answer] = row[answer].rstrip(" ") or row[answer]
+        if row[answer].startswith(" "):
+            row[prompt] = row[prompt].rstrip(" ")
+    row["family"] = row["family"].strip()
+    return {name: textfiles.unguarded(cell) for name, cell in row.items()}
 
 
 def _fill(template: str, words: dict[str, str], rng: random.Random) -> tuple[str, ...]:

@@ -2,12 +2,11 @@
 
 import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
 
-from babel_lens._jobs.storage import Folder, shipped
+from babel_lens._jobs.storage import Folder, path_of, shipped
 from babel_lens.data.textfiles import read_text
 from babel_lens.errors import BabelError
 
@@ -163,7 +162,7 @@ class Recipe(Section):
 
 def _read(source: Folder) -> dict[str, Any]:
     named = {path.stem: path for path in sorted(shipped("recipes").glob("*.toml"))}
-    path = named.get(str(source), Path(source))
+    path = named.get(str(source)) or path_of(source)
     if not path.is_file():
         raise BabelError(f"There is no recipe {source}. Give a file, or one of {list(named)}.")
     try:

@@ -1,7 +1,8 @@
 """A few texts as token ids: a user's, or the neutral English of neutral.toml."""
 
+import json
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from babel_lens._model import LanguageModel
-from babel_lens._model.model import Chat
-from babel_lens.data.documents import as_chat, read_texts
+from babel_lens._jobs.storage import path_of
+from babel_lens._model import Chat, LanguageModel
+from babel_lens.data import documents, textfiles
 from babel_lens.errors import BabelError
 
 _TEXTS = tomllib.loads(Path(__file__).with_name("neutral.toml").read_text("utf-8"))
@@ -27,18 +28,28 @@ WINDOW = 256  # tokens
 
 def checked(texts: Texts, name: str) -> list[Any]:
     """One text or chat, several, or a file of them, as a list. `name` is the argument's."""
-    given: Any = read_texts(texts.expanduser()) if isinstance(texts, Path) else texts
-    given = [given] if isinstance(given, str) or as_chat(given) else given
-    found = (
-        [t if isinstance(t, str) else as_chat(t) for t in given]
-        if isinstance(given, Sequence)
-        else []
-    )
-    if not found or None in found:
+    given: Any = _read(path_of(texts)) if isinstance(texts, Path) else texts
+    if (
+        isinstance(given, str | Mapping)
+        or not isinstance(given, Iterable)
+        or documents.as_chat(given)
+    ):
+        given = [given]
+    found = [text if isinstance(text, str) else documents.as_chat(text) for text in given]
+    if not found or None in found or hasattr(texts, "columns"):
         raise BabelError(f"{name} must be a string or a chat, or a list of at least one.")
-    if not (found := [t for t in found if (t.strip() if isinstance(t, str) else t)]):
+    if not (found := [text for text in found if (text.strip() if isinstance(text, str) else text)]):
         raise BabelError(f"There is no text in {name}. Give at least one word.")
     return found
+
+
+def _read(path: Path) -> list[Any]:
+    """A table's rows, or a plain file's lines."""
+    textfiles.require_small(path)
+    if documents.rows_of(path, documents.COLUMNS) is None:
+        return [line.strip() for line in textfiles.read_text(path).split("\n")]
+    found = documents.read_file(path, documents.COLUMNS)
+    return [json.loads(t) if isinstance(t, documents.ChatJson) else t for t in found]
 
 
 def windows(lm: LanguageModel, texts: Texts, width: int = WINDOW) -> Iterator[Int[Tensor, "pos"]]:
@@ -51,7 +62,7 @@ def windows(lm: LanguageModel, texts: Texts, width: int = WINDOW) -> Iterator[In
         if isinstance(text, str):
             ids = torch.cat([torch.tensor([lm.start_token]), lm.encode(text)])
         else:
-            ids = lm.encode(lm.render(text))
+            ids = lm.encode(lm.transcript(text))
         for part in ids[1:].split(min(width, lm.n_ctx) - 1):
             yield torch.cat([ids[:1], part])
 

@@ -6,21 +6,27 @@ import gzip
 import io
 import json
 import random
+import shutil
 import tracemalloc
 import unicodedata
+from pathlib import Path
 
 import datasets
 import pandas as pd
 import pytest
 import torch
-from conftest import RECIPE, tiny_model, toy_text
+from conftest import RECIPE, WORDS, tiny_model, toy_text
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import babel_lens as bl
 from babel_lens._model import LanguageModel
 from babel_lens.cli.common import corpus_of
-from babel_lens.data import documents, sampling
+from babel_lens.data import documents
 from babel_lens.data.corpora import Text, apart_from, check_corpus
+from babel_lens.data.labels import read_labels
 from babel_lens.data.recipe import Recipe
+from babel_lens.data.texts import checked
 
 SPLITS = Recipe.load(RECIPE).splits
 DOCUMENTS = [toy_text(seed, 100) for seed in range(20)]
@@ -54,6 +60,15 @@ def only(corpus):
 
 def splits_of(model, **regimes):
     return bl.Corpus.from_files(regimes).split(LanguageModel(model), SPLITS)
+
+
+def blocks_of(lm, text):
+    ids = lm.tokenizer(text, add_special_tokens=False)["input_ids"]
+    return sorted(ids[start : start + 32] for start in range(0, len(ids) - 31, 32))
+
+
+def every_block(splits):
+    return sorted(torch.cat([splits.fit, splits.validation, splits.holdout]).tolist())
 
 
 def short_id(value):
@@ -90,14 +105,50 @@ def test_splits_tile_the_text_in_order(model, tmp_path):
     ],
     ids=short_id,
 )
+@pytest.mark.filterwarnings("ignore:.*no text")
 def test_files_as_people_save_them_give_the_same_text(tmp_path, name, data):
     assert "café" in TEXT
     assert only(bl.Corpus.from_files(saved(tmp_path, name, data))).text == TEXT
 
 
-def test_cells_stay_text(tmp_path):
-    path = saved(tmp_path, "a.csv", "text\nNA\n007\nwell, then")
-    assert only(bl.Corpus.from_files(path)).text == "NA\n\n007\n\nwell, then"
+@pytest.mark.parametrize(
+    ("name", "data", "texts"),
+    [
+        ("a.csv", "text\nNA\n007\ntext\nwell, then", ["NA", "007", "text", "well, then"]),
+        ("a.csv", ",text\n0,First post\n1,Text\n2,Last post", ["First post", "Text", "Last post"]),
+        ("a.csv", ",type,text\n0,quote,One\n1,text,Two\n2,link,Three", ["One", "Two", "Three"]),
+        ("a.csv", "type,text,by\nquote,One,\ntext,Two,me", ["One", "Two"]),
+        (
+            "a.tsv",
+            'id\ttext\n1\t"Stop, he said\n2\tSecond\n3\tIt is 5" long',
+            ['"Stop, he said', "Second", 'It is 5" long'],
+        ),
+        ("a.csv", table(texts=["long " * 40_000 + "end"]), ["long " * 40_000 + "end"]),
+    ],
+    ids=short_id,
+)
+def test_each_row_under_the_header_is_a_document(tmp_path, name, data, texts):
+    assert only(bl.Corpus.from_files(saved(tmp_path, name, data))).text == "\n\n".join(texts)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.text('ab ,;"\n\t|', min_size=1).map("<{}>".format), min_size=1, unique=True),
+    st.sampled_from(",;\t|"),
+    st.booleans(),
+)
+def test_what_pandas_writes_is_read_whole_or_refused(tmp_path_factory, texts, separator, index):
+    path = tmp_path_factory.getbasetemp() / "pandas.csv"
+    pd.DataFrame({"text": texts}).to_csv(path, sep=separator, index=index)
+    try:
+        assert only(bl.Corpus.from_files(path)).text == "\n\n".join(texts)
+    except bl.BabelError as error:
+        assert separator == "\t" and "its quote may be text" in str(error)
+
+
+def test_rows_with_no_text_are_counted(tmp_path):
+    with pytest.warns(UserWarning, match="skipped 2 row"):
+        bl.Corpus.from_files(saved(tmp_path, "a.csv", "id,text\n1,\n\n2,One\nThree"))
 
 
 def test_a_column_can_be_chosen(tmp_path):
@@ -109,6 +160,7 @@ def test_a_column_can_be_chosen(tmp_path):
     assert {name: regime.text for name, regime in corpus.regimes.items()} == {"a": TEXT, "b": "x"}
 
 
+@pytest.mark.filterwarnings("ignore:.*no text")
 def test_python_gives_lists_datasets_and_frames():
     rows = datasets.Dataset.from_dict({"body": DOCUMENTS})
     for texts in (DOCUMENTS, iter(DOCUMENTS), rows, rows.to_iterable_dataset(), rows.to_pandas()):
@@ -119,31 +171,71 @@ def test_python_gives_lists_datasets_and_frames():
 
 def test_chats_go_through_the_models_template(tmp_path):
     lm, cells = LanguageModel(tiny_model()), [json.dumps(chat) for chat in CHATS]
+    by_pandas = pd.DataFrame({"talk": CHATS}).to_csv()
     corpora = [
         bl.Corpus.from_texts(CHATS),
         bl.Corpus.from_texts(datasets.Dataset.from_dict({"messages": CHATS}).to_pandas()),
         bl.Corpus.from_files(saved(tmp_path, "a.jsonl", lines(CHATS, "messages"))),
         bl.Corpus.from_files(saved(tmp_path, "a.csv", table(["id", "messages"], cells))),
+        bl.Corpus.from_files(saved(tmp_path, "b.csv", by_pandas), column="talk"),
     ]
     with pytest.raises(bl.BabelError, match="no chat template"):
         corpora[0].split(lm, SPLITS)
     lm.tokenizer.chat_template = "{% for m in messages %}<s> {{ m.content }} {% endfor %}"
-    expected = Text("".join(f"<s> {text} <s> w1 " for text in DOCUMENTS)).split(lm, SPLITS)
-    assert all(only(c).split(lm, SPLITS).hashes() == expected.hashes() for c in corpora)
+    expected = blocks_of(lm, "".join(f"<s> {text} <s> w1 " for text in DOCUMENTS))
+    assert all(every_block(only(c).split(lm, SPLITS)) == expected for c in corpora)
 
 
-@pytest.mark.parametrize(
-    ("files", "warning"),
-    [
-        ({"b/2.txt": "two", "1.txt": "one", "._1.txt": "\0", "README.md": "no"}, "2 of the 3"),
-        ({"a.py": "one", "b/c.txt": "two", "a.pyc": b"\xff", "p.json": '{"a": 1}'}, "2 of the 4"),
-    ],
-)
-def test_a_folder_is_read_in_order_and_says_what_it_left_out(tmp_path, files, warning):
-    for name, data in files.items():
+def test_a_folder_is_read_in_order_and_names_what_it_left_out(tmp_path):
+    files = {"a.txt": TEXT, "b/b.csv": "text\ntwo", "c.md": "three", "._1.txt": "\0"}
+    files["d.parquet"] = pd.DataFrame({"text": ["four"]}).to_parquet()
+    for name, data in (files | {"e.pyc": b"\xff", "f.json": '{"a": 1}'}).items():
         saved(tmp_path, name, data)
-    with pytest.warns(UserWarning, match=warning):
-        assert only(bl.Corpus.from_files(tmp_path)).text == "one\n\ntwo"
+    with pytest.warns(UserWarning, match=r"(?s)Left out 2 .*e\.pyc.*f\.json"):
+        assert only(bl.Corpus.from_files(tmp_path)).text == f"{TEXT}\n\ntwo\n\nthree\n\nfour"
+
+
+def test_a_files_name_cannot_drive_the_terminal(tmp_path):
+    saved(tmp_path, "a\x1b[2J.txt", b"\xff")
+    with pytest.raises(bl.BabelError, match=r"a\\x1b\[2J\.txt is not UTF-8"):
+        bl.Corpus.from_files(tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("place", ["lens", "."])
+def test_a_lens_among_the_texts_is_not_read(folder, tmp_path, place):
+    shutil.copytree(folder, tmp_path / place, dirs_exist_ok=True)
+    saved(tmp_path / place, "report.html", "<p>ours</p>")
+    saved(tmp_path, "mine.html", "<p>theirs</p>")
+    assert only(bl.Corpus.from_files(tmp_path)).text == "<p>theirs</p>"
+
+
+def test_every_topic_of_a_folder_is_in_each_split(model, tmp_path):
+    for topic in range(4):
+        words = random.Random(topic).choices(WORDS[20 * topic : 20 * topic + 20], k=640)
+        saved(tmp_path, f"{topic}.txt", " ".join(words))
+    splits = splits_of(model, mine=tmp_path)["mine"]
+    for blocks in (splits.fit, splits.validation, splits.holdout):
+        assert set(((blocks - 2) // 20).flatten().tolist()) == {0, 1, 2, 3}
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    saved(tmp_path, "a.txt", "b1.0 one")
+    saved(tmp_path, "a.toml", "seed = 7")
+    (pairs := bl.Pairs([("a", "b", " c", " d")])).save("~/a.csv")
+    assert (tmp_path / "a.csv").exists() and bl.Pairs.load("~/a.csv") == pairs
+    assert [only(bl.Corpus.from_files("~/a.txt")).text] == checked(Path("~/a.txt"), "examples")
+    assert read_labels("~/a.txt") == {"b1.0": "one"} and Recipe.load("~/a.toml").seed == 7
+
+
+def test_a_dot_in_a_hub_datasets_config_is_no_suffix(monkeypatch):
+    def load_dataset(name, config, **options):
+        return {"train": [{"text": f"{name} {config}"}]}
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    corpus = bl.Corpus.from_files("wikimedia/wikipedia:20231101.en")
+    assert corpus.regimes["wikipedia"].text == "wikimedia/wikipedia 20231101.en"
 
 
 @pytest.mark.parametrize(
@@ -162,6 +254,14 @@ def test_a_folder_is_read_in_order_and_says_what_it_left_out(tmp_path, files, wa
         ("a.jsonl.gz", gzip.compress(lines().encode())[:99], "Could not read"),
         ("a.csv", table(["id", "body"]), "id,body.*--column"),
         ("a.csv", "id,text\n1,well, then", "line 2"),
+        ("a.csv", "1,text,First post\n2,link,Second post\n3,quote,Third", "header"),
+        ("a.csv", "a,link,First post\nb,text,Second post\nc,quote,Third", "header"),
+        ("a.csv", "First post\nText\nLast post", "header"),
+        ("a.csv", "Text\nid,text\n1,First post", "line 1 and line 2 could each be the header"),
+        ("a.csv", "text,Text\nFirst,Second", "each column once"),
+        ("a.csv", 'id,text\n1,"Stop, he said\n2,Second', "line 2: unexpected end"),
+        ("a.tsv", 'id\ttext\n1\t"Stop\n2\tIt is 5"', "line 2: its quote may be text"),
+        ("a.csv", 'messages\n"[{""a"":' + "[" * 5000 + '"', "line 2: the list .* is not JSON"),
         ("a.parquet", "w1", "Could not read"),
     ],
     ids=short_id,
@@ -213,7 +313,7 @@ def test_blocks_longer_than_the_context_are_refused(model, corpus):
 def test_a_document_that_recurs_in_the_holdout_is_dropped_and_counted(model, tmp_path, name, write):
     with pytest.warns(UserWarning, match="ropped 1 repeated"):
         splits = splits_of(model, x=saved(tmp_path, name, write([*DOCUMENTS, DOCUMENTS[3]])))
-    assert splits["x"].hashes() == Text(TEXT).split(LanguageModel(model), SPLITS).hashes()
+    assert every_block(splits["x"]) == blocks_of(LanguageModel(model), TEXT)
 
 
 def short_documents_four_times():
@@ -231,26 +331,30 @@ def test_short_repeats_do_not_leak_into_the_holdout(model, tmp_path, name, write
 
 
 @pytest.mark.filterwarnings("ignore:.*ropped")
-def test_a_codec_that_was_fitted_with_its_repeats_keeps_its_splits(model, tmp_path):
-    texts = [DOCUMENTS[0], *DOCUMENTS]
-    before = bl.Corpus("own", {"a": Text("\n\n".join(texts))})
-    lens = bl.BabelLens.fit(model, before, RECIPE | {"refine": {"steps": 0}}, out=tmp_path / "old")
-    lens.account(before, out=tmp_path / "old")
-    now = bl.Corpus.from_files(saved(tmp_path, "a.jsonl", lines(texts)))
-    assert only(now).repeats == 1
-    assert lens.splits(now)["a"].hashes() == lens.splits(before)["a"].hashes()
-    bl.BabelLens.fit(model, now, RECIPE | {"refine": {"steps": 0}}, out=tmp_path / "old")
-    checks = bl.verify(tmp_path / "old", model=model, corpus=now).checks
-    assert all(check.passed for check in checks)
-    other = bl.Corpus.from_files(tmp_path / "a.jsonl", column="text")  # a choice is never overruled
-    assert lens.splits(other)["a"].hashes() != lens.splits(before)["a"].hashes()
+@pytest.mark.parametrize(
+    "then",
+    [[DOCUMENTS[0], *DOCUMENTS], DOCUMENTS, [*DOCUMENTS, "w1 w2 " * 16]],
+    ids=["with its repeats", "without its other files", "with its end held out"],
+)
+def test_a_stored_codec_keeps_its_splits(model, tmp_path, then):
+    before, out = bl.Corpus("own", {"a": Text("\n\n".join(then))}), tmp_path / "old"
+    recipe = RECIPE | {"refine": {"steps": 0}, "mix": {"sampled": 0, "builtin": 0}}
+    lens = bl.BabelLens.fit(model, before, recipe, out=out, boundaries=1)
+    lens.account(before, out=out)
+    saved(tmp_path, "a/1.jsonl", lines([DOCUMENTS[0], *DOCUMENTS]))
+    saved(tmp_path, "a/2.md", "w1 w2 " * 16)
+    now, stored = bl.Corpus.from_files(tmp_path / "a"), lens.splits(before)["a"].hashes()
+    assert only(now).split(LanguageModel(model), SPLITS).hashes() != stored
+    assert lens.splits(now)["a"].hashes() == stored
+    assert lens.splits(bl.Corpus.from_files({"b": tmp_path / "a"}))["b"].hashes() == stored
+    bl.BabelLens.fit(model, now, recipe, out=out, boundaries=1)
+    assert all(check.passed for check in bl.verify(out, model=model, corpus=now).checks)
 
 
 @pytest.fixture
 def small_limits(monkeypatch):
     for name, size in {"WHOLE": 50_000, "SAMPLE": 20_000, "PIECE": 500, "STREAM": 200_000}.items():
-        monkeypatch.setattr(sampling, name, size)
-    monkeypatch.setattr(documents, "WHOLE", 50_000)
+        monkeypatch.setattr(documents, name, size)
 
 
 @pytest.mark.filterwarnings("ignore:.*a sample")

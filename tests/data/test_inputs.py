@@ -1,11 +1,17 @@
-"""Recipes and labels, as users write them."""
+"""Labels, examples and recipes, as users write them."""
 
+import csv
+
+import pandas as pd
 import pytest
+from conftest import tiny_model
 
 import babel_lens as bl
+from babel_lens._model import LanguageModel
 from babel_lens.data.labels import read_labels
 from babel_lens.data.recipe import Recipe
-from babel_lens.data.texts import checked
+from babel_lens.data.textfiles import write_table
+from babel_lens.data.texts import checked, windows
 
 LABELS = {"b1.0": "ships, boats", "b2.t3": "café"}
 
@@ -21,6 +27,7 @@ def saved(folder, name, text):
         ("a.txt", "# id\tlabel\nb1.0 ships, boats\n\n b2.t3\t\tcafé \nb1.1\n"),
         ("a.txt", "b1.0\tships, boats\tsure\nb2.t3\tcafé\tunsure"),
         ("a.csv", '"b1.0","ships, boats",sure\n,,\nb1.1,,unsure\nB2.T3, café,\n'),
+        ("a.txt", 'b1.0 "ships, boats"\nb2.t3 ; café'),
         ("a.tsv", "b1.0\tships, boats\nb1.1\t\tunsure\nb2.t3\tcafé"),
         ("a.csv", 'id,label\nb1.0,"ships, boats"\nb1.1,\nb2.t3,café'),
         ("A.CSV", "\ufeffMine;;\r\n;;\r\nLabel;r;Channel\r\nships, boats;0,3;b1.0\r\ncafé;;b2.t3"),
@@ -36,6 +43,35 @@ def test_labels_are_the_same_however_they_were_saved(tmp_path, name, text):
 def test_a_bad_line_of_labels_is_named(tmp_path, text):
     with pytest.raises(bl.BabelError, match="line 2: expected a new channel id"):
         read_labels(saved(tmp_path, "a.csv", text))
+
+
+def test_a_label_that_may_have_been_cut_at_a_comma_is_refused(tmp_path):
+    with pytest.raises(bl.BabelError, match="line 1: the ',' after 'ships'"):
+        read_labels(saved(tmp_path, "a.csv", "b1.2,ships, boats"))
+
+
+def test_quotes_inside_a_typed_label_stay(tmp_path):
+    path = saved(tmp_path, "a.txt", 'b1.0 "a" or "an"\nb1.1 5" long')
+    assert read_labels(path) == {"b1.0": '"a" or "an"', "b1.1": '5" long'}
+
+
+def test_labels_may_be_in_a_dataframe():
+    frame = pd.DataFrame({"ID": [*LABELS, "b1.1"], "Label": [*LABELS.values(), None], "p": 0.5})
+    assert read_labels(frame) == read_labels(frame.set_index("ID")) == LABELS
+    with pytest.raises(bl.BabelError, match=r"id and label, not \['p'\]"):
+        read_labels(frame[["p"]])
+
+
+def test_exported_labels_survive_a_spreadsheet_and_only_edits_count(tmp_path):
+    labels = ["café", "=1+1", "-ing", "+ sign", "@ names", "'=quoted", 'a "b", c', "'tis"]
+    frame = pd.DataFrame({"id": [f"b1.{n}" for n in range(8)], "label": labels, "score": -1.5})
+    write_table(path := tmp_path / "a.csv", frame)
+    assert path.read_bytes().startswith(b"\xef\xbb\xbf")  # or Excel reads Windows-1252
+    rows = list(csv.reader(path.read_text("utf-8-sig").splitlines()))
+    assert not any(row[1][0] in "=+-@" for row in rows) and rows[1][2] == "-1.5"
+    assert read_labels(path) == dict(zip(frame.id, labels, strict=True))
+    write_table(path, frame.assign(exported_label=labels, label=["tea", *labels[1:]]))
+    assert read_labels(path, edited_only=True) == {"b1.0": "tea"} and len(read_labels(path)) == 8
 
 
 def test_a_sheet_with_no_labels_says_so(tmp_path):
@@ -55,11 +91,28 @@ def test_a_concepts_examples_may_be_in_a_file(tmp_path, name, text):
     assert checked(saved(tmp_path, name, text), "examples") == ["w10 w11", "w12, café"]
 
 
-def test_a_file_past_the_limit_is_refused(tmp_path):
-    with (tmp_path / "big.toml").open("wb") as file:
+def test_examples_may_be_chats(tmp_path):
+    chat = [{"role": "user", "content": "w1 w2"}, {"role": "assistant", "content": "w3"}]
+    pd.DataFrame({"messages": [chat]}).to_csv(tmp_path / "a.csv")
+    assert checked(chat, "x") == checked([chat], "x") == checked(tmp_path / "a.csv", "x") == [chat]
+    lm = LanguageModel(tiny_model())
+    lm.tokenizer.chat_template = "{% for m in messages %}w8 {{ m.content }} w9 {% endfor %}"
+    rows = [lm.tokenizer.decode(row) for row in windows(lm, [chat, "w4"], 5)]
+    assert rows == ["w8 w1 w2 w9 w8", "w8 w3 w9", "<s> w4"]
+
+
+@pytest.mark.parametrize("texts", [[], [" "], 3, [["w1"]], {"a": "w1"}, pd.DataFrame({"a": ["b"]})])
+def test_what_is_no_text_is_refused(texts):
+    with pytest.raises(bl.BabelError, match="examples"):
+        checked(texts, "examples")
+
+
+@pytest.mark.parametrize("load", [Recipe.load, bl.Pairs.load, read_labels])
+def test_a_file_past_the_limit_is_refused(tmp_path, load):
+    with (tmp_path / "big.jsonl").open("wb") as file:
         file.truncate(60_000_000)
     with pytest.raises(bl.BabelError, match="limit is 50 MB"):
-        Recipe.load(tmp_path / "big.toml")
+        load(tmp_path / "big.jsonl")
 
 
 def test_a_recipe_overrides_only_what_it_names(tmp_path):

@@ -1,11 +1,13 @@
+import csv
 import re
 import tomllib
 from itertools import combinations
 
+import pandas as pd
 import pytest
 
 import babel_lens as bl
-from babel_lens._jobs.storage import shipped
+from babel_lens._jobs.storage import digest, shipped
 
 ROWS = [
     ("The cat, by the sofa", "The cats, by the sofa", " is", " are", "agreement"),
@@ -46,11 +48,74 @@ def test_a_table_gives_the_same_pairs_however_it_was_saved(tmp_path, text):
     assert load(tmp_path, text) == bl.Pairs(ROWS)
 
 
-def test_json_lines_keep_answers_that_continue_a_word(tmp_path):
-    pairs = bl.Pairs([("It is un", "It is re", "done", "made")])
-    pairs.save(tmp_path / "mine.jsonl")
-    assert bl.Pairs.load(tmp_path / "mine.jsonl")[0].answer == "done"
-    assert bl.Pairs(pairs.to_dict()["pairs"]) == pairs != bl.Pairs(ROWS)
+def chat(text):
+    return [{"role": "user", "content": text}]
+
+
+AWKWARD = [
+    ("He is walk", "He has walk", "ing", "ed", "endings"),
+    ("It costs", "Il coûte", " $", " £", "=money"),
+    ("=1+", "- a list\n", "1", "\n", "endings"),
+    (" From 1732 to 17", " From 1701 to 17", ["33", "34"], ["02", " 03"], "sets"),
+    (chat('Say "yes", 😀'), chat("Say no"), "Yes", ["No", "no"], "chats"),
+]
+
+
+@pytest.mark.parametrize("name", ["mine.jsonl", "mine.csv"])
+def test_saved_pairs_come_back_whole(tmp_path, name):
+    bl.Pairs(ROWS).save(tmp_path / name)
+    bl.Pairs(AWKWARD).save(tmp_path / name)
+    assert list(bl.Pairs.load(tmp_path / name)) == AWKWARD
+    assert list(bl.Pairs(bl.Pairs(AWKWARD).to_dict()["pairs"])) == AWKWARD
+
+
+def test_saved_pairs_survive_a_spreadsheet_that_trims_its_cells(tmp_path):
+    rows = [*AWKWARD[:2], *ROWS, AWKWARD[4]]
+    bl.Pairs(rows).save(tmp_path / "mine.csv")
+    cells = pd.read_csv(tmp_path / "mine.csv", dtype=str).map(str.strip)
+    assert not cells.map(lambda cell: cell[0] in "=+-@" or cell.isdigit()).any(axis=None)
+    typed = "The cat;The cats;is;are;sets\n"
+    pairs = load(tmp_path, cells.to_csv(sep=";", index=False) + typed, "edited.csv")
+    assert list(pairs) == [*rows, ("The cat", "The cats", " is", " are", "sets")]
+
+
+def test_saving_replaces_no_other_file(tmp_path):
+    (tmp_path / "mine.csv").write_text(f"{HEADER},notes\n")
+    with pytest.raises(bl.BabelError, match="exists"):
+        bl.Pairs(ROWS).save(tmp_path / "mine.csv")
+
+
+def test_a_table_from_pandas_keeps_its_spaces_chats_and_sets(tmp_path):
+    rows = [*ROWS, AWKWARD[1], ("It ends", "It goes on", " .", ",", "odd"), *AWKWARD[3:]]
+    rows[-1] = (*rows[-1][:2], ["Yes", "yes"], *rows[-1][3:])
+    assert list(load(tmp_path, bl.Pairs(rows).to_frame().to_csv())) == rows
+
+
+def test_quotes_in_a_table_with_tabs_are_text(tmp_path):
+    row = ('"Come here," said the man, and', '"Come here," said the woman, and', " he", " she", "x")
+    assert list(load(tmp_path, HEADER.replace(",", "\t") + "\n" + "\t".join(row), "a.tsv")) == [row]
+
+
+def test_a_header_among_the_rows_is_no_pair():
+    assert list(bl.Pairs(csv.reader(f"{CLEAN}\n".splitlines()))) == ROWS
+
+
+@pytest.mark.parametrize("name", ["theirs.csv", "theirs.jsonl"])
+def test_other_columns_are_named_and_can_be_mapped(tmp_path, name):
+    names = ["clean_prefix", "patch_prefix", "clean_answer", "patch_answer", "case"]
+    frame = pd.DataFrame(ROWS, columns=names)
+    text = frame.to_csv() if name.endswith("csv") else frame.to_json(orient="records", lines=True)
+    with pytest.raises(bl.BabelError, match=r"clean_prefix.*columns="):
+        load(tmp_path, text, name)
+    columns = dict(zip(HEADER.split(","), names, strict=True))
+    assert list(bl.Pairs.load(tmp_path / name, columns=columns)) == ROWS
+    for wrong, cause in [({"family": "kind"}, "no kind"), ({"case": "family"}, "must map")]:
+        with pytest.raises(bl.BabelError, match=cause):
+            bl.Pairs.load(tmp_path / name, columns=columns | wrong)
+
+
+def test_plain_pairs_have_the_digest_that_task_channels_store():
+    assert digest([list(bl.Pairs(ROWS)), 8]) == digest([ROWS, 8])
 
 
 @pytest.mark.parametrize(
@@ -63,6 +128,13 @@ def test_json_lines_keep_answers_that_continue_a_word(tmp_path):
         ("a.csv", f"{HEADER}\na,a,c,d", "line 2: the two prompts must differ"),
         ("a.jsonl", '\n{"prompt": "a"}', "line 2 has no other_prompt"),
         ("a.jsonl", "{oops", "line 1"),
+        (
+            "a.csv",
+            f"{HEADER}\nHe,They, is, are\nHe is walk,He has walk,ing,ed",
+            "line 3.*its space",
+        ),
+        ("a.csv", f"{HEADER}\nFrom 1732 to 17,From 1701 to 17,33,02", r'as \["33"\]'),
+        ("a.csv", f'{HEADER}\n"Come," he said,b,c,d', "line 2.*quotes"),
         ("a.xlsx", "", "not a .csv"),
     ],
 )
@@ -71,7 +143,9 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, text, cause):
         load(tmp_path, text, name)
 
 
-@pytest.mark.parametrize("rows", ["a.csv", [], [("a", "b", "c")], ["abcd"], [("a", "b", 1, 2)]])
+@pytest.mark.parametrize(
+    "rows", ["a.csv", [], [("a", "b", "c")], ["abcd"], [("a", "b", 1, 2)], [("a", "b", [], "c")]]
+)
 def test_bad_rows_are_refused(rows):
     with pytest.raises(bl.BabelError):
         bl.Pairs(rows)

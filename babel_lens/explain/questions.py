@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from babel_lens._model import CHUNK_TOKENS, LanguageModel, Prompts, Runner
-from babel_lens._model.head import Head
+from babel_lens._model import CHUNK_TOKENS, Head, LanguageModel, Prompts, Runner
 from babel_lens.data.pairs import UNNAMED, Pairs, spaced
 from babel_lens.errors import BabelError
 
@@ -140,16 +140,23 @@ class Batch:
         """Values of the baselines' run, laid out as the prompts' tokens are."""
         return theirs[torch.arange(len(self))[:, None], self.partner.to(theirs.device)]
 
+    def onto_baseline(self, ours: Float[Tensor, "batch pos d"]) -> Float[Tensor, "batch other d"]:
+        """The reverse of `aligned`. Of tokens that share a partner, the last one counts."""
+        following = F.pad(self.partner.where(self.mask, -1)[:, 1:], (0, 1), value=-1)
+        rows, columns = (self.mask & (self.partner != following)).nonzero().T
+        placed = ours.new_zeros(*self.baseline.tokens.shape, ours.shape[2])
+        return placed.index_put((rows, self.partner[rows, columns]), ours[rows, columns])
+
     def score(self, head: Head, final: Float[Tensor, "rows pos d_model"]) -> Float[Tensor, "rows"]:
         """From the last boundary's states, of the batch or of several copies one after another."""
         own = torch.arange(len(final), device=self.device) % len(self)
         normed = head.norm(final[torch.arange(len(final)), self.last[own]])
-        logits = head.logits(normed)
 
         def total(ids: Tensor, real: Tensor) -> Tensor:
-            return logits.gather(1, ids[own]).masked_fill(~real[own], -torch.inf).logsumexp(1)
+            return head.logits_of(normed, ids[own]).masked_fill(~real[own], -torch.inf).logsumexp(1)
 
-        rivals = total(*self._against) if self._against[0].numel() else logits.logsumexp(1)
+        is_open = not self._against[0].numel()
+        rivals = head.logits(normed).logsumexp(1) if is_open else total(*self._against)
         return (total(*self._answer) - rivals).float()
 
 
@@ -220,7 +227,7 @@ def _question(
 
     def split(prompt: Prompts) -> tuple[list[int], list[int], list[int]]:
         tokens = _one_row(lm, prompt)
-        end = _end(lm, prompt, tokens) if any(isinstance(a, str) for a in members) else ""
+        end = (prompt if isinstance(prompt, str) else lm.decode(tokens[-CONTEXT:]))[-CONTEXT:]
         found = [continuation(end, a) if isinstance(a, str) else (0, [a]) for a in members]
         kept = len(tokens) - max(taken for taken, _ in found)
         rests = [tokens[kept : len(tokens) - taken] + more for taken, more in found]
@@ -280,12 +287,6 @@ def _members(lm: LanguageModel, answer: Any) -> list[str | int]:
                 f"not {answer!r:.80}."
             )
     return [member if isinstance(member, str) else int(member) for member in members]
-
-
-def _end(lm: LanguageModel, prompt: Any, tokens: list[int]) -> str:
-    if isinstance(prompt, str):
-        return prompt[-CONTEXT:]
-    return lm.tokenizer.decode(tokens[-CONTEXT:], clean_up_tokenization_spaces=False)[-CONTEXT:]
 
 
 def _continuation(lm: LanguageModel, end: str, answer: str) -> tuple[int, list[int]]:

@@ -1,5 +1,6 @@
 """Text to fit and score on, and its three splits."""
 
+import itertools
 import json
 import os
 import sysconfig
@@ -18,9 +19,10 @@ from torch import Tensor
 
 from babel_lens._jobs.storage import Folder, path_of, sha256
 from babel_lens._model import LanguageModel
-from babel_lens.data import documents
+from babel_lens.data import documents, sampling
 from babel_lens.data.recipe import SplitSettings
 from babel_lens.data.textfiles import json_rows, read_text
+from babel_lens.data.texts import interleaved, shipped_documents
 from babel_lens.errors import BabelError
 
 Blocks = Int[Tensor, "block pos"]
@@ -31,6 +33,8 @@ PASSAGE = 64  # tokens
 MOSTLY_NEW = 0.9  # the share of a text that must be left once repeated paragraphs are gone
 SHORTEST_REPEAT = 40  # characters; a shorter paragraph, such as a heading, may well recur
 ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
+TIMES_HELD = 20  # the builtin prose is this many times the held-out tokens,
+ENOUGH_TO_FIT = 80_000  # until it has this many besides them
 STDLIB_MODULES = (
     "argparse bdb calendar codecs configparser dataclasses difflib enum fractions ftplib gettext "
     "heapq inspect ipaddress mailbox pickle pprint random shutil smtplib statistics tarfile "
@@ -159,6 +163,30 @@ class OwnText(Text):
 
 
 @dataclass(frozen=True)
+class BuiltinText(Text):
+    """The shipped English, and as much of the model's own text as the splits call for."""
+
+    def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
+        """The splits for `lm` under `settings`. A chat model's are mostly its own replies."""
+        held = (settings.validation + settings.holdout) * settings.block
+        wanted, shipped = min(TIMES_HELD * held, ENOUGH_TO_FIT + held), lm.encode(self.text)
+        first = (wanted // 2 if lm.has_turns else max(0, wanted - len(shipped))) // sampling.LENGTH
+        for count in itertools.count(first or int(lm.has_turns), sampling.BATCH):
+            if lm.has_turns:  # as one conversation, so that the system prompt comes only once
+                turns = [turn for chat in sampling.own_chats(lm, count) for turn in chat]
+                main = lm.encode(lm.transcript(turns))
+                added = shipped[: len(main) // 2]
+            else:
+                main, added = shipped, lm.encode("\n\n".join(sampling.own_documents(lm, count)))
+            if len(added) + len(main) >= tokens_needed(settings) + settings.block:
+                break
+        rows = into_blocks(added, settings.block)
+        splits = self.cut(torch.cat([rows.flatten(), main]), settings)
+        order = range(len(splits.fit))
+        return replace(splits, fit=splits.fit[interleaved(order[: len(rows)], order[len(rows) :])])
+
+
+@dataclass(frozen=True)
 class PaperText(Text):
     """Fixed ranges, in GPT-2 tokens out of `total`. Other tokenisers get them in proportion."""
 
@@ -211,15 +239,16 @@ class Corpus:
 
     @classmethod
     def builtin(cls) -> "Corpus":
-        """Python's help topics and standard library, and repetition. It needs no download."""
-        from pydoc_data.topics import topics
+        """Varied English and the model's own text, Python's standard library, and repetition.
 
-        # Topics quote one another at length, which would leak text across the splits.
-        paragraphs = [" ".join(p.split()) for text in topics.values() for p in text.split("\n\n")]
-        prose = [p for p in dict.fromkeys(paragraphs) if len(p) > 60 and p.endswith(".")]
+        It needs no download. For a chat model, the prose is mostly its replies to varied requests.
+        """
         library = Path(sysconfig.get_path("stdlib"))
         code = [read_text(library / f"{module}.py") for module in STDLIB_MODULES.split()]
-        regimes = {"prose": Text("\n\n".join(prose)), "code": Text("\n".join(code))}
+        regimes = {
+            "prose": BuiltinText("\n\n".join(shipped_documents())),
+            "code": Text("\n".join(code)),
+        }
         return cls("builtin", {**regimes, "repetition": Repetition()})
 
     @classmethod

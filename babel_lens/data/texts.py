@@ -1,10 +1,10 @@
-"""A few texts as token ids: a user's, or the neutral English of neutral.toml."""
+"""A few texts, and their token ids: a user's, or the model-written English that is shipped."""
 
 import json
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Bool, Int
@@ -16,14 +16,33 @@ from babel_lens._model import Chat, LanguageModel
 from babel_lens.data import documents, textfiles
 from babel_lens.errors import BabelError
 
-_TEXTS = tomllib.loads(Path(__file__).with_name("neutral.toml").read_text("utf-8"))
+HERE = Path(__file__).parent
+_TEXTS = tomllib.loads((HERE / "neutral.toml").read_text("utf-8"))
 
 OPENINGS, SENTENCES, ORDINARY = _TEXTS["openings"], _TEXTS["sentences"], _TEXTS["ordinary"]
 PASSAGES = _TEXTS["passages"]
 
+T = TypeVar("T")
 Texts = str | Chat | Sequence[str | Chat] | Path
 
 WINDOW = 256  # tokens
+
+
+def shipped_documents() -> list[str]:
+    """About 50,000 tokens in short documents, with every genre in every stretch of the list."""
+    genres = [path.read_text("utf-8") for path in sorted(HERE.glob("english/*.txt"))]
+    return interleaved(*(text.strip().split("\n\n") for text in genres))
+
+
+def shipped_requests() -> list[str]:
+    """Varied things that people ask of a chat model."""
+    return (HERE / "requests.txt").read_text("utf-8").splitlines()
+
+
+def interleaved(*parts: Sequence[T]) -> list[T]:
+    """One list, in which the items of each part are in their order and evenly spaced."""
+    placed = [((n + 0.5) / len(part), item) for part in parts for n, item in enumerate(part)]
+    return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
 
 
 def checked(texts: Texts, name: str) -> list[Any]:

@@ -161,8 +161,7 @@ class Affine:
         frugal: bool = False,
     ) -> None:
         self.weight, self.dtype, self.then, self.frugal = weight.detach(), dtype, then, frugal
-        stored = weight.dtype if dtype == torch.int8 else dtype
-        self.bias = None if bias is None else bias.detach().flatten().to(stored)
+        self.bias = None if bias is None else bias.detach().flatten().to(dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
@@ -174,8 +173,6 @@ class Affine:
         return self._transposed(x)
 
     def _product(self, x: Tensor, then: str = "none") -> Tensor:
-        if self.dtype == torch.int8:
-            return ACTIVATIONS[then](self._rounded(x))
         is_fused = x.is_cpu and self.dtype in FUSED and x.numel()
         if self.frugal:
             weight = self.weight.to(self.dtype)
@@ -194,42 +191,13 @@ class Affine:
         return self.weight.to(self.dtype)
 
     @cached_property
-    def _rounded(self) -> "_Int8":
-        return _Int8(self.weight, self.bias)
-
-    @cached_property
     def _transposed(self) -> "Affine":
         return Affine(self.weight.T, None, self.dtype, frugal=self.frugal)
-
-
-class _Int8:
-    """A product of whole numbers, good to about 1%. Each row of either side has its own scale."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        # An input that the weights all but ignore is often huge, and would use up the range.
-        self.importance = weight.square().mean(0).sqrt().clamp(min=1e-20)
-        self.weight, scale = _round((weight / self.importance).contiguous())
-        self.scale, self.bias = scale.T, scale.new_zeros(()) if bias is None else bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        whole, scale = _round(x.flatten(0, -2) * self.importance)
-        product = torch._int_mm(whole, self.weight.T).float().mul_(scale)
-        return torch.addcmul(self.bias, product, self.scale, out=product).view(*x.shape[:-1], -1)
-
-
-def _round(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scale = torch.maximum(rows.amax(1), -rows.amin(1)).clamp(min=1e-30)[:, None] / 127
-    return rows.mul_(1 / scale).round_().to(torch.int8), scale
 
 
 def rough_dtype(device: torch.device) -> torch.dtype:
     """For passes that only yield gradients: the roughest type that hardware makes fast."""
     if device.type == "cuda":  # before Ampere, bfloat16 is only emulated
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
-    if device.type != "cpu":
-        return torch.float32
-    if _works(lambda: torch.cpu._is_avx512_bf16_supported()):
-        return torch.bfloat16
-    ones = torch.ones(32, 32, dtype=torch.int8)
-    has_int8 = _works(lambda: torch.cpu._is_vnni_supported() and torch._int_mm(ones, ones))
-    return torch.int8 if has_int8 else torch.float32
+    has_it = device.type == "cpu" and _works(lambda: torch.cpu._is_avx512_bf16_supported())
+    return torch.bfloat16 if has_it else torch.float32

@@ -1,24 +1,22 @@
 """The model's own blocks, one at a time, and checking a fast path against its own pass."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from babel_lens._maths.kernels import widened
-from babel_lens._model.model import LanguageModel, Model, device_of, require_finite
+from babel_lens._maths.kernels import full_precision
+from babel_lens._model.model import LanguageModel, device_of, require_finite
 
 WIDTH = 24
 TOLERANCE = 1e-3
 ROUGH_TOLERANCE = 0.15  # at the median token, for passes that only yield gradients
-
-_KNOWN: WeakKeyDictionary[Model, tuple[object, dict[str, Any]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -30,14 +28,15 @@ class Arguments:
 
 
 @contextmanager
-def standing_in(module: Any, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).pop(method, None)  # accelerate puts one there on a split model
-    vars(module)[method] = stand_in
+def standing_in(module: Any, **stand_ins: Any) -> Iterator[None]:
+    own = {name: value for name, value in vars(module).items() if name in stand_ins}
+    vars(module).update(stand_ins)
     try:
         yield
     finally:
-        del vars(module)[method]
-        vars(module).update({method: own} if own else {})
+        for name in stand_ins:
+            del vars(module)[name]
+        vars(module).update(own)
 
 
 def record_arguments(
@@ -55,15 +54,17 @@ def record_arguments(
 
     with ExitStack() as stand_ins:
         for block in lm.model.blocks:
-            stand_ins.enter_context(standing_in(block, "forward", note))
+            # PyTorch's own hooks on a block would edit what passes through it.
+            unhooked = {name: OrderedDict() for name in ("_forward_hooks", "_forward_pre_hooks")}
+            stand_ins.enter_context(standing_in(block, forward=note, **unhooked))
         return lm.trunk(tokens, mask, lm.n_layers), found
 
 
 def run_block(lm: LanguageModel, index: int, state: Tensor, given: Arguments) -> Tensor:
-    """The block may be in half precision, or on another device. Its result is in neither."""
+    """The block may be in any precision, on any device. Its result is in float32, on the first."""
     block = lm.model.blocks[index]
     output = block(state.to(device_of(block, lm), lm.dtype), *given.listed, **given.named)
-    return widened(output[0] if isinstance(output, tuple) else output).to(lm.device)
+    return (output[0] if isinstance(output, tuple) else output).float().to(lm.device)
 
 
 def branch_block(
@@ -128,31 +129,40 @@ def branch_block(
                     )
                 return scores + own.to(scores)
 
-            patched.enter_context(standing_in(attention, "apply_causal_mask", apply_mask))
+            patched.enter_context(standing_in(attention, apply_causal_mask=apply_mask))
         return run_block(lm, index, torch.cat([clean, pushed])[None], arguments)[0, width:]
 
 
-def known_about(lm: LanguageModel) -> dict[str, Any]:
-    """Where a model's checked fast paths are kept. It is emptied when the model changes."""
-    weights = [_checksum(weight) for weight in lm.model.parameters() if not weight.is_meta]
-    state = weights, _torch_hooks(lm.model)
-    if _KNOWN.get(lm.model, (None,))[0] != state:
-        _KNOWN[lm.model] = state, {}
-    return _KNOWN[lm.model][1]
+@dataclass(frozen=True)
+class Snapshot:
+    """What a model computes just now. What was learnt of it holds while this stays the same.
 
+    Its logits on a few tokens show any adapter, hook or setting that acts on all text. Those tokens
+    miss a rare neuron, expert, token or position, so each matrix is given an input of its own too.
+    """
 
-def _torch_hooks(model: Model) -> list[int]:
-    """Other libraries steer with PyTorch's own hooks. Those count as part of the model."""
-    modules = [vars(module) for module in model.modules() if "fwd_hooks" not in vars(module)]
-    return [key for own in modules for key in (*own["_forward_pre_hooks"], *own["_forward_hooks"])]
+    outputs: Tensor
+    settings: str
 
+    @classmethod
+    @torch.no_grad()
+    @full_precision()
+    def of(cls, lm: LanguageModel) -> "Snapshot":
+        foreign, rng = lm.foreign_code(), torch.Generator().manual_seed(0)
+        width = min(lm.n_ctx, 2 * WIDTH if foreign else 2)
+        with lm.bare():
+            logits = lm.model(torch.randint(lm.n_vocab, (1, width), generator=rng).to(lm.device))
+        outputs = [logits[0, -1], logits[0].amax(-1)]
+        for weight in (*lm.model.parameters(), *lm.model.buffers()):
+            if weight.is_floating_point() and not weight.is_meta:
+                matrix = torch.atleast_2d(weight.detach()).flatten(0, -2)
+                outputs.append((1 + torch.rand(len(matrix), generator=rng)).to(matrix) @ matrix)
+        places = {f"{weight.dtype} on {weight.device}" for weight in lm.model.parameters()}
+        found = torch.cat([output.float().to(lm.device) for output in outputs]).nan_to_num().cpu()
+        return cls(found, repr([sorted(places), foreign, lm.config.to_dict()]))
 
-def _checksum(weight: Tensor) -> tuple[object, ...]:
-    """Of the bits themselves: PyTorch keeps no record of an edit through `.data`."""
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.element_size()]
-    rows = torch.atleast_2d(weight.detach()).view(bits).sum(-1, dtype=bits).flatten()
-    total = (rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum()
-    return weight.device, weight.data_ptr(), int(total)
+    def matches(self, other: "Snapshot") -> bool:
+        return self.settings == other.settings and torch.equal(self.outputs, other.outputs)
 
 
 @dataclass(frozen=True)
@@ -169,7 +179,8 @@ class ReferencePass:
         shape, seen = (2, min(width, lm.n_ctx)), []
         tokens = torch.randint(lm.n_vocab, shape, generator=torch.Generator().manual_seed(0))
         mask, middle = torch.ones(shape, dtype=torch.bool), shape[1] // 2
-        mask[1, :2] = mask[1, middle : middle + 3] = mask[1, -1] = False
+        mask[1, middle : middle + 3] = mask[1, -1] = False
+        mask[1, :2] = lm.dtype == torch.float64  # there, Llama's own pass overflows on a first pad
         tokens, mask = tokens.to(lm.device), mask.to(lm.device)
         with lm.model.blocks[0].register_forward_hook(lambda _, __, output: seen.append(output)):
             last = lm.trunk(tokens, mask, lm.n_layers)

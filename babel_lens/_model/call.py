@@ -58,13 +58,14 @@ def announce(
 
 def current_call(site: str, width: int) -> Call:
     """For a hook at `site` that has been given `width` positions."""
-    if announced := _ANNOUNCED.get():
-        return announced
+    ours = _ANNOUNCED.get()  # but a hook in our pass may itself run a model, on other tokens
+    if ours and ours.mask is not None and ours.mask.shape[1] == ours.past + width:
+        return ours
     frames = list(_frames())
     # Innermost first: on the bridge, Hugging Face's forward and then TransformerLens's.
     forwards = [f.f_locals for f in frames if f.f_code.co_name == "forward"]
     forwards = [names for names in forwards if hasattr(names.get("self"), "generate")]
-    if not forwards:
+    if not (forwards := forwards or _trunk_arguments(frames)):
         return Call()
     own = forwards[0]
     cache = next((own[name] for name in CACHES if own.get(name) is not None), None)
@@ -77,8 +78,8 @@ def current_call(site: str, width: int) -> Call:
         mask = F.pad(mask, (past, 0), value=True) if mask is not None else None
     else:
         past = 0
-    generation = next(filter(_is_generation, frames), None)
-    # The note lives in the generation's own frame, and so ends with it.
+    # The outermost, which may run the whole text again for a cache. The note ends with its frame.
+    generation = next(filter(_is_generation, reversed(frames)), None)
     prompt = generation.f_locals.setdefault("prompt width", past + width) if generation else None
     if prompt and not past and width < prompt:  # its past is kept somewhere that we do not know
         raise BabelError(UNCOUNTED)
@@ -98,6 +99,17 @@ def _frames() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def _trunk_arguments(frames: list[FrameType]) -> list[dict[str, Any]]:
+    """Of a Hugging Face model with no head. It overwrites them, so the outermost call is read."""
+    for frame in reversed(frames):
+        names = frame.f_locals if frame.f_code.co_name in ("forward", "wrapper") else {}
+        if hasattr(names.get("self"), "base_model_prefix"):
+            parameters = inspect.signature(names["self"].forward).parameters
+            listed = dict(zip(parameters, names.get("args", ()), strict=False))
+            return [{**names, **listed, **names.get("kwargs", {})}]
+    return []
 
 
 def _is_generation(frame: FrameType) -> bool:

@@ -1,7 +1,8 @@
 """A lean copy of a model's blocks: no hook points, and fused kernels.
 
-It covers the GPT-2, GPT-NeoX and Llama layouts, in float32 on one device. `Runner` uses it only
-after it has matched the model's own blocks in a rehearsal.
+It covers the GPT-2, GPT-NeoX and Llama layouts, on one device and not in half precision. `Runner`
+uses it only after it has matched the model's own blocks in a reference pass. A new family needs
+nothing here: its own blocks run.
 """
 
 from collections.abc import Callable
@@ -154,13 +155,11 @@ class Block:
 
 def replicate(lm: LanguageModel, dtype: torch.dtype) -> list[Block] | None:
     """The copy, or None for a layout that it does not cover."""
-    # Windows and stretched rotations would pass a short rehearsal, and then differ on long text.
+    # Windows and stretched rotations would pass a short check, and then differ on long text.
     rope = (getattr(lm.config, "rope_parameters", None) or {}).get("rope_type", "default")
     is_stretched = rope != "default" or any(getattr(lm.config, key, None) for key in STRETCHED)
-    is_plain = {(w.device, w.dtype.itemsize >= 4) for w in lm.model.parameters()} == {
-        (lm.device, True)
-    }
-    if lm.family not in FAMILIES or lm.window or is_stretched or not is_plain:
+    is_plain = all(w.device == lm.device and w.dtype.itemsize >= 4 for w in lm.model.parameters())
+    if lm.family not in FAMILIES or lm.window or is_stretched or not is_plain or lm.foreign_code():
         return None
     try:
         with torch.no_grad():

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens._maths.kernels import Affine, affine, linear, widened
+from babel_lens._maths.kernels import Affine, affine, linear
 from babel_lens._model.model import LanguageModel, Norm, device_of
 
 TILE = 1024  # tokens and vocabulary entries; a tile of logits then stays in the CPU's cache
@@ -31,7 +31,7 @@ def chunk_rows(vocabulary: int) -> int:
 
 
 def logit_kl(clean: Float[Tensor, "... vocab"], edited: Float[Tensor, "... vocab"]) -> Tensor:
-    log_clean, log_edited = (widened(logits).log_softmax(-1) for logits in (clean, edited))
+    log_clean, log_edited = (logits.float().log_softmax(-1) for logits in (clean, edited))
     return torch.where(log_clean.isinf(), 0, log_clean.exp() * (log_clean - log_edited)).sum(-1)
 
 
@@ -69,6 +69,15 @@ class Head:
         """KL(clean || edited) per token."""
         shift = (clean.expected * (edited - clean.normed)).sum(-1)
         return self._sweep(edited, expect=False)[0] - clean.log_total - shift
+
+    def scored(
+        self, clean: Forecast, edited: Normed, tokens: Int[Tensor, "... k"]
+    ) -> tuple[Float[Tensor, "... k"], Float[Tensor, "..."]]:
+        """The log-probabilities of `tokens`, and the KL, both with gradients, from one sweep."""
+        own = self.forecast(edited.detach())
+        total = own.log_total + (own.expected * (edited - own.normed)).sum(-1)
+        shift = (clean.expected * (edited - clean.normed)).sum(-1)
+        return self.logits_of(edited, tokens) - total[..., None], total - clean.log_total - shift
 
     def by_logits(self, function: Callable[..., Tensor], *normed: Normed) -> Tensor:
         """`function` of each one's full logits, a few tokens at a time."""
@@ -152,6 +161,11 @@ class CappedHead(Head):
     def kl(self, *, clean: Forecast, edited: Normed) -> Float[Tensor, "..."]:
         return self.by_logits(logit_kl, clean.normed, edited)
 
+    def scored(self, clean: Forecast, edited: Normed, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.logits(edited)
+        chosen = logits.log_softmax(-1).gather(-1, tokens)
+        return chosen, logit_kl(self.logits(clean.normed), logits)
+
     def _logit_slope(self, normed: Normed, tokens: Int[Tensor, "... k"]) -> Normed:
         return self._slope(self.logits_of(normed, tokens))[..., None] * self.rows[tokens]
 
@@ -175,10 +189,10 @@ def head_of(lm: LanguageModel, last: Tensor, logits: Tensor) -> Head:
     """From the model's own modules. Any scale is read off the `logits` that it made of `last`."""
     model, device = lm.model, device_of(lm.model.unembed, lm)
     norm = Norm.of(lm, model.ln_final, device)
-    rows, bias = (widened(w.detach()).to(lm.device) for w in (model.W_U.T, model.b_U))
+    rows, bias = (w.detach().float().to(lm.device) for w in (model.W_U.T, model.b_U))
     if (cap := getattr(model.cfg, "output_logits_soft_cap", None) or 0) > 0:
         return CappedHead(norm, rows, bias, cap)
-    plain = widened(model.unembed(model.ln_final(last.to(device, lm.dtype)))).to(logits)
+    plain = model.unembed(model.ln_final(last.to(device, lm.dtype))).to(logits)
     scale = (
         1 if torch.equal(plain, logits) else float((logits * plain).sum() / plain.square().sum())
     )

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens._maths.kernels import full_precision, widened
-from babel_lens._model.text import Chat, TextSide  # noqa: F401
+from babel_lens._maths.kernels import full_precision
+from babel_lens._model.text import Chat, TextSide, require_torch_defaults  # noqa: F401
 from babel_lens.errors import BabelError
 
 Model: TypeAlias = Any  # a TransformerBridge or a HookedTransformer; they share no base class
@@ -25,11 +25,15 @@ Hooks: TypeAlias = list[tuple[str, Callable[..., Any]]]  # (hook name, function)
 
 EMBED_SITE = "hook_embed"
 LARGE_BYTES = 2**30
+HOSTS = ("torch", "transformers", "transformer_lens", "accelerate")
 
 
 def require_finite(values: Tensor, where: str) -> None:
     if not values.sum().isfinite() and not values.isfinite().all():
-        raise BabelError(f"Non-finite activations {where}. Check the weights and the hooks.")
+        raise BabelError(
+            f"Non-finite activations {where}. Check the weights and the hooks. Some models "
+            "also overflow in float16, and on padding in float64."
+        )
 
 
 def write_sites(block: int) -> tuple[str, str]:
@@ -46,6 +50,12 @@ def _is_wiring(handle: Any) -> bool:
     return handle.is_permanent and module.startswith("transformer_lens.model_bridge")
 
 
+def _is_foreign(function: Callable[..., Any]) -> bool:
+    """By where its code is, since a wrapper may take the name of what it wraps."""
+    home = getattr(getattr(function, "func", function), "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] not in HOSTS
+
+
 def is_hooked(point: Any) -> bool:
     return not all(map(_is_wiring, point.fwd_hooks))
 
@@ -59,6 +69,7 @@ class LanguageModel(TextSide):
                 f"Expected a decoder-only TransformerLens model, not {type(model).__name__}. "
                 "Use babel_lens.load_model(name), or lens.model."
             )
+        require_torch_defaults()
         self.model: Model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
         self.is_bridge = hasattr(model, "original_model")
         if self.is_bridge and version("transformer-lens").startswith("3."):
@@ -90,11 +101,14 @@ class LanguageModel(TextSide):
         return self.weight_bytes > LARGE_BYTES
 
     @property
+    def source_model(self) -> Any:
+        """Hugging Face's on the bridge, whose outermost modules the bridge does not list."""
+        return self.model.original_model if self.is_bridge else self.model
+
+    @property
     def config(self) -> Any:
         """Hugging Face's on the bridge, and TransformerLens's own otherwise."""
-        return (
-            self.model.original_model.config.get_text_config() if self.is_bridge else self.model.cfg
-        )
+        return self.source_model.config.get_text_config() if self.is_bridge else self.model.cfg
 
     @property
     def family(self) -> str:
@@ -161,14 +175,14 @@ class LanguageModel(TextSide):
 
     def centre(self, state: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """A state in codec coordinates, which are the same for raw and processed weights."""
-        state = widened(state)
+        state = state.float()
         return state - state.mean(-1, keepdim=True) if self.centred else state
 
     def trunk(self, tokens: Tensor, mask: Tensor, stop: int) -> Tensor:
         """The model's own forward pass, up to a boundary."""
         extra = {"use_cache": False} if self.is_bridge else {}
         state = self.model(tokens, attention_mask=mask.long(), stop_at_layer=stop, **extra)
-        return widened(state).to(self.device)
+        return state.float().to(self.device)
 
     @torch.no_grad()
     @full_precision()
@@ -220,6 +234,23 @@ class LanguageModel(TextSide):
             for point, attributes in held.items():
                 vars(point).update(attributes)
 
+    def foreign_code(self) -> list[tuple[str, object]]:
+        """Where other libraries or the user have put adapters, PyTorch hooks or a new `forward`.
+
+        Such code may act on any token and change at any time, so no short pass can vouch for it.
+        """
+        names = {module: name for name, module in self.model.named_modules()}
+        return [
+            (names.get(module, ""), key)
+            for module in dict.fromkeys([*names, *self.source_model.modules()])
+            for key, function in [
+                ("forward", module.forward),
+                *vars(module)["_forward_pre_hooks"].items(),
+                *vars(module)["_forward_hooks"].items(),
+            ]
+            if _is_foreign(function)
+        ]
+
     def require_no_dropout(self) -> None:
         rates = ("p", "attention_dropout", "hidden_dropout")
         for module in self.model.modules():
@@ -242,7 +273,7 @@ class LanguageModel(TextSide):
 
 @dataclass(frozen=True)
 class Norm:
-    """A LayerNorm or RMSNorm in one fused call, and in float32 at least."""
+    """A LayerNorm or RMSNorm in one fused call, and in float32."""
 
     centred: bool
     eps: float
@@ -255,7 +286,7 @@ class Norm:
         """Gains may be stored as 1 + w, or folded away, so two known vectors are sent through."""
         signs = 1 - 2 * (torch.arange(lm.d_model, device=device) % 2)
         x = (signs * torch.tensor([[[128], [-128]]], device=device)).to(lm.dtype)
-        up, down = widened(module(x))[0].to(lm.device)
+        up, down = module(x)[0].float().to(lm.device)
         gain = (up - down) / 2 * signs.to(up)
         return cls(lm.centred, lm.model.cfg.eps, gain, (up + down) / 2)
 

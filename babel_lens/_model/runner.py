@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from babel_lens._maths.kernels import full_precision, widened
+from babel_lens._maths.kernels import full_precision, rough_dtype
 from babel_lens._model.blocks import (
     Arguments,
     ReferencePass,
+    Snapshot,
     agrees,
-    known_about,
     record_arguments,
     run_block,
 )
@@ -38,10 +39,12 @@ T = TypeVar("T")
 
 CHUNK_TOKENS = 1024  # small enough that the allocator reuses a block's temporaries
 
+_KNOWN: WeakKeyDictionary[Model, tuple[Snapshot, dict[str, Any]]] = WeakKeyDictionary()
+
 
 @dataclass(frozen=True)
 class Recording:
-    """A clean pass in the model's own coordinates, on its first device and in float32 at least."""
+    """A clean pass in the model's own coordinates, on its first device and in float32."""
 
     tokens: Int[Tensor, "batch pos"]
     mask: Bool[Tensor, "batch pos"]
@@ -51,14 +54,26 @@ class Recording:
 
 
 class Runner:
-    """The fast paths of one model. Each is checked against it first, and shared by its runners."""
+    """The fast paths of a model as it is now. Each is checked against it first.
+
+    Runners share them until the model's outputs change. That is checked when a runner is made, so
+    make one for each call of the user's, and keep none between calls.
+    """
 
     def __init__(self, model: Model) -> None:
         self.lm = LanguageModel(model)
         self.lm.require_plain_stream()
         self.lm.require_no_dropout()
         self.points: dict[str, Any] = model.hook_dict
-        self._known = known_about(self.lm)
+        now, model = Snapshot.of(self.lm), self.lm.model
+        if model not in _KNOWN or not _KNOWN[model][0].matches(now):
+            _KNOWN[model] = now, {}
+        self._known = _KNOWN[model][1]
+
+    def renewed(self) -> "Runner":
+        """Itself if the model is as it was, and otherwise a new one."""
+        new = Runner(self.lm.model)
+        return self if new._known is self._known else new
 
     @property
     def attached(self) -> list[str]:
@@ -75,7 +90,7 @@ class Runner:
             raise BabelError(f"The blocks of {self.lm.name} cannot be run one at a time.")
 
     def start(self, tokens: Tensor, mask: Tensor | None = None) -> Recording:
-        """A trace that has got as far as boundary 0."""
+        """A recording that has got as far as boundary 0."""
         tokens, mask = self.lm.batch(tokens, mask)
         if not self.can_step(tokens.shape[1]):
             raise BabelError(f"The blocks of {self.lm.name} cannot be run one at a time.")
@@ -87,7 +102,7 @@ class Runner:
         with self.lm.model.hooks(fwd_hooks=[(EMBED_SITE, tap)]):
             state, arguments = record_arguments(self.lm, tokens, mask, outputs)
         assert tap.value is not None
-        return Recording(tokens, mask, widened(tap.value), arguments, [state])
+        return Recording(tokens, mask, tap.value.float(), arguments, [state])
 
     def record(
         self,
@@ -110,7 +125,7 @@ class Runner:
 
     @torch.enable_grad()
     def differentiable(self, recording: Recording, stop: int | None = None) -> dict[int, Tensor]:
-        """By boundary, the states from the trace's last one up to `stop`, as one graph."""
+        """By boundary, the states from the recording's last one up to `stop`, as one graph."""
         first = len(recording.states) - 1
         states = {first: recording.states[first].clone().requires_grad_()}
         for index in range(first, self.lm.n_layers if stop is None else stop):
@@ -135,7 +150,7 @@ class Runner:
             return self.replica[index](state, recording.mask, edit)
 
         def apply(site: str, write: Tensor, hook: Any) -> Tensor:
-            return edit(site, widened(write).to(self.lm.device)).to(write)
+            return edit(site, write.float().to(self.lm.device)).to(write)
 
         with self.lm.model.hooks(fwd_hooks=[(s, partial(apply, s)) for s in write_sites(index)]):
             return self._own_block(index, state, recording)
@@ -194,7 +209,7 @@ class Runner:
             # A copy, since a user's hook may write in place.
             shown = state.to(device_of(module, lm), lm.dtype, copy=True)
             result = function(shown, hook=point)
-            state = widened(shown if result is None else result).to(lm.device)
+            state = (shown if result is None else result).float().to(lm.device)
         return state
 
     def once(self, name: str, find: Callable[[], T]) -> T:
@@ -206,10 +221,10 @@ class Runner:
 
     @property
     def reference_pass(self) -> ReferencePass:
-        return self.once("rehearsal", lambda: ReferencePass.of(self.lm))
+        return self.once("reference pass", lambda: ReferencePass.of(self.lm))
 
     def can_step(self, width: int) -> bool:
-        """Rows longer than a window get a rehearsal that is longer too."""
+        """Rows longer than a window get a reference pass that is longer too."""
         what, window = "Running one block at a time", self.lm.window or width
         if not self.once(
             "steps", lambda: self._blocks_agree(what, self._own_block, self.reference_pass)
@@ -243,7 +258,7 @@ class Runner:
     @cached_property
     def replica(self) -> list[Block] | None:
         def find() -> list[Block] | None:
-            blocks = replicate(self.lm, self.lm.dtype)
+            blocks = replicate(self.lm, torch.float32)
             is_right = blocks and self._blocks_agree(
                 "The fused copy",
                 lambda i, x, recording: blocks[i](x, recording.mask),
@@ -254,12 +269,26 @@ class Runner:
         return self.once("replica", find)
 
     @property
+    def rough_replica(self) -> list[Block] | None:
+        """For passes that only yield gradients: in a shorter type, where that is fast and near."""
+        lm, dtype = self.lm, rough_dtype(self.lm.device)
+
+        def find() -> list[Block] | None:
+            recording, blocks = self.record(self.reference_pass.tokens), replicate(lm, dtype) or []
+            run = partial(reduce, lambda state, block: block(state), blocks, recording.states[0])
+            is_near = agrees(lm, f"The copy in {dtype}", run, recording.states[-1], rough=True)
+            return blocks if is_near else self.replica
+
+        is_shorter = self.replica and dtype != torch.float32
+        return self.once("rough replica", find) if is_shorter else self.replica
+
+    @property
     def known_head(self) -> Head | None:
         """None if the model makes its logits in some way that `Head` does not."""
 
         def find() -> Head | None:
             lm, own = self.lm, self.reference_pass
-            logits = widened(lm.model(own.tokens, attention_mask=own.mask.long())).to(lm.device)
+            logits = lm.model(own.tokens, attention_mask=own.mask.long()).float().to(lm.device)
             head, logits = head_of(lm, own.last, logits), logits[own.mask]
 
             def centred(logits: Tensor) -> Tensor:

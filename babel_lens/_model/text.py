@@ -39,6 +39,16 @@ def as_mask(mask: Tensor) -> Bool[Tensor, "batch pos"]:
     return torch.atleast_2d(torch.as_tensor(mask)).bool()
 
 
+def require_torch_defaults() -> None:
+    """The package makes its small tensors without naming a dtype or a device."""
+    dtype, device = torch.get_default_dtype(), torch.get_default_device()
+    if dtype != torch.float32 or device.type != "cpu":
+        raise BabelError(
+            f"PyTorch's default is {dtype} on {device}, and babel-lens needs torch.float32 on cpu. "
+            "Set the default back, and convert or move the model itself with model.to(...)."
+        )
+
+
 class TextSide:
     """The side of a `LanguageModel` that faces text."""
 
@@ -173,6 +183,7 @@ class TextSide:
         self, source: Prompts, mask: Tensor | None = None
     ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
         """Checked ids and their mask. Several texts or chats are padded on the left."""
+        require_torch_defaults()
         if isinstance(source, str | list | tuple):
             is_one = isinstance(source, str) or is_chat(source)
             rows = [self._tokenise(one) for one in ([source] if is_one else source)]

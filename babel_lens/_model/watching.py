@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from babel_lens._maths.kernels import widened
 from babel_lens._model.model import Hooks, require_finite
 from babel_lens.errors import BabelError
 
@@ -68,7 +67,7 @@ class Watch:
             value = activation if result is None else result
             if value.ndim == 3 and value.shape[:2] == self._mask.shape:
                 require_finite(
-                    widened(value).sum(-1)[self._mask.to(value.device)], f"from the hook at {name}"
+                    value.float().sum(-1)[self._mask.to(value.device)], f"from the hook at {name}"
                 )
             return result
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from babel_lens._maths.algebra import small
 from babel_lens._maths.kernels import affine
+from babel_lens._maths.stats import whole_number
 from babel_lens._model import Hooks, LanguageModel, Model
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import Change, at_columns, at_positions, edit, edit_at, require_width
@@ -50,14 +51,15 @@ def replace(
     The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
     the batch's attention mask.
     """
+    lm = LanguageModel(model)
 
     def change(state: Tensor, place: Place) -> Tensor:
-        new = function(state.clone())
+        new = function(state.to(torch.promote_types(lm.dtype, state.dtype), copy=True))
         if not isinstance(new, Tensor) or new.shape != state.shape:
             raise BabelError(f"The function must return a tensor of shape {list(state.shape)}.")
         return new - state
 
-    return edit(LanguageModel(model), boundary, change, positions, mask)
+    return edit(lm, boundary, change, positions, mask)
 
 
 def keep(
@@ -146,13 +148,10 @@ def noise(
     The edit is at `boundary` of `model`. `positions` selects tokens, by default all, and `mask` is
     the batch's attention mask.
     """
-    lm = LanguageModel(model)
+    lm, seed = LanguageModel(model), whole_number(seed, "seed")
     lengths = torch.as_tensor(length, dtype=torch.float32)
-    if lengths.ndim not in (0, 2) or not (lengths.isfinite() & (lengths >= 0)).all() or seed < 0:
-        raise BabelError(
-            "length must be one number or a [batch, pos] tensor, finite and not negative; "
-            "seed must not be negative."
-        )
+    if lengths.ndim not in (0, 2) or not (lengths.isfinite() & (lengths >= 0)).all():
+        raise BabelError("length must be one number or [batch, pos], finite and not negative.")
 
     def change(state: Tensor, place: Place) -> Tensor:
         # NumPy's stream starts the same however much is drawn, which cached generation needs.

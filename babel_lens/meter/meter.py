@@ -12,7 +12,7 @@ from torch import Tensor
 
 from babel_lens._display import plots
 from babel_lens._jobs.storage import Plain
-from babel_lens._maths.kernels import full_precision, widened
+from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, generator, ratio_of_sums
 from babel_lens._model import (
     Boundaries,
@@ -35,7 +35,7 @@ TOKENS = 128
 
 GATE_KL = 1e-9
 GATE_LOGIT = 1e-4
-AFTER_THE_BLOCKS = re.compile(r"ln_final|unembed|^hook_out")
+AFTER_THE_BLOCKS = re.compile(r"ln_final|unembed|^hook_out|^$")  # the last is the whole model
 
 
 @torch.no_grad()
@@ -61,7 +61,7 @@ def rounding_cost(runner: Runner, tokens: Tensor, mask: Tensor) -> float | None:
 
 def _move_last_bits(state: Tensor, hook: Any) -> Tensor:
     shift = torch.rand(state.shape, generator=generator("rounding")).to(state.device) - 0.5
-    return (widened(state) * (1 + torch.finfo(state.dtype).eps * shift)).to(state.dtype)
+    return (state.float() * (1 + torch.finfo(state.dtype).eps * shift)).to(state.dtype)
 
 
 def require_clear_of_rounding(lm: LanguageModel, rounding: float | None, anchor: float) -> None:
@@ -130,7 +130,7 @@ class Gate(Plain):
 
 
 class Meter:
-    """Prices hook lists on fixed `tokens`, against one clean pass of `model`.
+    """Prices hook lists on fixed `tokens`, against a clean pass of `model` as it is at the time.
 
     `tokens` is a string, a chat's messages, a list of either, or ids with any attention `mask`.
     With `fast` False it runs the model's own forward pass from the start, and takes the KL from
@@ -148,22 +148,37 @@ class Meter:
         fast: bool = True,
         boundaries: Boundaries = None,
     ) -> None:
-        # The package's own loops pass a Runner, which saves looking for changed weights.
-        self._runner = runner = model if isinstance(model, Runner) else Runner(model)
+        # The package's own loops pass a Runner: during their call, the model stays as it is.
+        self._may_change = not isinstance(model, Runner)
+        runner = Runner(model) if self._may_change else model
         self._tokens, self._mask = runner.lm.batch(tokens, mask)
-        self._head = head = runner.known_head
+        self._fast, self._boundaries = fast, runner.lm.choose(boundaries)
+        self._prepare(runner)
+
+    def _prepare(self, runner: Runner) -> None:
+        lm, head = runner.lm, runner.known_head
+        self._tokens, self._mask = lm.batch(self._tokens, self._mask)  # the model may have moved
+        self._foreign = [name for name, _ in lm.foreign_code()] if self._may_change else []
+        self._rounding = rounding_cost(runner, self._tokens, self._mask)
+        require_clear_of_rounding(lm, self._rounding, ANCHOR)
         self._clean: tuple[Recording, Forecast] | None = None
-        if head and fast and not runner.attached and runner.can_step(self._tokens.shape[1]):
+        is_plain = self._fast and not runner.attached and not self._foreign
+        if head and is_plain and runner.can_step(self._tokens.shape[1]):
             # The last boundary's hook is on the block before it.
-            keep = {min(b, runner.lm.n_layers - 1) for b in runner.lm.choose(boundaries)}
+            keep = {min(b, lm.n_layers - 1) for b in self._boundaries}
             recording = runner.record(self._tokens, self._mask, keep=keep)
             self._clean = recording, head.forecast(head.norm(recording.states[-1]))
-        self._rounding = rounding_cost(runner, self._tokens, self._mask)
-        require_clear_of_rounding(runner.lm, self._rounding, ANCHOR)
+        self._runner, self._head = runner, head
+
+    @full_precision()
+    def _follow_model(self) -> None:
+        if self._may_change and (runner := self._runner.renewed()) is not self._runner:
+            self._prepare(runner)
 
     @property
     def rounding(self) -> float | None:
         """What a half-precision model's own rounding costs here, in nats. In float32 it is None."""
+        self._follow_model()
         return self._rounding
 
     def kl(self, hooks: Hooks) -> Price:
@@ -171,10 +186,12 @@ class Meter:
 
         The mean is over all real tokens, edited or not.
         """
+        self._follow_model()
         return replace(Price.of(self._price(hooks)[0], self._mask), rounding=self._rounding)
 
     def identity_gate(self, boundary: int) -> Gate:
         """Add zero at `boundary`: as any edit is priced, and through the model's own hook point."""
+        self._follow_model()
         lm = self._runner.lm
         hooks = add(lm.model, boundary, torch.zeros(lm.d_model))
         routes = self._price(hooks), self._price(hooks, own_pass=True)
@@ -183,8 +200,9 @@ class Meter:
 
     def state(self, boundary: int) -> Float[Tensor, "batch pos d_model"]:
         """The clean state at `boundary`, in codec coordinates."""
+        self._follow_model()
         lm, b = self._runner.lm, self._runner.lm.boundary(boundary)
-        if self._clean and len(state := self._clean[0].states[b]):
+        if self._clean and not self._runner.attached and len(state := self._clean[0].states[b]):
             return lm.centre(state).clone()
         return lm.observe(self._tokens, self._mask, b)[1][b]
 
@@ -194,7 +212,7 @@ class Meter:
         """Per-token KL, and a way to get the largest logit change."""
         runner = self._runner
         watch, attached = Watch(resolve(runner.points, hooks), self._mask), runner.attached
-        sites = attached + [site for site, _ in watch.hooks]
+        sites = attached + self._foreign + [site for site, _ in watch.hooks]
         with announce(self._mask, is_priced=True):
             if self._head is None or any(map(AFTER_THE_BLOCKS.search, sites)):
                 found = self._from_whole_logits(watch.hooks)

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens._maths.kernels import widened
 from babel_lens._model import CHUNK_TOKENS, Hooks, Runner, Tap, write_sites
 from babel_lens._model.blocks import Arguments, agrees, branch_block
 
@@ -118,7 +117,7 @@ class PushContexts:
         rows = torch.arange(len(recording.tokens), device=lm.device)
 
         def apply(push: Pushes, activation: Tensor, hook: Any) -> Tensor:
-            at, state = (rows, push.position[:, 0]), widened(activation).to(lm.device, copy=True)
+            at, state = (rows, push.position[:, 0]), activation.float().to(lm.device, copy=True)
             state[at] += push.change(state[at][:, None] if push.snap else None)[:, 0]
             return state.to(activation)
 
@@ -131,7 +130,7 @@ class PushContexts:
             with lm.model.hooks(fwd_hooks=hooks + [(lm.site(b), t) for b, t in taps.items()]):
                 lm.trunk(recording.tokens, recording.mask, lm.n_layers)
             seen = [
-                widened(tap.value).to(lm.device) for tap in taps.values() if tap.value is not None
+                tap.value.float().to(lm.device) for tap in taps.values() if tap.value is not None
             ]
             results.append(torch.stack([state[rows, push.position[:, 0]] for state in seen]))
         return list(torch.stack(results, 2))

@@ -115,8 +115,7 @@ def test_a_model_split_over_two_gpus_gives_the_figures_of_one(corpus):
 
 
 def test_a_private_torch_call_that_has_gone_leaves_the_plain_way(monkeypatch):
-    for name in ("_is_avx512_bf16_supported", "_is_vnni_supported"):
-        monkeypatch.delattr(torch.cpu, name, raising=False)
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported", raising=False)
     assert kernels.rough_dtype(torch.device("cpu")) == torch.float32
 
 

@@ -3,7 +3,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from conftest import BRIDGE, CONTEXT, D, left_padded, random_tokens, tiny_model
+from conftest import BRIDGE, CONTEXT, D, left_padded, random_tokens, state_under, tiny_model
 from transformers import DynamicCache
 
 import babel_lens as bl
@@ -195,3 +195,46 @@ def test_impossible_generations_are_refused(model):
         bl.generate(model, PROMPTS[0], max_new_tokens=CONTEXT)
     with pytest.raises(bl.BabelError, match="pad on the left"):
         bl.generate(model, PROMPTS[0], mask=torch.tensor([1, 1, 1, 0]))
+
+
+@pytest.mark.skipif(not BRIDGE, reason="only the bridge returns a cache")
+def test_a_generations_cache_holds_the_states_that_made_its_text(model):
+    tokens, site = PROMPTS[0][None], "blocks.2.hook_resid_post"
+
+    def at_the_prompts_end(state, hook):
+        return state + VECTOR * (torch.arange(state.shape[1]) == 3)[:, None]
+
+    with model.hooks(fwd_hooks=bl.hooks.add(model, 1, VECTOR, positions=-1)):
+        text, cache = model.generate(tokens, NEW, do_sample=False, return_cache=True, verbose=False)
+    expected = state_under(model, text, 3, [("blocks.1.hook_resid_pre", at_the_prompts_end)])
+    assert torch.allclose(cache[site], expected, atol=1e-4)
+
+
+@pytest.mark.skipif(not BRIDGE, reason="Hugging Face's model is the bridge's")
+def test_a_model_called_without_its_head_is_edited_past_its_padding(any_model):
+    (tokens, mask), trunk = left_padded(PROMPTS), any_model.original_model.base_model
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+
+    def at_2(state, hook):
+        return state + VECTOR * (torch.arange(state.shape[1]) == 2)[:, None]
+
+    with any_model.hooks(fwd_hooks=[("blocks.1.hook_resid_pre", at_2)]):
+        alone = trunk(PROMPTS[0][None])[0][0]
+    with any_model.hooks(fwd_hooks=bl.hooks.add(any_model, 1, VECTOR, positions=[2])):
+        for run in (trunk, trunk.forward):
+            padded = run(tokens, attention_mask=mask, position_ids=positions)[0][0, -4:]
+            assert torch.allclose(padded, alone, atol=1e-4)
+
+
+def test_a_model_that_a_priced_hook_runs_has_its_own_positions(model):
+    other, tokens, seen = tiny_model(seed=1), PROMPTS[0][None], []
+    hooks = bl.hooks.add(other, 1, VECTOR, positions=-1)
+    ask = [
+        (
+            "blocks.1.hook_resid_pre",
+            lambda x, hook: seen.append(state_under(other, tokens, 1, hooks)),
+        )
+    ]
+    bl.Meter(model, SOURCE).kl(ask)
+    change = (seen[0] - state_under(other, tokens, 1))[0]
+    assert torch.allclose(change, torch.eye(4)[:, 3:] * VECTOR, atol=1e-5)

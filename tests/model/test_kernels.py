@@ -13,13 +13,9 @@ def products(request, monkeypatch):
     monkeypatch.setattr(kernels, "FUSED", set(filter(kernels._can_fuse, wanted)))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01), (torch.int8, 0.02)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
 @pytest.mark.parametrize("frugal", [False, True])
 def test_a_layer_and_its_gradient_are_right_in_every_precision(dtype, tolerance, frugal):
-    if dtype == torch.int8 and not torch.cpu._is_vnni_supported():
-        pytest.skip("8-bit products are only used where the processor has them")
     torch.manual_seed(0)
     weight, bias, slope = torch.randn(48, 64), torch.randn(48), torch.randn(2, 5, 48)
     x = torch.randn(2, 5, 64)

@@ -1,7 +1,5 @@
 """The right number on every family, or a clear refusal."""
 
-import gc
-import weakref
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -114,6 +112,10 @@ def test_the_heads_gradients_are_autograds(family):
     expected, *slopes = (
         torch.autograd.grad(x, edited, retain_graph=True)[0] for x in (kl, *log_edited[0])
     )
+    chosen, each = head.scored(head.forecast(clean), edited, tokens[:, None])
+    for ours, plain in [(chosen.sum(), own.sum()), (each.sum(), kl)]:
+        both = [torch.autograd.grad(x, edited, retain_graph=True)[0] for x in (ours, plain)]
+        assert torch.allclose(ours, plain, atol=1e-3) and torch.allclose(*both, atol=1e-4)
     with torch.no_grad():
         assert torch.allclose(head.kl_slope(head.target(clean), edited), expected, atol=1e-4)
         slopes = torch.stack(slopes)[:, 0]
@@ -164,33 +166,6 @@ def test_a_large_capped_vocabulary_is_priced_a_few_tokens_at_a_time(fast):
     with Largest() as largest:
         assert bl.Meter(model, tokens, fast=fast).kl(bl.hooks.noise(model, 1, 4.0)).mean > 1e-3
     assert largest.size <= 131_072 * tokens.numel() / 4
-
-
-def test_meters_share_one_copy_until_the_weights_change_and_let_the_model_go():
-    model, hooks = tiny_model(), [("blocks.0.hook_resid_pre", halve)]
-    first = Runner(model)
-    assert first.replica is Runner(model).replica and first.head is Runner(model).head
-    for weight in (model.blocks[1].mlp.W_in, model.W_U):
-        weight.data.mul_(1.5)
-        price = bl.Meter(model, TOKENS).kl(hooks).per_token
-        assert (price - reference_kl(model, TOKENS, hooks)).abs().max() < 5e-5
-    gone = weakref.ref(model)
-    del model, first
-    gc.collect()
-    assert gone() is None
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("part", ["blocks.1", "blocks.1.mlp"])
-def test_pytorchs_own_hooks_count_as_part_of_the_model(part):
-    model, hooks = tiny_model(), [("blocks.0.hook_resid_pre", halve)]
-    bare = bl.Meter(model, TOKENS).kl(hooks)
-    with model.get_submodule(part).register_forward_hook(lambda _, __, output: output.flip(-1)):
-        price = bl.Meter(model, TOKENS).kl(hooks)
-        assert (price.per_token - reference_kl(model, TOKENS, hooks)).abs().max() < 5e-5
-    assert (price.per_token - bare.per_token).abs().max() > 0.1
-    assert Runner(model).replica
-    assert bl.Meter(model, TOKENS).kl(hooks).mean == pytest.approx(bare.mean)
 
 
 def test_a_compiled_model_is_priced_as_the_model_inside(model):

@@ -5,8 +5,6 @@ from ._maths.stats import Estimate as Estimate
 from ._model import Hooks as Hooks
 from ._model import load_model as load_model
 from ._model.generation import generate as generate
-from .account.results import Account as Account
-from .account.verification import verify as verify
 from .codec.boundary import BoundaryCodec as BoundaryCodec
 from .data.corpora import Corpus as Corpus
 from .data.pairs import Pairs as Pairs
@@ -19,7 +17,8 @@ from .lexicon.lexicon import Lexicon as Lexicon
 from .meter.meter import Meter as Meter
 from .meter.meter import Price as Price
 from .paper import instruments as instruments
-from .paper.speak_results import SpeakTest as SpeakTest
+from .paper.account import Account as Account  # from here, it loads a paper codec's account too
+from .paper.speak import SpeakTest as SpeakTest
 from .planning import plan as plan
 from .reading.gloss import Gloss as Gloss
 from .sae.contest import compare as compare
@@ -27,3 +26,4 @@ from .sae.results import Comparison as Comparison
 from .sae.splice import sae_hooks as sae_hooks
 from .steer.concept import Concept as Concept
 from .steer.concept import concept as concept
+from .verification import verify as verify

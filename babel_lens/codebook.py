@@ -144,11 +144,9 @@ class Codebook:
         entries = {entry.index: entry for entry in self.entries_at(b, full)}
         return [entries.get(channel.index, channel) for channel in bare]
 
-    def reconstruction(
-        self, boundary: int, regime: str | None = None, grain: str | None = None
-    ) -> Reconstruction:
+    def reconstruction(self, boundary: int, regime: str | None = None) -> Reconstruction:
         b = self.boundary(boundary)
-        found = self.codec.reconstruction(b, regime, grain)
+        found = self.codec.reconstruction(b, regime)
         return Reconstruction(self._maps[b]) if found.maps is self.codec.boundaries[b] else found
 
     def rank(self, boundary: int, regime: str | None = None) -> int:
@@ -249,7 +247,7 @@ def codec_files(folder: Path, codec: Codec) -> Files:
     """What the folder lacks of this codec. If it has another, that is an error."""
     if not (folder / "codec.json").exists():
         return codec.files()
-    if (there := load_codec(folder)).includes(codec):
+    if (there := load_codec(folder, type(codec))).includes(codec):
         return {}
     if not codec.includes(there):
         raise BabelError(f"{folder} already holds another codec. Choose a new folder.")

@@ -18,7 +18,7 @@ from babel_lens.codec.codec import Codec, load_codec, locate
 from babel_lens.codec.reconstruction import reconstruct
 from babel_lens.data.corpora import Corpus, Splits
 from babel_lens.data.pairs import Pairs
-from babel_lens.data.recipe import RecipeSource
+from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.explain import attribution, widening
 from babel_lens.explain.explanation import Explanation
 from babel_lens.explain.kept import Beside, Kept, measure_kept
@@ -27,15 +27,15 @@ from babel_lens.fit.fit import fit_codec
 from babel_lens.hooks.positions import Positions
 from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.naming.naming import name_channels, name_tasks
-from babel_lens.paper.construction import Part
-from babel_lens.paper.speak import run_speak_test
-from babel_lens.paper.speak_results import SpeakTest
+from babel_lens.paper.account import pricing_of
+from babel_lens.paper.codec import PaperCodec, Part, construction_of
+from babel_lens.paper.fit import fit_paper
+from babel_lens.paper.speak import SpeakTest, run_speak_test
 from babel_lens.reading import reading
 from babel_lens.reading.gloss import Gloss
 from babel_lens.report.page import write_report
 from babel_lens.report.sharing import push
-from babel_lens.sae import dictionary
-from babel_lens.sae.splice import Sae
+from babel_lens.sae.splice import Sae, as_sae
 from babel_lens.steer.channels import Amounts, steer, transplant
 
 
@@ -60,7 +60,7 @@ class BabelLens:
         "owner/name" on the Hugging Face Hub, where `revision` is a branch, a tag or a commit.
         """
         folder = locate(source, revision)
-        lens = cls(model, load_codec(folder))
+        lens = cls(model, load_codec(folder, PaperCodec))
         open_home(lens.codebook, folder)
         return lens
 
@@ -80,7 +80,9 @@ class BabelLens:
         it saves as it goes, and the same call resumes after a kill. A later call adds boundaries to
         the folder, and the lens has them all.
         """
-        codec = fit_codec(model, corpus, recipe, out, boundaries)
+        settings = Recipe.load(recipe)
+        fit = fit_paper if settings.paper else fit_codec
+        codec = fit(model, corpus, settings, out, boundaries)
         return cls(model, codec) if out is None else cls.from_pretrained(model, Path(out))
 
     def save(self, folder: Folder) -> None:
@@ -100,7 +102,7 @@ class BabelLens:
 
         An SAE sees no tokens, so it leaves out the token term. Use it with its error term.
         """
-        return dictionary.as_sae(self.codebook, boundary)
+        return as_sae(self.codebook, boundary)
 
     @property
     def model(self) -> Model:
@@ -147,14 +149,16 @@ class BabelLens:
 
     def grain(self, boundary: int, regime: str | None) -> str:
         """The name of the way in which a paper codec rebuilds `boundary` in `regime`."""
-        return self.codebook.codec.paper().grain_of(self.codebook.lm.boundary(boundary), regime)
+        return construction_of(self.codebook.codec).grain_of(
+            self.codebook.lm.boundary(boundary), regime
+        )
 
     def axes(self, boundary: int, part: Part) -> Float[Tensor, "axis d_model"]:
         """A paper codec's orthonormal rows at `boundary`.
 
         `part` is "core", "doors", "corridor" or "fold".
         """
-        paper, lm = self.codebook.codec.paper(), self.codebook.lm
+        paper, lm = construction_of(self.codebook.codec), self.codebook.lm
         return paper.axes(lm.boundary(boundary))[paper.rows(part)].to(lm.device)
 
     def splits(self, corpus: Corpus) -> dict[str, Splits]:
@@ -195,7 +199,11 @@ class BabelLens:
         """
         if full and regime is None and grain is None:
             return reading.substitute_full(self.codebook, boundary, positions, mask)
-        how = self.codebook.reconstruction(boundary, regime, grain)
+        if grain is None:
+            how = self.codebook.reconstruction(boundary, regime)
+        else:
+            paper = construction_of(self.codebook.codec)
+            how = paper.reconstruction(self.codebook.boundary(boundary), grain)
         return reconstruct(self.codebook.lm, boundary, how, positions, mask)
 
     def write(
@@ -332,7 +340,7 @@ class BabelLens:
         With a folder `out` it is saved and can resume. A folder keeps one account for each text,
         to which a later call adds boundaries.
         """
-        return draw_up(self.codebook, corpus, out, boundaries)
+        return draw_up(self.codebook, corpus, out, boundaries, pricing_of(self.codebook.codec))
 
     def name(
         self,

@@ -13,6 +13,7 @@ from babel_lens._maths.stats import derive_seed
 from babel_lens.codec.codec import load_codec
 from babel_lens.data.recipe import Recipe
 from babel_lens.lexicon.named import Named
+from babel_lens.paper.codec import PaperCodec
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 
@@ -60,12 +61,12 @@ def test_codec_lexicon_labels_and_gloss_still_belong_together():
 
 def test_a_paper_codec_opens_with_every_grain_and_its_lexicon():
     folder = FORMAT_1 / "paper"
-    codec, account = load_codec(folder), bl.Account.load(folder / "account-own.json")
+    codec, account = load_codec(folder, PaperCodec), bl.Account.load(folder / "account-own.json")
     paper, stored = codec.construction, json.loads((folder / "codec.json").read_text())["content"]
     assert codec.hash == Named.load(Speller(), folder).header.codec_hash == account.codec_hash
     assert storage.plain(paper.layout) == stored["layout"]
     assert [paper.maps(2, grain).rank for grain in ("core", "span", "fold+rung")] == [2, 19, 25]
-    assert paper.rung(2).guess(torch.ones(2 * D)).any()
+    assert paper.rung(2)(torch.ones(2 * D)).any()
     recipe = codec.header.provenance.recipe
     assert Recipe.load(recipe).record() == recipe
 

@@ -146,7 +146,7 @@ def test_the_frozen_paper_codec_passes_and_its_rungs_beat_their_twins(gpt2):
     assert account.codec_hash == codebook_of(lens).codec.hash and account.passed() >= 36
     assert 0 < account.opened() < account.passed()
     assert account.provenance.recipe == Recipe.load("paper").record()
-    rungs = codebook_of(lens).codec.paper().layout.rung_kl
+    rungs = codebook_of(lens).codec.construction.layout.rung_kl
     assert list(rungs) == [5, 6, 7] and all(own <= twin / 2 for own, twin in rungs.values())
     meter = bl.Meter(gpt2, Repetition().split(LanguageModel(gpt2), SPLITS).holdout[:1, :256])
     span, rung = (meter.kl(lens.substitute(5, grain=grain)).mean for grain in ("span", "rung"))
@@ -213,7 +213,7 @@ def test_the_demo_runs_at_tiny_size(gpt2, tmp_path, monkeypatch, capsys):
     prose = {"prose": bl.Corpus.builtin().regimes["prose"]}
     monkeypatch.setattr(bl.Corpus, "builtin", lambda: bl.Corpus("builtin", prose))
     monkeypatch.setattr(import_module("babel_lens.cli.demo"), "RECIPE", tmp_path / "tiny.toml")
-    monkeypatch.setattr(bl, "load_model", lambda name: gpt2, raising=False)
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: gpt2, raising=False)
     app(["demo", "--out", str(tmp_path / "demo"), "--json"], standalone_mode=False)
     shown = json.loads(capsys.readouterr().out)
     assert [cell["boundary"] for cell in shown["account"]["cells"]] == [6]

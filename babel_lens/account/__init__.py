@@ -1,1 +1,1 @@
-"""Pricing a codec cell by cell, and replaying a stored price."""
+"""Pricing a codec cell by cell, beside noise and baselines."""

@@ -85,11 +85,12 @@ def model_for(
     from babel_lens.codec.codec import load_codec, locate, model_of
     from babel_lens.data.corpora import check_corpus
     from babel_lens.data.recipe import Recipe
+    from babel_lens.paper.codec import PaperCodec
 
     if recipe is not None:
         Recipe.load(recipe)
     if text or not model:
-        codec = load_codec(locate(source))
+        codec = load_codec(locate(source), PaperCodec)
         model = model or model_of(codec)
     if text:  # it is split as the codec's own text was, whatever the job's recipe says
         check_corpus(text, Recipe.load(codec.header.provenance.recipe).splits)

@@ -1,1 +1,1 @@
-"""The stored maps. Compact and paper codecs stand behind one interface, `Codec`."""
+"""The stored maps: what each boundary reads, and how its state is rebuilt from that."""

@@ -105,16 +105,13 @@ class BoundaryCodec:
 
 
 @dataclass(frozen=True)
-class Rung:
-    """A guess at the dark part, from the embedding and the state at `source`, side by side."""
-
-    source: int
-    guess: Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
 class Reconstruction:
-    """All that rebuilding one boundary's state takes. A rung stands in for the token term."""
+    """All that rebuilding one boundary's state takes.
+
+    A `guess` stands in for the token term. It is given the embedding and the state at the earlier
+    boundary `source`, side by side.
+    """
 
     maps: BoundaryCodec
-    rung: Rung | None = None
+    source: int | None = None
+    guess: Callable[[Tensor], Tensor] | None = None

@@ -1,7 +1,6 @@
 """A whole codec, its files, and where it and its model are found."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from huggingface_hub import constants
 from torch import Tensor
 
 from babel_lens._jobs import hub, storage
-from babel_lens._jobs.folder import PARTIAL, Files
+from babel_lens._jobs.folder import PARTIAL, Files, settle
 from babel_lens._model import LanguageModel
 from babel_lens._model.checkpoints import Identity, matches
 from babel_lens.codec.boundary import STORED_MAPS, BoundaryCodec, Reconstruction
@@ -21,60 +20,54 @@ from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header
 from babel_lens.data.corpora import Splits, holds_any
 from babel_lens.errors import BabelError
-from babel_lens.paper.construction import Construction, Layout
 
 FROZEN_NAMES = ("compact", "paper")  # reserved, so that shipping one never shadows a user's folder
 
 
 @dataclass(frozen=True)
-class _File:
+class CodecFile:
+    """What codec.json holds."""
+
     header: Header
     ranks: list[int]
     sha256: str
 
+    def per_boundary(self) -> list[Sized]:
+        return [self.ranks, self.header.validation_kl, self.header.validation_bar]
+
+    def codec(self, tensors: dict[str, Tensor]) -> "Codec":
+        parts = {b: storage.group(tensors, f"b{b}") for b in storage.boundaries_in(tensors)}
+        return Codec(self.header, {b: BoundaryCodec.unpack(part) for b, part in parts.items()})
+
 
 @dataclass(frozen=True)
-class _PaperFile(_File):
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class Codec(ABC):
+class Codec:
     """The maps of some or all of a model's boundaries, in order, as they were fitted."""
 
     header: Header
     boundaries: dict[int, BoundaryCodec]
     fisher: Fisher | None = field(default=None, kw_only=True)  # from the fit that has just made it
-    keeps_axes: ClassVar[bool]  # whether naming must leave its coordinates unmixed
+    keeps_axes: ClassVar[bool] = False  # whether naming must leave its coordinates unmixed
+    opens: ClassVar[dict[str, type[CodecFile]]] = {"codec": CodecFile}  # by their stored kind
 
-    def reconstruction(
-        self, boundary: int, regime: str | None, grain: str | None
-    ) -> Reconstruction:
-        """How the state is rebuilt in a regime, or at a grain. By default there is one way."""
-        if grain is not None:
-            self.paper()
+    def reconstruction(self, boundary: int, regime: str | None) -> Reconstruction:
+        """How the state is rebuilt. A subclass may have a way for each regime."""
         return Reconstruction(self.boundaries[boundary])
 
     def any_text(self, boundary: int, regime: str) -> Reconstruction:
         """The same, for a regime that the codec may not have been fitted on."""
         if regime in self.header.provenance.splits:
-            return self.reconstruction(boundary, regime, None)
+            return self.reconstruction(boundary, regime)
         return Reconstruction(self.boundaries[boundary])
 
-    def paper(self) -> Construction:
-        """The doors, folds and rungs, or an error that says that it has none."""
-        raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
+    @property
+    def parameters(self) -> int:
+        return sum(maps.parameters for maps in self.boundaries.values())
 
-    @abstractmethod
-    def files(self) -> Files: ...
-
-    @abstractmethod
     def _hashed(self) -> tuple[list[Tensor], list[object]]:
         """Every tensor, and any plain data, in the order that stored hashes depend on."""
-
-    @property
-    @abstractmethod
-    def parameters(self) -> int: ...
+        first = [maps for b, maps in self.boundaries.items() if b not in (self.header.added or [])]
+        return [getattr(maps, name) for maps in first for name in STORED_MAPS], []
 
     @cached_property
     def hash(self) -> str:
@@ -88,6 +81,24 @@ class Codec(ABC):
             b in self.boundaries and self.boundaries[b].read.equal(other.boundaries[b].read)
             for b in other.header.added or []
         )
+
+    def grown(self, more: "Codec") -> "Codec":
+        """With the boundaries of `more`, which was fitted in the same way."""
+        maps, ours, theirs = self.boundaries | more.boundaries, self.header, more.header
+
+        def merged(*rows: dict[str, float]) -> list[dict[str, float]]:
+            return [row for _, row in sorted(zip(maps, rows, strict=True))]
+
+        header = replace(
+            ours,
+            added=[*(ours.added or []), *more.boundaries],
+            validation_kl=merged(*ours.validation_kl, *theirs.validation_kl),
+            validation_bar=merged(*ours.validation_bar, *theirs.validation_bar),
+        )
+        fisher = more.fisher
+        if fisher and self.fisher:
+            fisher = replace(fisher, tensors=self.fisher.tensors | fisher.tensors)
+        return Codec(header, dict(sorted(maps.items())), fisher=fisher)
 
     def require_fitted_on(self, lm: LanguageModel) -> None:
         lm.require_plain_stream()
@@ -107,6 +118,10 @@ class Codec(ABC):
                 raise BabelError(f"The holdout of {name!r} is text that this codec was fitted on.")
         return {name: split.holdout for name, split in splits.items()}
 
+    def files(self) -> Files:
+        packed = {b: maps.pack() for b, maps in self.boundaries.items()}
+        return self._files("codec", storage.by_boundary(packed))
+
     def _files(self, kind: str, tensors: dict[str, Tensor], **more: object) -> Files:
         data, ranks = storage.tensor_bytes(tensors), [m.rank for m in self.boundaries.values()]
         content = {"header": self.header, "ranks": ranks, "sha256": storage.sha256(data), **more}
@@ -114,91 +129,15 @@ class Codec(ABC):
         return files | (self.fisher.files() if self.fisher else {})
 
 
-class CompactCodec(Codec):
-    """One pair of maps for each boundary, whatever the text."""
-
-    keeps_axes = False
-
-    def files(self) -> Files:
-        packed = {b: maps.pack() for b, maps in self.boundaries.items()}
-        return self._files("codec", storage.by_boundary(packed))
-
-    @property
-    def parameters(self) -> int:
-        return sum(maps.parameters for maps in self.boundaries.values())
-
-    def _hashed(self) -> tuple[list[Tensor], list[object]]:
-        first = [maps for b, maps in self.boundaries.items() if b not in (self.header.added or [])]
-        return [getattr(maps, name) for maps in first for name in STORED_MAPS], []
-
-    def grown(self, more: Codec) -> "CompactCodec":
-        """With the boundaries of `more`, which was fitted in the same way."""
-        maps, ours, theirs = self.boundaries | more.boundaries, self.header, more.header
-
-        def merged(*rows: dict[str, float]) -> list[dict[str, float]]:
-            return [row for _, row in sorted(zip(maps, rows, strict=True))]
-
-        header = replace(
-            ours,
-            added=[*(ours.added or []), *more.boundaries],
-            validation_kl=merged(*ours.validation_kl, *theirs.validation_kl),
-            validation_bar=merged(*ours.validation_bar, *theirs.validation_bar),
-        )
-        fisher = more.fisher
-        if fisher and self.fisher:
-            fisher = replace(fisher, tensors=self.fisher.tensors | fisher.tensors)
-        return CompactCodec(header, dict(sorted(maps.items())), fisher=fisher)
-
-
-@dataclass(frozen=True)
-class PaperCodec(Codec):
-    """The paper's construction. Its `boundaries` are those of the grain "fold"."""
-
-    construction: Construction
-    keeps_axes = True  # they are the objects that the paper's claims are about
-
-    @classmethod
-    def of(cls, header: Header, construction: Construction) -> "PaperCodec":
-        boundaries = range(len(header.validation_kl))
-        return cls(header, {b: construction.maps(b, "fold") for b in boundaries}, construction)
-
-    def reconstruction(
-        self, boundary: int, regime: str | None, grain: str | None
-    ) -> Reconstruction:
-        grain = grain or self.construction.grain_of(boundary, regime)
-        return self.construction.reconstruction(boundary, grain)
-
-    def paper(self) -> Construction:
-        return self.construction
-
-    def files(self) -> Files:
-        return self._files(
-            "paper codec", self.construction.tensors, layout=self.construction.layout
-        )
-
-    @property
-    def parameters(self) -> int:
-        return sum(tensor.numel() for tensor in self.construction.tensors.values())
-
-    def _hashed(self) -> tuple[list[Tensor], list[object]]:
-        stored = sorted(self.construction.tensors.items())  # what is derived varies in the last bit
-        return [tensor for _, tensor in stored], [self.construction.layout.grains]
-
-
-def load_codec(folder: Path) -> Codec:
-    path = folder / "codec.json"
-    kinds: dict[str, type[_File]] = {"codec": _File, "paper codec": _PaperFile}
-    file = storage.read_any(path, kinds)
-    header, tensors = file.header, storage.read_tensors(folder / "codec.safetensors", file.sha256)
-    count = len(boundaries := storage.boundaries_in(tensors))
-    lists: list[Sized] = [file.ranks, header.validation_kl, header.validation_bar]
-    lists += [file.layout.grains] if isinstance(file, _PaperFile) else []
-    if {len(one) for one in lists} != {count} or len(set(map(len, header.fingerprint))) != 1:
+def load_codec(folder: Path, kind: type[Codec] = Codec) -> Codec:
+    """A plain codec, or one of the subclass `kind`."""
+    file = storage.read_any(path := folder / "codec.json", kind.opens)
+    tensors = storage.read_tensors(folder / "codec.safetensors", file.sha256)
+    count = len(storage.boundaries_in(tensors))
+    is_even = len(set(map(len, file.header.fingerprint))) == 1
+    if set(map(len, file.per_boundary())) != {count} or not is_even:
         raise storage.damaged(path, f"its lists do not fit its {count} boundaries")
-    if isinstance(file, _PaperFile):
-        return PaperCodec.of(header, Construction(file.layout, tensors))
-    maps = {b: BoundaryCodec.unpack(storage.group(tensors, f"b{b}")) for b in boundaries}
-    return CompactCodec(header, maps)
+    return file.codec(tensors)
 
 
 def locate(source: storage.Folder, revision: str | None = None) -> Path:
@@ -217,15 +156,13 @@ def locate(source: storage.Folder, revision: str | None = None) -> Path:
             )
         if source in frozen:
             return frozen[source]
-    if not (Path(source) / "codec.json").exists():
-        unfinished = (Path(source) / PARTIAL).is_dir()
-        advice = (
-            "Run the same fit again to finish it"
-            if unfinished
-            else (f"Give a folder that `fit` wrote, or one of {sorted(frozen)}")
-        )
+    settle(folder := storage.path_of(source))
+    if not (folder / "codec.json").exists():
+        advice = f"Give a folder that `fit` wrote, or one of {sorted(frozen)}"
+        if (folder / PARTIAL).is_dir():
+            advice = "Run the same fit again to finish it"
         raise BabelError(f"There is no codec in {source}. {advice}.")
-    return Path(source)
+    return folder
 
 
 def note_model(codec: Codec, lm: LanguageModel) -> None:

@@ -1,6 +1,6 @@
 """What a codec, or a result, was made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,16 @@ class Provenance:
 
     def require_same(self, finished: "Provenance", path: Path) -> None:
         """Raise unless `finished`, read from `path`, had the same recipe and the same text."""
-        if not same_inputs(self, finished):
-            raise BabelError(f"{path} was made from another recipe or corpus. Choose a new folder.")
+        if same_inputs(self, finished):
+            return
+        is_builtin = self.corpus == finished.corpus == "builtin"
+        if is_builtin and same_inputs(replace(self, splits=finished.splits), finished):
+            raise BabelError(
+                f"{path} was made from another builtin text: an earlier release's, or samples "
+                "drawn on another machine. It can still be used. To go on with today's text, "
+                "choose a new folder."
+            )
+        raise BabelError(f"{path} was made from another recipe or corpus. Choose a new folder.")
 
 
 def same_inputs(one: Provenance, other: Provenance) -> bool:

@@ -15,14 +15,14 @@ def reconstruct(
     positions: Positions = None,
     mask: Tensor | None = None,
 ) -> Hooks:
-    maps, rung = how.maps.to(lm.device), how.rung
+    maps = how.maps.to(lm.device)
 
     def change(state: Tensor, known: Tensor, place: Place) -> Tensor:
         read, known = maps.encode(state.to(maps.mean)), known.to(maps.mean)
-        new = maps.complete(read, rung.guess(known)) if rung else maps.decode(read, known)
+        new = maps.complete(read, how.guess(known)) if how.guess else maps.decode(read, known)
         return new.to(state) - state
 
-    return edit_with_tokens(lm, boundary, change, positions, mask, rung.source if rung else None)
+    return edit_with_tokens(lm, boundary, change, positions, mask, how.source)
 
 
 def substitute(lm: LanguageModel, boundary: int, maps: BoundaryCodec) -> Hooks:

@@ -1,31 +1,23 @@
 """A test is a function from a `Bench` to findings. `run` adds p-values, corrections and a table."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens._display import plots, tables
-from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import Estimate, false_discovery, p_value
 from babel_lens._model import Hooks, Model, Runner
 from babel_lens.codebook import codebook_in, codebook_of, lm_of
 from babel_lens.data.corpora import token_hash
 from babel_lens.errors import BabelError
+from babel_lens.findings import Finding, Findings, Result, corrected
 from babel_lens.meter.meter import Meter, Price
 
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
-
-SHOWN = 60
-PLOTTED = 7  # subjects, as lines over the boundaries
 
 
 @dataclass(frozen=True)
@@ -68,118 +60,7 @@ class Bench:
         return self._meters[key]
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One measurement: the `value` of a `subject`, with any `notes` to show beside it.
-
-    With a `null` of values that chance gives, larger counts as stronger.
-    """
-
-    subject: str
-    value: float | Tensor | Estimate | Price
-    null: Sequence[float] | Tensor | None = None
-    notes: Mapping[str, float | str] = field(default_factory=dict)
-
-
 Test = Callable[[Bench], Iterable[Finding]]
-
-
-@dataclass(frozen=True)
-class Result:
-    """A finding, with its p against its null and its q."""
-
-    test: str
-    boundary: int
-    subject: str
-    value: Estimate
-    null_median: float | None
-    p: float | None
-    q: float | None  # Benjamini-Hochberg, over all of this test's findings at all boundaries
-    notes: dict[str, float | str]
-
-    @classmethod
-    def of(cls, test: str, boundary: int, found: Finding) -> "Result":
-        """From what the `test` of that name `found` at `boundary`."""
-        if not isinstance(found, Finding):
-            raise BabelError(f"The test {test!r} gave {type(found).__name__}, not a Finding.")
-        given = found.value.estimate if isinstance(found.value, Price) else found.value
-        try:
-            value = given if isinstance(given, Estimate) else Estimate(float(given))
-        except (TypeError, ValueError, RuntimeError):
-            raise BabelError(f"The test {test!r} must give one number for each Finding.") from None
-        if not math.isfinite(value.mean):
-            raise BabelError(f"The test {test!r} gave {value.mean} for {found.subject!r}.")
-        median = p = None
-        if found.null is not None:
-            null = torch.as_tensor(found.null).detach().cpu().double().flatten()
-            p = float(p_value(torch.tensor(value.mean, dtype=torch.float64), null))
-            median = float(null.median())
-        notes = {k: v if isinstance(v, str) else float(v) for k, v in found.notes.items()}
-        return cls(test, boundary, str(found.subject), value, median, p, None, notes)
-
-
-@dataclass(frozen=True)
-class Findings(tables.Shown, storage.Stored):
-    """What `run` found: `results`, each with its p and its q. Print, plot or save it."""
-
-    _kind = "findings"
-
-    level: float  # the false-discovery rate
-    results: list[Result]
-
-    def summary(self) -> dict[str, object]:
-        significant = sum(r.q is not None and r.q <= self.level for r in self.results)
-        return {"findings": len(self.results), "significant": significant}
-
-    def _by_test(self) -> dict[str, list[Result]]:
-        names = dict.fromkeys(result.test for result in self.results)
-        return {name: [r for r in self.results if r.test == name] for name in names}
-
-    def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each result."""
-        return tables.frame(self.results)
-
-    def plot(self, test: str | None = None) -> plots.Figure:
-        """The values of the `test` of that name, by default the first."""
-
-        def draw(name: str, found: list[Result]) -> plots.Figure:
-            subjects = dict.fromkeys(r.subject for r in found)
-            if len({r.boundary for r in found}) > 1 and len(subjects) <= PLOTTED:
-                series = {
-                    s: [(r.boundary, r.value) for r in found if r.subject == s] for s in subjects
-                }
-                y = "value" if len(series) > 1 else found[0].subject  # one line has no legend
-                return plots.lines(name, "boundary", y, series)
-            rows = {f"{r.subject} @{r.boundary}": r for r in found[: SHOWN // 2]}
-            nulls = {key: r.null_median for key, r in rows.items() if r.null_median is not None}
-            values = {"found": {key: r.value for key, r in rows.items()}}
-            return plots.bars(
-                name, "subject @boundary", "value", {**values, "null's median": nulls}
-            )
-
-        if not self.results:
-            raise BabelError("There are no findings to plot.")
-        figures = {name: partial(draw, name, found) for name, found in self._by_test().items()}
-        return plots.choose(next(iter(figures)) if test is None else test, figures)
-
-    def __rich__(self) -> tables.Group:
-        parts = []
-        for name, found in self._by_test().items():
-            notes = list(dict.fromkeys(key for result in found for key in result.notes))
-            rows = [
-                [r.boundary, r.subject, r.value, r.null_median, r.p, r.q, *map(r.notes.get, notes)]
-                for r in found[:SHOWN]
-            ]
-            title = name + f" (the first {SHOWN} of {len(found)})" * (len(found) > SHOWN)
-            blanked = [["" if cell is None else cell for cell in row] for row in rows]
-            parts.append(
-                tables.table(title, ["b", "subject", "value", "null", "p", "q", *notes], blanked)
-            )
-        counts = self.summary()
-        note = (
-            f"{counts['significant']} of {counts['findings']} beat their null at q <= {self.level}."
-        )
-        return tables.stack(*parts, note)
 
 
 def _listed(found: Iterable[Finding]) -> Iterable[Finding]:
@@ -216,12 +97,9 @@ def run(
         raise BabelError("Give a list of tests, each a function of a Bench, and q between 0 and 1.")
     results, meters = [], dict[object, Meter]()
     for name, test in tests.items():
-        own = [
+        results += corrected(
             Result.of(name, b, found)
             for b in track(wanted, name)
             for found in _listed(test(Bench(b, seed, runner, lens, meters)))
-        ]
-        p = torch.tensor([r.p for r in own if r.p is not None], dtype=torch.float64)
-        adjusted = iter(false_discovery(p).tolist() if len(p) > 1 else p.tolist())
-        results += [r if r.p is None else replace(r, q=next(adjusted)) for r in own]
+        )
     return Findings(q, results)

@@ -19,7 +19,7 @@ from torch import Tensor
 from babel_lens._maths.stats import Estimate, bootstrap, derive_seed
 from babel_lens.data.corpora import token_hash
 from babel_lens.errors import BabelError
-from babel_lens.extensions.interface import Finding
+from babel_lens.findings import Finding
 
 NULLS = 999
 FOLDS = 4

@@ -1,1 +1,1 @@
-"""Fitting a codec. `fit` is the job; `compact` and `paper` run the other modules' steps."""
+"""Fitting a codec. `fit` is the job, and `compact` runs the other modules' steps in order."""

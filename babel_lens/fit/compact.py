@@ -15,7 +15,7 @@ from babel_lens._jobs.storage import group
 from babel_lens._maths.stats import Estimate
 from babel_lens._model import Runner
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.codec.codec import Codec, CompactCodec
+from babel_lens.codec.codec import Codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header, Provenance
 from babel_lens.codec.reconstruction import substitute
@@ -24,6 +24,7 @@ from babel_lens.data.recipe import RankSettings, Recipe
 from babel_lens.fit.basis import Family, gather_moments, solve_basis
 from babel_lens.fit.gradients import RoughGradients
 from babel_lens.fit.mix import draw_pieces, gather_sources, text_seen
+from babel_lens.fit.planning import following, plan_for
 from babel_lens.fit.refine import Pool, Refiner
 from babel_lens.meter.floors import NoiseMeter
 from babel_lens.meter.meter import Meter
@@ -107,11 +108,11 @@ class CompactFit:
     ) -> None:
         self.runner, self.lm, self.boundaries = runner, runner.lm, boundaries
         self.splits, self.recipe, self.journal = splits, recipe, journal
-        self.draft = RoughGradients(runner)
+        self.rough = RoughGradients(runner)
         self.ranks = RankSearch.of(self.lm.d_model, recipe.ranks)
         self.sources = gather_sources(self.lm, splits, recipe, journal)
         pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
-        self.moments = gather_moments(self.draft, pieces, boundaries, recipe.seed, journal)
+        self.moments = gather_moments(self.rough, pieces, boundaries, recipe.seed, journal)
         self.regimes = [
             NoiseMeter(runner, split.validation, recipe.seed, boundaries)
             for split in splits.values()
@@ -123,7 +124,7 @@ class CompactFit:
     def pool(self) -> Pool:
         refine = self.recipe.refine
         tokens = refine.steps * refine.tokens
-        return Pool(self.draft, draw_pieces(self.sources, tokens, self.recipe.seed, "refine"))
+        return Pool(self.rough, draw_pieces(self.sources, tokens, self.recipe.seed, "refine"))
 
     @cached_property
     def glances(self) -> list[Meter]:
@@ -140,7 +141,7 @@ class CompactFit:
         header = Header.of(self.lm, self.recipe, provenance, seen, kl, bars)
         fisher = Fisher.of(self.lm, {b: m.product for b, m in self.moments.fisher.items()})
         maps = {b: BoundaryCodec.unpack(group(step, "maps")) for b, step in steps.items()}
-        return CompactCodec(header, maps, fisher=fisher)
+        return Codec(header, maps, fisher=fisher)
 
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
         basis = solve_basis(self.moments, boundary, self.recipe.basis, self.lm.centred)
@@ -209,3 +210,15 @@ class CompactFit:
                 refiner = Refiner(family, self.pool, settings)
             refiner.run(range(start, end), rank, emphasis.tolist())
         return family, rank
+
+
+def fit_compact(
+    runner: Runner,
+    splits: dict[str, Splits],
+    recipe: Recipe,
+    journal: Journal,
+    boundaries: list[int],
+    provenance: Provenance,
+) -> Codec:
+    with following(plan_for(["fit"], runner, recipe, splits, dict.fromkeys(boundaries))):
+        return CompactFit(runner, splits, recipe, journal, boundaries).run(provenance)

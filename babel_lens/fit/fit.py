@@ -1,55 +1,60 @@
 """The job that fits a codec."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
+from babel_lens._jobs.folder import settle
 from babel_lens._jobs.job import Job, Journal
-from babel_lens._jobs.storage import Folder
+from babel_lens._jobs.storage import Folder, path_of
 from babel_lens._maths.kernels import full_precision
 from babel_lens._model import Boundaries, Model, Runner
 from babel_lens._model.checkpoints import job_key
-from babel_lens.codec.codec import Codec, CompactCodec, load_codec, note_model
+from babel_lens.codec.codec import Codec, load_codec, note_model
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Provenance
-from babel_lens.data.corpora import Corpus, splits_of
-from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.data.corpora import Corpus, Splits, splits_of
+from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
-from babel_lens.fit.compact import CompactFit
-from babel_lens.fit.planning import following, plan_for
+from babel_lens.fit.compact import fit_compact
 from babel_lens.meter.meter import Meter, require_clear_of_rounding
 from babel_lens.meter.pushes import PushContexts
 from babel_lens.meter.readout import Readout
-from babel_lens.paper.fit import PaperFit
+
+Method = Callable[[Runner, dict[str, Splits], Recipe, Journal, list[int], Provenance], Codec]
 
 
 @full_precision()
 def fit_codec(
-    model: Model, corpus: Corpus, source: RecipeSource, out: Folder | None, boundaries: Boundaries
+    model: Model,
+    corpus: Corpus,
+    recipe: Recipe,
+    out: Folder | None,
+    boundaries: Boundaries,
+    method: Method = fit_compact,
+    kind: type[Codec] = Codec,
 ) -> Codec:
-    recipe, runner = Recipe.load(source), Runner(model)
-    lm = runner.lm
-    wanted = sorted(lm.choose(boundaries))
-    if recipe.paper and wanted != list(lm.boundaries):
-        raise BabelError("The paper recipe has one frame for all boundaries, so it fits them all.")
+    """Fit the boundaries that `out` lacks. Another `method` may make another `kind` of codec."""
+    runner = Runner(model)
+    lm, wanted = runner.lm, sorted(runner.lm.choose(boundaries))
     if recipe.splits.bos is None and lm.needs_bos:
         recipe = recipe.changed("splits", bos=True)
-    fitted = None
-    if out is not None and Path(out, "codec.json").exists():
-        fitted = load_codec(Path(out)).header.provenance.splits
+    folder, fitted = None if out is None else path_of(out), None
+    if folder:
+        settle(folder)
+        if (folder / "codec.json").exists():
+            fitted = load_codec(folder, kind).header.provenance.splits
     splits = splits_of(corpus, lm, recipe.splits, fitted)
     provenance = Provenance.of(lm, recipe, corpus.name, splits)
 
     def compute(journal: Journal) -> Codec:
         require_supported(runner, recipe, next(iter(splits.values())).fit[:1])
-        if recipe.paper:
-            return PaperFit(runner, splits, recipe, journal).run(provenance)
-        earlier = None if out is None else stored(Path(out))
+        earlier = stored(folder) if folder else None
         lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
-        with following(plan_for(["fit"], runner, recipe, splits, dict.fromkeys(lacking))):
-            codec = CompactFit(runner, splits, recipe, journal, lacking).run(provenance)
-        return earlier.grown(codec) if isinstance(earlier, CompactCodec) else codec
+        codec = method(runner, splits, recipe, journal.about(lacking), lacking, provenance)
+        return earlier.grown(codec) if earlier else codec
 
     def finished(folder: Path) -> Codec | None:
         codec = stored(folder)
@@ -58,7 +63,7 @@ def fit_codec(
     def stored(folder: Path) -> Codec | None:
         if not (folder / "codec.json").exists():
             return None
-        codec = load_codec(folder)
+        codec = load_codec(folder, kind)
         codec.require_fitted_on(lm)
         provenance.require_same(codec.header.provenance, folder / "codec.json")
         return replace(codec, fisher=Fisher.load(folder, lm))
@@ -83,8 +88,13 @@ def require_supported(runner: Runner, recipe: Recipe, block: Tensor) -> None:
             "The model was made under inference_mode, and fitting needs gradients. Load it outside."
         )
     require_clear_of_rounding(lm, Meter(runner, block).rounding, recipe.floors.anchor)
-    needs_writes = recipe.paper or recipe.naming.push == "snap"
-    if needs_writes and not set(lm.writers("union")) <= set(runner.points):
+    if recipe.naming.push == "snap":
+        require_writes(runner)
+    contexts = PushContexts(runner, block[:, : recipe.splits.block // 4])
+    _ = contexts.can_pack  # it warns if naming will be slow
+
+
+def require_writes(runner: Runner) -> None:
+    lm = runner.lm
+    if not set(lm.writers("union")) <= set(runner.points):
         raise BabelError(f"This recipe needs attention and MLP writes, which {lm.name} lacks.")
-    bank = PushContexts(runner, block[:, : recipe.splits.block // 4])
-    _ = bank.can_pack  # it warns if naming will be slow

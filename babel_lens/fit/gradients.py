@@ -16,7 +16,8 @@ from babel_lens._maths.kernels import gram, rough_dtype
 from babel_lens._maths.stats import generator
 from babel_lens._model import LanguageModel, Model, Recording, Runner
 from babel_lens._model.blocks import agrees
-from babel_lens._model.fused import WriteEdit, replicate
+from babel_lens._model.fused import Block, WriteEdit, replicate
+from babel_lens._model.head import Head
 from babel_lens.codec.fisher import Fisher
 from babel_lens.data.corpora import Corpus, into_blocks, spread
 from babel_lens.fit.mix import BUILTIN_SPLITS, PIECE_TOKENS, continued
@@ -28,23 +29,26 @@ ON_REQUEST = 4096  # tokens
 class RoughGradients:
     def __init__(self, runner: Runner) -> None:
         runner.require_stepwise()
-        self.runner, self._blocks, self._head = runner, runner.replica, runner.head
-        if (dtype := rough_dtype(runner.lm.device)) != torch.float32:
-            self._shorten(dtype)
+        self.runner, dtype = runner, rough_dtype(runner.lm.device)
+        self._blocks, self.head = runner.once(f"parts in {dtype}", lambda: self._shortened(dtype))
 
-    def _shorten(self, dtype: torch.dtype) -> None:
-        """Take each short-typed part whose results stay near the exact ones."""
+    def _shortened(self, dtype: torch.dtype) -> tuple[list[Block] | None, Head]:
+        """The blocks and the head, each in the short type if its results stay near the exact."""
         runner, lm = self.runner, self.runner.lm
+        blocks, head = runner.replica, runner.head
+        if dtype == torch.float32:
+            return blocks, head
         recording = runner.record(runner.reference_pass.tokens)
         last, name = recording.states[-1], str(dtype).removeprefix("torch.")
-        if runner.replica and (blocks := replicate(lm, dtype)):
-            run = partial(reduce, lambda state, block: block(state), blocks, recording.states[0])
+        if blocks and (short := replicate(lm, dtype)):
+            run = partial(reduce, lambda state, block: block(state), short, recording.states[0])
             if agrees(lm, f"Running blocks in {name}", run, last, rough=True):
-                self._blocks = blocks
-        head, normed = runner.head.shortened(dtype, lm.is_large), runner.head.norm(last)
-        run = partial(head.target, normed)
-        if agrees(lm, f"Running the head in {name}", run, runner.head.target(normed), rough=True):
-            self._head = head
+                blocks = short
+        short_head, normed = head.shortened(dtype, lm.is_large), head.norm(last)
+        run = partial(short_head.target, normed)
+        if agrees(lm, f"Running the head in {name}", run, head.target(normed), rough=True):
+            head = short_head
+        return blocks, head
 
     def tail(
         self, state: Tensor, boundary: int, recording: Recording, edit: WriteEdit | None = None
@@ -63,21 +67,21 @@ class RoughGradients:
         self, last: Float[Tensor, "batch pos d_model"], rng: torch.Generator
     ) -> Tensor:
         """A scalar whose gradient varies as that of sampled next tokens' log-probability does."""
-        normed = self._head.norm(last).flatten(0, 1)
+        normed = self.head.norm(last).flatten(0, 1)
         with torch.no_grad():
-            slope = self._head.random_slope(normed, rng)
+            slope = self.head.random_slope(normed, rng)
         return (normed * slope).sum()
 
     @torch.no_grad()
     def target(self, last: Float[Tensor, "batch pos d_model"]) -> Tensor:
         """What `kl` needs to know of a clean pass."""
-        return self._head.target(self._head.norm(last))
+        return self.head.target(self.head.norm(last))
 
     def kl(self, *, target: Tensor, edited: Float[Tensor, "batch pos d_model"]) -> Tensor:
         """A scalar with the gradient of the summed KL(clean || edited)."""
-        normed = self._head.norm(edited)
+        normed = self.head.norm(edited)
         with torch.no_grad():
-            slope = self._head.kl_slope(target, normed)
+            slope = self.head.kl_slope(target, normed)
         return (normed * slope).sum()
 
 

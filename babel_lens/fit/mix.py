@@ -10,7 +10,7 @@ from torch import Tensor
 from babel_lens._jobs.job import Journal
 from babel_lens._maths.stats import generator, seeded
 from babel_lens._model import LanguageModel
-from babel_lens.data.corpora import Corpus, Splits, after_bos, apart_from, into_blocks
+from babel_lens.data.corpora import Corpus, Splits, Text, after_bos, apart_from, into_blocks
 from babel_lens.data.recipe import Recipe, SplitSettings
 
 SAMPLE_LENGTH = 128  # many short samples cover more topics than a few long ones
@@ -53,7 +53,7 @@ def gather_sources(
         bos = int(bool(recipe.splits.bos))
         held = [rows[:, bos:] for s in splits.values() for rows in (s.validation, s.holdout)]
         for name, part in [("prose", 0.25), ("code", 0.75)]:
-            text = builtin[name].split(lm, BUILTIN_SPLITS).fit
+            text = Text(builtin[name].text).split(lm, BUILTIN_SPLITS).fit
             rows = apart_from(held, into_blocks(text, min(LONGEST_BLOCK, lm.n_ctx) - bos))
             rows = after_bos(lm, rows) if bos else rows
             sources += [Source(rows, mix.builtin * part)] if len(rows) else []

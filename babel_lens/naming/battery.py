@@ -18,7 +18,7 @@ from torch import Tensor
 
 from babel_lens._display import plots, tables
 from babel_lens._maths.stats import LEVEL, p_value
-from babel_lens.lexicon.evidence import TESTS, paper_verdict  # noqa: F401
+from babel_lens.lexicon.evidence import TESTS
 from babel_lens.meter.pushes import PushContexts, Pushes
 from babel_lens.meter.readout import Readout
 

@@ -15,7 +15,7 @@ from babel_lens._maths.stats import derive_seed, false_discovery, generator, hol
 from babel_lens._model import Boundaries, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codec_files
-from babel_lens.codec.codec import Codec, CompactCodec
+from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.data.corpora import Corpus, Splits
 from babel_lens.data.recipe import Recipe, RecipeSource
@@ -181,7 +181,7 @@ def name_channels(
     return book.lexicon
 
 
-class _TasksAlone(CompactCodec):
+class _TasksAlone(Codec):
     keeps_axes = True  # each was turned towards one behaviour
 
 

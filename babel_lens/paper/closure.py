@@ -23,6 +23,9 @@ class Closure:
     pooled: Estimate  # the ratio of the summed KLs
     left: float  # KL(patched || source), in nats
 
+    def __str__(self) -> str:
+        return str(self.pooled)
+
 
 @dataclass(frozen=True)
 class TransplantCell:

@@ -145,8 +145,10 @@ class EditTest:
         prompts = self.tokens[turn % len(self.tokens), :8].repeat(3, 1)
         hooks = add(self.lm.model, b, torch.cat(pushes)[:, None], positions=AFTER_FIRST)
         count = min(NEW_TOKENS, self.lm.n_ctx - prompts.shape[1])
-        sample = partial(generate, temperature=1, top_k=100, seed=derive_seed(self.seed, entry.id))
-        text = sample(self.lm.model, prompts, hooks, max_new_tokens=count)
+        sample = partial(
+            generate, max_new_tokens=count, temperature=1, top_k=100, stop_at_eos=False
+        )
+        text = sample(self.lm.model, prompts, hooks, seed=derive_seed(self.seed, entry.id))
         concept = torch.tensor(entry.token_ids["promotes"] + entry.token_ids["on"])
         rate = torch.isin(text[:, -count:].cpu(), concept).double().mean(1).view(3, -1)
         surprisal = self.surprisal(text, count).view(3, -1)

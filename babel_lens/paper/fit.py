@@ -1,6 +1,6 @@
 """The paper recipe, from text to codec. Its ranks are budgets: no door is certified here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate as running_sum
@@ -10,26 +10,28 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._jobs.job import Journal
-from babel_lens._jobs.storage import by_boundary, group
-from babel_lens._maths.algebra import principal, stream_axes
+from babel_lens._jobs.progress import track
+from babel_lens._jobs.storage import Folder, by_boundary, group
+from babel_lens._maths.algebra import Moments, principal, ridge, stream_axes
+from babel_lens._maths.kernels import linear
 from babel_lens._maths.stats import generator
-from babel_lens._model import LanguageModel, Runner
+from babel_lens._model import CHUNK_TOKENS, Boundaries, LanguageModel, Model, Runner
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.codec.codec import Codec, PaperCodec
+from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Header, Provenance
 from babel_lens.codec.reconstruction import reconstruct, substitute
-from babel_lens.data.corpora import Splits, spread
+from babel_lens.data.corpora import Corpus, Splits, spread
 from babel_lens.data.recipe import PaperSettings, Recipe
 from babel_lens.errors import BabelError
 from babel_lens.fit.basis import StreamMoments, TokenFit, fit_token_term
 from babel_lens.fit.compact import measure_bars
+from babel_lens.fit.fit import fit_codec, require_writes
 from babel_lens.fit.mix import draw_pieces, gather_sources, text_seen
 from babel_lens.meter.floors import NoiseMeter
 from babel_lens.meter.meter import Meter
-from babel_lens.paper.construction import Construction, Layout, pack_rows
-from babel_lens.paper.doors import WriteMoments
-from babel_lens.paper.rungs import fit_rungs
+from babel_lens.paper.codec import Construction, Layout, PaperCodec, pack_rows
 
+RIDGE = 1e-3
 ROOMS = 5
 PER_ROOM = 16  # directions, for a corridor of 35
 SAME = 0.8  # cosine
@@ -38,6 +40,79 @@ Axes = Float[Tensor, "axis d_model"]
 
 CANDIDATES = ("span", "small-fold", "fold", "rung", "fold+rung")  # the simplest first
 ROOM_BLOCKS = 1  # per regime
+
+
+class WriteMoments:
+    """Of several modules' writes, in pools that each weigh the modules in their own way."""
+
+    def __init__(self, pools: Float[Tensor, "pool module"], d_model: int) -> None:
+        self.pools, self.pooled = pools, [Moments.empty(d_model, d_model) for _ in pools]
+        self.together = Moments.empty(0, pools.shape[1] * d_model)  # only for the means
+
+    def sums(self) -> list[Tensor]:
+        return [part.sums for part in (self.together, *self.pooled)]
+
+    def add(self, writes: list[Tensor]) -> None:
+        self.together.add(writes[0][..., :0], torch.cat(writes, -1))
+        for write, weights in zip(writes, self.pools.T.tolist(), strict=True):
+            own = Moments.of(write, write)
+            for pool, weight in zip(self.pooled, weights, strict=True):
+                pool.sums.add_(own.sums, alpha=weight)
+
+    def means(self) -> Float[Tensor, "module d_model"]:
+        return self.together.mean.view(self.pools.shape[1], -1)
+
+    def around_means(self) -> Float[Tensor, "pool d_model d_model"]:
+        """The weighted sum of the modules' covariances."""
+        squares = torch.stack([pool.product for pool in self.pooled])
+        means = (self.pools[:, None] * self.means().T) @ self.means()
+        return squares * self.pools.sum(1)[:, None, None] - means
+
+
+def lessons(
+    runner: Runner, construction: Construction, boundaries: Sequence[int], blocks: Tensor
+) -> Iterator[tuple[Float[Tensor, "row pos input"], Float[Tensor, "row pos target"]]]:
+    """A student's inputs and, boundary after boundary, its targets in the dark axes."""
+    lm = runner.lm
+    dark = construction.after("corridor").to(lm.device)
+    for batch in track(blocks.split(max(1, CHUNK_TOKENS // blocks.shape[1])), "rungs"):
+        recording = runner.record(batch, stop=max(boundaries))
+        inputs = [recording.embedding, recording.states[construction.layout.rung_source]]
+        targets = [
+            linear(
+                lm.centre(recording.states[b]) - construction.tensors[f"b{b}.mean"].to(dark), dark
+            )
+            for b in boundaries
+        ]
+        yield torch.cat(list(map(lm.centre, inputs)), -1), torch.cat(targets, -1)
+
+
+def fit_rungs(
+    runner: Runner,
+    construction: Construction,
+    boundaries: Sequence[int],
+    blocks: Tensor,
+    rng: torch.Generator,
+) -> dict[str, Tensor]:
+    """The rungs' tensors and, named `twin.*`, those of twins that were given shuffled targets."""
+    width, dark = 2 * runner.lm.d_model, len(construction.after("corridor"))
+    own, cross = Moments.empty(width, width), Moments.empty(width, 2 * len(boundaries) * dark)
+    previous = None
+    for inputs, targets in lessons(runner, construction, boundaries, blocks):
+        u, t = inputs.flatten(0, 1), targets.flatten(0, 1)
+        others = t if previous is None else previous  # other segments', and in another order
+        shuffled, previous = others[torch.randperm(len(others), generator=rng)[: len(t)]], t
+        own.add(u, u)
+        cross.add(u, torch.cat([t, shuffled], 1))
+    mean, bias, scale = own.mean, cross.mean, own.covariance.diagonal().clamp(min=1e-12).sqrt()
+    weight = ridge(
+        own.covariance / scale.outer(scale), cross.covariance / scale[:, None], share=RIDGE
+    ).T
+    names = [f"{prefix}b{b}.rung" for prefix in ("", "twin.") for b in boundaries]
+    tensors = {"rung_input_mean": mean.float(), "rung_input_scale": scale.float()}
+    for name, w, b in zip(names, weight.chunk(len(names)), bias.chunk(len(names)), strict=True):
+        tensors |= pack_rows(name, w) | {f"{name}_bias": b.float()}
+    return tensors
 
 
 def find_core(
@@ -116,7 +191,7 @@ class PaperFit:
         self, runner: Runner, splits: dict[str, Splits], recipe: Recipe, journal: Journal
     ) -> None:
         assert recipe.paper
-        runner.require_stepwise()
+        require_writes(runner)
         self.runner, self.lm, self.settings = runner, runner.lm, recipe.paper
         self.splits, self.recipe, self.journal = splits, recipe, journal
         self.ends = budgets(self.lm, self.settings)
@@ -239,3 +314,23 @@ class PaperFit:
     def price(self, construction: Construction, boundary: int, grain: str, regime: int) -> float:
         hooks = reconstruct(self.lm, boundary, construction.reconstruction(boundary, grain))
         return self.meters[regime].kl(hooks).mean
+
+
+def fit_paper(
+    model: Model, corpus: Corpus, recipe: Recipe, out: Folder | None, boundaries: Boundaries
+) -> Codec:
+    lm = LanguageModel(model)
+    if sorted(lm.choose(boundaries)) != list(lm.boundaries):
+        raise BabelError("The paper recipe has one frame for all boundaries, so it fits them all.")
+
+    def method(
+        runner: Runner,
+        splits: dict[str, Splits],
+        recipe: Recipe,
+        journal: Journal,
+        _: list[int],
+        provenance: Provenance,
+    ) -> Codec:
+        return PaperFit(runner, splits, recipe, journal).run(provenance)
+
+    return fit_codec(model, corpus, recipe, out, None, method, PaperCodec)

@@ -1,16 +1,18 @@
-"""Running the three tiers."""
+"""The speak test: writing states from text, transplanting them, and steering."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from babel_lens._display import plots, tables
+from babel_lens._jobs import storage
 from babel_lens._jobs.job import Journal, result_job
 from babel_lens._jobs.storage import Folder
-from babel_lens._maths.stats import Estimate, generator
+from babel_lens._maths.stats import LEVEL, Estimate, generator
 from babel_lens._model import Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.account.pricing import draw_up
@@ -22,14 +24,164 @@ from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
 from babel_lens.meter.baselines import principal_axes
 from babel_lens.meter.meter import Meter
+from babel_lens.paper.account import pricing_of
 from babel_lens.paper.closure import TransplantCell, Transplants
 from babel_lens.paper.edit import EDIT_TEXT, EditResult, EditTest, SampledResult
-from babel_lens.paper.speak_results import Abridgement, SpeakTest, TextCell
 from babel_lens.reading.gloss import Gloss
 from babel_lens.reading.reading import read, write
 
+MARGIN = 0.15  # by which a transplant must beat noise, as in the paper
+ARMS = ("codec", "noise", "unrelated", "pca", "random")
+EDIT_COLUMNS = ["channel", "response", "null95", "p", "echo", "kl", "steers", "beyond_echo"]
 ABRIDGEMENTS = [(3, None), (1, None), (0, None), (1, 128), (1, 64), (1, 32), (1, 16), (1, 8)]
 GRID_PAIRS = 8  # the headline cell uses the whole holdout
+
+
+@dataclass(frozen=True)
+class TextCell:
+    """State -> text -> state, on a holdout."""
+
+    regime: str
+    boundary: int
+    kl: Estimate
+    floor: float  # the lower of the two
+
+
+@dataclass(frozen=True)
+class Abridgement:
+    """What a gloss's text costs when rounded to `decimals`, and cut to its `strongest` channels."""
+
+    decimals: int
+    strongest: int | None
+    kl: Estimate
+
+
+@dataclass(frozen=True)
+class SpeakTest(tables.Shown, storage.Stored):
+    """Whether a lens can be spoken through. Print or plot it.
+
+    `text` has the cost of rebuilding states from a gloss's text, `transplants` the share of the gap
+    between two contexts that its channels close, and `edits` what pushing named channels does.
+    """
+
+    _kind = "speak"
+
+    provenance: Provenance
+    lexicon_hash: str
+    boundary: int  # where the headline transplant and the abridgements are measured
+    text: list[TextCell]
+    abridgements: list[Abridgement]
+    transplants: list[TransplantCell]
+    edits: list[EditResult]
+    sampled: list[SampledResult]
+
+    def summary(self) -> dict[str, object]:
+        bars = self.provenance.recipe["speak"]
+        headline = next(cell for cell in self.transplants if cell.boundary == self.boundary)
+        closure, passed = headline.codec.paper.mean, sum(c.kl.mean <= c.floor for c in self.text)
+        steering = sum(edit.steers for edit in self.edits)
+        return {
+            "reconstruct": passed == len(self.text),
+            "transplant": closure >= bars["closure"]
+            and closure - headline.noise.paper.mean >= MARGIN,
+            "edit": bool(self.edits) and steering >= bars["steering"] * len(self.edits),
+            "cells_passed": passed,
+            "closure": closure,
+            "steering": steering,
+            "beyond_echo": sum(edit.beyond_echo for edit in self.edits),
+            "largest_in_row": sum(
+                e.row[i] == max(map(abs, e.row)) for i, e in enumerate(self.edits)
+            ),
+            "seen_in_samples": sum(result.p <= LEVEL for result in self.sampled),
+        }
+
+    def to_frame(self, table: str = "transplants") -> tables.Frame:
+        """A DataFrame with a row for each item of one `table`, named as its field is."""
+        names = "text", "abridgements", "transplants", "edits", "sampled"
+        if table not in names:
+            raise BabelError(f"There is no table {table!r}. Choose from {', '.join(names)}.")
+        return tables.frame(getattr(self, table))
+
+    def plot(self, kind: str = "transplants") -> plots.Figure:
+        """A figure of the `kind` "transplants", "edits", or "text" for a gloss's cost as text."""
+        figures = {
+            "transplants": self._plot_transplants,
+            "edits": self._plot_edits,
+            "text": self._plot_text,
+        }
+        return plots.choose(kind, figures)
+
+    def _plot_transplants(self) -> plots.Figure:
+        closures = [[getattr(cell, arm).pooled for arm in ARMS] for cell in self.transplants]
+        return plots.heatmap(
+            "Share of the gap between two contexts that a transplant closes",
+            ("what is moved", ARMS),
+            ("cell", [f"{cell.regime} b{cell.boundary}" for cell in self.transplants]),
+            "pooled closure",
+            [[closure.mean for closure in row] for row in closures],
+            text=[[f"{closure.mean:.2f}" for closure in row] for row in closures],
+            hover=[list(map(str, row)) for row in closures],
+            limits=(-1, 1),
+            row_height=30,
+        )
+
+    def _plot_edits(self) -> plots.Figure:
+        names = [edit.channel for edit in self.edits]
+        top = max((abs(value) for edit in self.edits for value in edit.row), default=1)
+        return plots.heatmap(
+            "What three sigmas of each channel do to each channel's tokens",
+            ("tokens of", names),
+            ("channel pushed", names),
+            "logits",
+            [edit.row for edit in self.edits],
+            limits=(-top, top),
+            row_height=15,
+        ).update_layout(xaxis_tickangle=-90, xaxis_tickfont_size=10, yaxis_tickfont_size=10)
+
+    def _plot_text(self) -> plots.Figure:
+        series = {
+            regime: [(c.boundary, c.kl.mean / c.floor) for c in self.text if c.regime == regime]
+            for regime in self.provenance.splits
+        }
+        title = "The cost of rebuilding the state from a gloss's text"
+        return plots.lines(title, "boundary", "KL / lower floor", series, levels={"floor": 1})
+
+    def _view(self) -> tables.View:
+        figures = self.summary()
+        one, two, three = (
+            "PASS" if figures[k] else "FAIL" for k in ("reconstruct", "transplant", "edit")
+        )
+        verdicts = [
+            f"1 reconstruct  {one}  {figures['cells_passed']} of {len(self.text)} cells are under "
+            "both floors when rebuilt from text",
+            f"2 transplant   {two}  closure {figures['closure']:.3f} at boundary {self.boundary}",
+            f"3 edit         {three}  {figures['steering']} of {len(self.edits)} channels steer "
+            f"their own vocabulary, {figures['beyond_echo']} beyond their echo",
+        ]
+        abridged = [
+            {"decimals": a.decimals, "channels kept": a.strongest or "all", "KL [95%]": a.kl}
+            for a in self.abridgements
+        ]
+        closures = [
+            {"regime": c.regime, "b": c.boundary, "codec, paper's statistic": c.codec.paper}
+            | {"codec, pooled": c.codec.pooled}
+            | {arm: getattr(c, arm).pooled.mean for arm in ARMS[1:]}
+            for c in self.transplants
+        ]
+        edits = [{**vars(edit), "kl": edit.dose_kl[3]} for edit in self.edits]
+        samples = [
+            {"channel": s.channel, "p": s.p}
+            | {name: rate.mean for name, rate in s.concept_rate.items()}
+            | {f"nats, {name}": nats.mean for name, nats in s.surprisal.items()}
+            for s in self.sampled
+        ]
+        more = [
+            tables.View(f"Nats that abridging a gloss costs at boundary {self.boundary}", abridged),
+            tables.View("Share of the gap that a transplant closes", closures),
+            tables.View("Edits of three sigmas, in logits", edits, EDIT_COLUMNS),
+            tables.View("Sampled text: share of tokens on the concept, and surprisal", samples),
+        ]
+        return tables.View("", [], notes=verdicts, more=more)
 
 
 def run_speak_test(
@@ -63,7 +215,8 @@ def run_speak_test(
             raise BabelError(f"{path} is about another lexicon. Choose a new folder.")
         return found.lexicon_hash == lexicon_hash and same_inputs(provenance, found.provenance)
 
-    account = stored_account(book, provenance, boundaries) or draw_up(book, corpus, out, boundaries)
+    account = stored_account(book, provenance, boundaries)
+    account = account or draw_up(book, corpus, out, boundaries, pricing_of(book.codec))
     inputs = lexicon_hash, job_key(book.lm), provenance
     return result_job("speak", corpus.name, inputs, compute, SpeakTest, is_same).run(out)
 

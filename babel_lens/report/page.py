@@ -10,12 +10,13 @@ from plotly.offline import get_plotlyjs
 from babel_lens._display import plots
 from babel_lens._display.tables import visible
 from babel_lens._jobs import storage
-from babel_lens.account.results import Account, PaperAccount
+from babel_lens.account.results import Account
 from babel_lens.codebook import Codebook
 from babel_lens.errors import BabelError
 from babel_lens.explain.kept import Kept
+from babel_lens.paper.account import PaperAccount
 from babel_lens.paper.edit import EDIT_TEXT
-from babel_lens.paper.speak_results import MARGIN, SpeakTest
+from babel_lens.paper.speak import MARGIN, SpeakTest
 from babel_lens.report.channels import channel_data
 from babel_lens.report.example import worked_example
 

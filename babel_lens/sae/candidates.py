@@ -1,15 +1,16 @@
 """An SAE's latents and other candidates at its boundary, tried on the SAE's own rows of text.
 
-A gloss must beat those of random candidates of its own kind. Pushes all meet the same nulls: random
-directions in the span of one codec.
+A description must beat those of random candidates of its own kind. Pushes all meet the same nulls:
+random directions in the span of one codec.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -23,13 +24,18 @@ from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.corpora import Corpus, Splits, spread
 from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
-from babel_lens.naming.battery import Directions, paper_verdict
-from babel_lens.naming.glossing import CHUNK, LISTS, GlossTest, Sample, mechanical_label
-from babel_lens.naming.procedure import Span, Texts, try_directions
+from babel_lens.findings import Finding
+from babel_lens.lexicon.entries import Entry
+from babel_lens.lexicon.evidence import LISTS, mechanical_label, paper_verdict
+from babel_lens.naming.battery import Directions
+from babel_lens.naming.descriptions import CHUNK, DescriptionTest, Sample
+from babel_lens.naming.procedure import NamingText, Span, try_directions
 from babel_lens.paper.edit import EDIT_TEXT, EditResult, EditTest
 from babel_lens.sae.splice import SplicedSae
 
-MIN_FIRINGS = 10  # in the text that makes glosses; a latent with fewer is not a candidate
+MIN_FIRINGS = 10  # in the text that makes descriptions; a latent with fewer is not a candidate
+NEAREST = 3  # latents that are listed for a channel
+NEAREST_NULLS = 999
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Tried:
-    """One direction's gloss and verdicts."""
+    """One direction's description and verdicts."""
 
     id: str
     boundary: int
@@ -98,7 +104,7 @@ class Trial:
             name: Splits(*map(splice.rows, vars(split).values())) for name, split in splits.items()
         }
         own = recipe.changed("mix", sampled=0, builtin=0)  # only the corpus's own text
-        self.texts = Texts(runner, corpus, self.splits, own, Journal())
+        self.texts = NamingText(runner, corpus, self.splits, own, Journal())
         self.states = {
             name: torch.cat(
                 [self._state(batch) for batch in track(self.texts.batches(name), "reading")]
@@ -137,16 +143,16 @@ class Trial:
         ids = [f"latent {index}" for index in chosen.tolist()]
         return Candidates(ids, values, self.lm.centre(read), self.lm.centre(write))
 
-    def gloss_test(
+    def description_test(
         self, found: Candidates, mixing: Tensor | None = None
-    ) -> tuple[GlossTest, Tensor]:
+    ) -> tuple[DescriptionTest, Tensor]:
         """The test of the candidates, standardised or mixed; and what one sigma of each writes."""
         centre = found.values["making"].mean(0)
         mixing = standardising(found.values["making"] - centre) if mixing is None else mixing
         values = {name: linear(v - centre, mixing) for name, v in found.values.items()}
         writes = solve(mixing.T, found.write)
         samples = {name: Sample.of(self.texts.cues[name], v) for name, v in values.items()}
-        return self.texts.gloss_test(self.boundary, samples, values["making"], writes), writes
+        return self.texts.description_test(self.boundary, samples, values["making"], writes), writes
 
     @cached_property
     def channels(self) -> Candidates:
@@ -159,15 +165,15 @@ class Trial:
         return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
 
     @cached_property
-    def span(self) -> tuple[GlossTest, Tensor]:
-        return self.gloss_test(self.channels, self.whitener)
+    def span(self) -> tuple[DescriptionTest, Tensor]:
+        return self.description_test(self.channels, self.whitener)
 
     def dense_null(self, every: Candidates) -> Float[Tensor, "draw"]:
         """The scores of random mixes of linear candidates, as in a lexicon.
 
         They are not whitened first: what correlated candidates all share must be in the null too.
         """
-        test, _ = self.gloss_test(every)
+        test, _ = self.description_test(every)
         return test.random_scores(
             self.recipe.naming.gloss_nulls, generator(self.recipe.seed, "trial")
         )
@@ -190,13 +196,13 @@ class Trial:
             sparse = replace(
                 dense, values={k: signs[k] * (v - cut).relu() for k, v in sizes.items()}
             )
-            scores.append(self.gloss_test(sparse)[0].scores(torch.eye(len(counts))))
+            scores.append(self.description_test(sparse)[0].scores(torch.eye(len(counts))))
         return torch.cat(scores)
 
     def labels(
         self, tokens: Tensor, shares: Tensor, weights: Tensor
     ) -> list[tuple[str, dict[str, list[int]]]]:
-        """Each gloss's mechanical label, and its token ids by list."""
+        """Each description's mechanical label, and its token ids by list."""
         found = []
         for row, share, weight in zip(
             *(x.tolist() for x in (tokens, shares, weights)), strict=True
@@ -207,7 +213,7 @@ class Trial:
         return found
 
     def run(self, found: Candidates, null: Float[Tensor, "draw"]) -> Tested:
-        (test, writes), recipe, maps = self.gloss_test(found), self.recipe, self.maps
+        (test, writes), recipe, maps = self.description_test(found), self.recipe, self.maps
         tested = Directions.of(self.texts.readout, writes, found.read)
         span = Span(self.span[1], self.whitener.to(maps.read) @ maps.read, maps.mean)
         rng = generator(recipe.seed, "trial battery")
@@ -226,3 +232,42 @@ class Trial:
         return Tested(
             tried, [edits.test(c, [], recipe.speak.nulls) for c in track(pushed, "edits")]
         )
+
+
+def nearest_latents(trial: Trial, entries: list[Entry], seed: int) -> Iterator[Finding]:
+    span = trial.span[0]
+    own = F.normalize(trial.whitener.inverse()[[entry.index for entry in entries]], dim=1)
+    random = random_directions(NEAREST_NULLS, len(span.effects), generator(seed, "nearest"))
+    directions = torch.cat([own, span.orient(random)])
+    nearest = (directions @ correlations(trial)).topk(min(NEAREST, len(trial.alive)))
+
+    used, places = nearest.indices[:, 0].unique(return_inverse=True)
+    test, _ = trial.description_test(trial.latents(trial.alive[used]))
+    each = torch.eye(len(used))
+    descriptions = test.descriptions(each)
+    scores = descriptions[places].score(span.unseen.along(directions))
+    shares = descriptions.shares(test.making.along(each))
+    labels = trial.labels(trial.texts.tokens_of(descriptions), shares, descriptions.listed_weights)
+    for n, entry in enumerate(entries):
+        found = zip(trial.alive[nearest.indices[n]].tolist(), nearest.values[n], strict=True)
+        notes = {
+            "nearest latents": ", ".join(f"{index} (r {r:.2f})" for index, r in found),
+            "the first's gloss": labels[places[n]][0],
+        }
+        yield Finding(entry.id, scores[n], scores[len(entries) :], notes)
+
+
+@torch.no_grad()
+def correlations(trial: Trial) -> Float[Tensor, "rank latent"]:
+    """Of the whitened channels with every live latent, a chunk of the text at a time."""
+    values = trial.channels.values["making"]
+    white = linear(values - values.mean(0), trial.whitener)
+    cross, total, energy = (torch.zeros((), dtype=torch.float64),) * 3
+    for states, rows in zip(
+        trial.states["making"].split(CHUNK_TOKENS), white.split(CHUNK_TOKENS), strict=True
+    ):
+        latents = trial.splice.latents(states).float().cpu()[:, trial.alive]
+        cross = cross + gram(rows, latents)
+        total, energy = total + latents.sum(0), energy + latents.square().sum(0)
+    spread = (len(white) * energy - total.square()).clamp(min=1e-12).sqrt()
+    return (cross / spread).float()

@@ -23,14 +23,13 @@ from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
 from babel_lens.explain.kept import Kept, codec_edits, kept_under, pca_edits, sae_edits
 from babel_lens.explain.questions import ask_pairs
-from babel_lens.extensions.interface import Findings, run
-from babel_lens.extensions.latents import nearest_latents
+from babel_lens.findings import Findings, Result, corrected
 from babel_lens.hooks import add, keep, noise
 from babel_lens.meter.baselines import principal_axes
 from babel_lens.meter.floors import solve_length, spread_of
 from babel_lens.meter.meter import Meter, Price
 from babel_lens.reading.reading import substitute_full
-from babel_lens.sae.candidates import Tested, Trial
+from babel_lens.sae.candidates import Tested, Trial, nearest_latents
 from babel_lens.sae.results import Comparison, Contender, DarkShare, Kind
 from babel_lens.sae.splice import Sae, SplicedSae
 
@@ -211,8 +210,9 @@ class Contest:
 
     def nearest(self) -> Findings:
         entries = list(self.first.lexicon.filter(boundary=self.boundary, named=False))
-        tests = {"NearestLatents": lambda bench: nearest_latents(self.trial, entries, bench.seed)}
-        return run(self.model, tests, self.boundary, q=self.recipe.naming.q)
+        found = nearest_latents(self.trial, entries, seed=0)
+        results = corrected(Result.of("NearestLatents", self.boundary, one) for one in found)
+        return Findings(self.recipe.naming.q, results)
 
     def hold(self, inputs: str, journal: Journal) -> Comparison:
         lm, b = self.runner.lm, self.boundary

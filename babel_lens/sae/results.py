@@ -7,7 +7,7 @@ from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
 from babel_lens._maths.stats import Estimate
 from babel_lens.explain.kept import Kept
-from babel_lens.extensions.interface import Findings
+from babel_lens.findings import Findings
 from babel_lens.sae.candidates import Tested
 
 Kind = Literal["SAE", "codec", "PCA"]
@@ -112,23 +112,15 @@ class Comparison(tables.Shown, storage.Stored):
         }
         return plots.choose(kind, figures)
 
-    def __rich__(self) -> tables.Group:
+    def _view(self) -> tables.View:
         regime = next(iter(self.floors))
         prices = [
-            [c.name, f"{c.active[regime]:.1f}", f"{c.parameters:,}", *c.kl.values()]
+            {"": c.name, "active": f"{c.active[regime]:.1f}", "parameters": f"{c.parameters:,}"}
+            | {f"KL on {name}": kl for name, kl in c.kl.items()}
             for c in self.contenders
         ]
-        parts = [
-            tables.table(
-                f"{self.model} at {self.site}: KL in nats",
-                ["", "active", "parameters", *self.floors],
-                [*prices, ["floor", "", "", *self.floors.values()]],
-            )
-        ]
-        if tested := [[c.name, *c.tested.summary().values()] for c in self.contenders if c.tested]:
-            columns = ["", "tested", "median r", "named", "by paper's rule"]
-            columns += ["pushed", "steer", "beyond echo"]
-            parts.append(tables.table("A random sample of each one's directions", columns, tested))
+        prices.append({"": "floor"} | {f"KL on {name}": kl for name, kl in self.floors.items()})
+        tested = [{"": c.name, **c.tested.summary()} for c in self.contenders if c.tested]
         wins = [f"The SAE has {win}." for win in self.sae_wins()] or ["The SAE wins on no measure."]
         notes = [
             *wins,
@@ -147,4 +139,6 @@ class Comparison(tables.Shown, storage.Stored):
                 f"A latent names {counts['significant']} of its {counts['findings']} channels "
                 "that have no gloss. See `.nearest`."
             )
-        return tables.stack(*parts, *map(tables.visible, notes), *filter(None, [self.kept]))
+        sample = tables.View("A random sample of each one's directions", tested)
+        more = [sample, *filter(None, [self.kept])]
+        return tables.View(f"{self.model} at {self.site}", prices, notes=notes, more=more)

@@ -17,7 +17,7 @@ from babel_lens._jobs import storage
 from babel_lens._jobs.folder import publish, read_manifest
 from babel_lens.codebook import codebook_of
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.codec.codec import CompactCodec, load_codec, model_of
+from babel_lens.codec.codec import Codec, load_codec, model_of
 
 
 def random_codec(seed, rank):
@@ -65,7 +65,7 @@ def test_a_write_map_that_is_no_inverse_is_refused():
 @given(parts=st.lists(codecs, min_size=LAYERS + 1, max_size=LAYERS + 1))
 def test_saving_and_loading_is_exact(lens, tmp_path_factory, parts):
     out = tmp_path_factory.mktemp("saved")
-    codec = CompactCodec(codebook_of(lens).codec.header, dict(enumerate(parts)))
+    codec = Codec(codebook_of(lens).codec.header, dict(enumerate(parts)))
     bl.BabelLens(lens.model, codec).save(out)
     assert (load_codec(out).hash, load_codec(out).header) == (codec.hash, codec.header)
 

@@ -54,7 +54,7 @@ def results(labelled, paper_lens, paper_folder, comparison, corpus):
 
 def test_every_result_has_a_table_json_and_a_figure_with_titles(results):
     for result in results:
-        assert "<script>" not in result._repr_html_() and len(str(result).splitlines()) > 3
+        assert "<script>" not in result._repr_html_() and len(str(result).splitlines()) > 1
         assert json.loads(json.dumps(result.to_dict()))
         frame = result.to_frame()
         assert frame.shape[1] > 1 and frame.map(pd.api.types.is_scalar).all(axis=None)

@@ -17,7 +17,7 @@ from babel_lens.extensions import (
     VocabularyAlignment,
     run,
 )
-from babel_lens.extensions.alignment import rotated_copy
+from babel_lens.extensions.directions import rotated_copy
 from babel_lens.extensions.probes import auc
 
 

@@ -186,6 +186,8 @@ def test_a_short_type_is_used_only_while_it_stays_near_the_exact_pass(model, mon
         )
 
     assert 1e-4 < error(torch.bfloat16) < 0.5
+    runner = Runner(tiny_model())  # the same weights, of which nothing is known yet
+    assert runner.replica
     monkeypatch.setitem(ACTIVATIONS, "gelu_new", lambda x: -3 * x)  # only later copies get it
     with pytest.warns(UserWarning, match="blocks in bfloat16 does not match"):
         assert error(torch.bfloat16) < 1e-5

@@ -9,8 +9,8 @@ import babel_lens as bl
 from babel_lens._model import LanguageModel
 from babel_lens._model.checkpoints import fingerprint
 from babel_lens.codebook import codebook_of
-from babel_lens.codec.codec import CompactCodec
-from babel_lens.paper.instruments.seams import fit_mlp
+from babel_lens.codec.codec import Codec
+from babel_lens.paper.instruments.grammar import fit_mlp
 
 FIT, TEST = random_tokens(40, 32), random_tokens(6, 32, seed=1)
 
@@ -23,7 +23,7 @@ def rewired(lens, change, boundaries=range(4)):
     header = replace(
         codebook_of(lens).codec.header, fingerprint=fingerprint(LanguageModel(model)), identity=None
     )
-    return bl.BabelLens(model, CompactCodec(header, {b: lens.codec(b) for b in boundaries}))
+    return bl.BabelLens(model, Codec(header, {b: lens.codec(b) for b in boundaries}))
 
 
 def silence(model, blocks=(1, 2)):

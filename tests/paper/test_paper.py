@@ -12,9 +12,8 @@ from babel_lens._jobs.storage import group
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.codebook import codebook_of
 from babel_lens.data.recipe import Recipe
-from babel_lens.paper.construction import GRAINS
-from babel_lens.paper.fit import choose_grains, find_core, find_corridor
-from babel_lens.paper.rungs import fit_rungs
+from babel_lens.paper.codec import GRAINS
+from babel_lens.paper.fit import choose_grains, find_core, find_corridor, fit_rungs
 
 TOKENS = random_tokens(4, 24)
 RUNG = 2
@@ -135,11 +134,9 @@ def test_the_grains_are_nested_cuts_of_one_orthonormal_frame(paper_lens):
     for grain in GRAINS:
         edited = state_under(model, TOKENS, RUNG, paper_lens.substitute(RUNG, grain=grain))
         error = lm.centre(edited - state_under(model, TOKENS, RUNG))
-        read = (
-            codebook_of(paper_lens)
-            .codec.paper()
-            .axes(RUNG)[: codebook_of(paper_lens).codec.paper().rank(grain)]
-        )
+        read = codebook_of(paper_lens).codec.construction.axes(RUNG)[
+            : codebook_of(paper_lens).codec.construction.rank(grain)
+        ]
         assert (error @ read.T).square().sum() < 1e-6
         errors[grain] = float(error.square().mean())
     for ladder in (
@@ -186,14 +183,14 @@ def test_a_rung_reads_the_earlier_boundary_of_the_same_pass(paper_lens):
 
 def test_a_rung_recovers_a_linear_dark_part_and_its_twin_does_not(paper_lens):
     """At its own source boundary, the dark part is exactly a linear function of its input."""
-    paper, runner = codebook_of(paper_lens).codec.paper(), Runner(paper_lens.model)
+    paper, runner = codebook_of(paper_lens).codec.construction, Runner(paper_lens.model)
     found = fit_rungs(runner, paper, [1], random_tokens(80, 32, seed=2), torch.Generator())
     recording = runner.record(TOKENS)
     embedding, state = map(runner.lm.centre, (recording.embedding, recording.states[1]))
     dark = (state - paper.tensors["b1.mean"]) @ paper.after("corridor").T @ paper.after("corridor")
     left = []
     for tensors in (found, found | group(found, "twin")):
-        rung = dataclasses.replace(paper, tensors=paper.tensors | tensors).rung(1).guess
+        rung = dataclasses.replace(paper, tensors=paper.tensors | tensors).rung(1)
         left.append(
             (rung(torch.cat([embedding, state], -1)) - dark).square().sum() / dark.square().sum()
         )

@@ -2,12 +2,9 @@
 
 from babel_lens.paper.instruments.dark import dark_ladder
 from babel_lens.paper.instruments.doors import door
-from babel_lens.paper.instruments.inverse import off_span, round_trip
-from babel_lens.paper.instruments.listening import listeners
-from babel_lens.paper.instruments.narration import narrate
-from babel_lens.paper.instruments.pushing import battery
-from babel_lens.paper.instruments.rungs import students
-from babel_lens.paper.instruments.seams import seam
+from babel_lens.paper.instruments.grammar import narrate, seam
+from babel_lens.paper.instruments.networks import students
+from babel_lens.paper.instruments.pushes import battery, listeners, off_span, round_trip
 
 __all__ = [
     "battery",

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from babel_lens._display import plots, tables
+from babel_lens._display import tables
 from babel_lens._maths.stats import generator
 from babel_lens._model import Runner
 from babel_lens.codebook import codebook_of
@@ -40,36 +40,16 @@ class DarkLadder(tables.Shown):
     rank_needed: int  # the first on the ladder with a gap share of 0.8
     verdict: str  # the paper's: low-rank up to 8, mid up to 32, and diffuse above
 
-    def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each payload and number of dark or random directions."""
+    def _view(self) -> tables.View:
         rows = [{"moved": name, "rank": None, **vars(step)} for name, step in self.payloads.items()]
         for name, ladder in {"dark": self.ranks, "random": self.random}.items():
             rows += [{"moved": name, "rank": rank, **vars(step)} for rank, step in ladder.items()]
-        return tables.frame(rows)
-
-    def plot(self) -> plots.Figure:
-        """The share of the remaining gap that is closed, against the directions added."""
-        ladders = {"strongest dark directions": self.ranks, "random ones": self.random}
-        return plots.lines(
-            f"The dark remainder at boundary {self.boundary} is {self.verdict}",
-            "dark directions added to the transplant",
-            "share of the remaining gap closed",
-            {k: [(r, step.gap_share) for r, step in v.items()] for k, v in ladders.items()},
-            log_x=True,
-            levels={"enough": ENOUGH},
-        )
-
-    def __rich__(self) -> tables.Group:
-        steps = self.payloads | {
-            f"and {rank} {kind} directions": step
-            for kind, ladder in [("dark", self.ranks), ("random dark", self.random)]
-            for rank, step in ladder.items()
-        }
-        rows = [[name, step.closure.pooled, step.gap_share] for name, step in steps.items()]
-        return tables.stack(
-            tables.table(f"Boundary {self.boundary}", ["moved", "closure", "gap share"], rows),
-            f"{self.verdict}: {self.rank_needed} directions close {ENOUGH} of the gap.",
-        )
+        title = f"The dark remainder at boundary {self.boundary} is {self.verdict}"
+        unit, levels = "share of the remaining gap closed", {"enough": ENOUGH}
+        chart = tables.Chart(title, "rank", ["gap_share"], unit, "moved", levels, log_x=True)
+        columns = {"moved": "moved", "rank": "directions added", "closure": "closure"}
+        note = f"{self.verdict}: {self.rank_needed} directions close {ENOUGH} of the gap."
+        return tables.View(title, rows, columns | {"gap_share": "gap share"}, [note], chart=chart)
 
 
 def dark_ladder(

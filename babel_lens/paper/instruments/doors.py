@@ -9,23 +9,82 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens import hooks
-from babel_lens._display import plots, tables
+from babel_lens._display import tables
 from babel_lens._jobs.progress import track
 from babel_lens._jobs.storage import plain
-from babel_lens._maths.algebra import principal, stream_axes
+from babel_lens._maths.algebra import orthonormal, principal, small, stream_axes
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import Estimate
+from babel_lens._maths.stats import Estimate, generator
 from babel_lens._model import Hooks, Model, Runner
 from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
 from babel_lens.fit.gradients import RoughGradients
 from babel_lens.fit.mix import PIECE_TOKENS
 from babel_lens.meter.meter import Meter
-from babel_lens.paper.doors import WriteMoments, refine_door, sensitivities
+from babel_lens.paper.fit import WriteMoments
 from babel_lens.paper.instruments.common import require_apart
 
+RATE = 0.004
 SENSITIVITY_BATCHES = 4
 PRECISION = 32  # the least rank is found to one part in this many
+
+
+@torch.enable_grad()
+def sensitivities(
+    rough: RoughGradients, sites: list[str], batches: Sequence[Tensor], seed: int
+) -> Float[Tensor, "module"]:
+    """How steeply predictions depend on each write: the trace of its Fisher matrix, at mean 1."""
+    writes: dict[str, Tensor] = {}
+
+    def note(site: str, write: Tensor) -> Tensor:
+        writes[site] = write
+        return write
+
+    total = torch.zeros(len(sites), dtype=torch.float64)
+    for number, tokens in enumerate(track(batches, "sensitivities")):
+        recording = rough.runner.start(tokens)
+        last = rough.tail(recording.states[0].clone().requires_grad_(), 0, recording, note)
+        score = rough.sampled_log_prob(last, generator(seed, "sensitivity", number))
+        slopes = torch.autograd.grad(score, [writes[site] for site in sites])
+        sizes = torch.tensor([float(slope.float().square().sum()) for slope in slopes])
+        total += sizes / sizes.mean()
+    return total / len(batches)
+
+
+@torch.enable_grad()
+def refine_door(
+    rough: RoughGradients,
+    means: dict[str, Tensor],
+    axes: Float[Tensor, "axis d_model"],
+    scatter: Float[Tensor, "d_model d_model"],
+    batches: Sequence[Tensor],
+    ranks: Sequence[int],
+) -> Float[Tensor, "axis d_model"]:
+    """One step against the KL for each batch, at each of `ranks` in turn. The axes stay ordered."""
+    runner, lm = rough.runner, rough.runner.lm
+    spread = (axes @ scatter * axes).sum(1).clamp(min=1e-12 * float(scatter.trace())).sqrt()
+    # An axis may lean towards later ones, and a strong axis only a little: that is what it costs.
+    gain = (spread / spread[:, None]).clamp(max=1).triu(1).float().to(lm.device)
+    start, lean = axes.float().to(lm.device), torch.zeros_like(gain, requires_grad=True)
+    optimiser = torch.optim.Adam([lean], betas=(0.8, 0.98))
+    for step, tokens in enumerate(track(batches, "refining the door")):
+        rank, recording = ranks[step % len(ranks)], runner.start(tokens)
+        kept = orthonormal((start[:rank] + (lean * gain)[:rank] @ start).T)
+
+        def confine(site: str, write: Tensor, kept: Tensor = kept) -> Tensor:
+            if site not in means:
+                return write
+            return means[site] + (write.to(kept) - means[site]) @ kept @ kept.T
+
+        with torch.no_grad():
+            target = rough.target(rough.tail(recording.states[0], 0, recording))
+        loss = rough.kl(
+            target=target, edited=rough.tail(recording.states[0], 0, recording, confine)
+        )
+        (lean.grad,) = torch.autograd.grad(loss, lean)
+        optimiser.param_groups[0]["lr"] = RATE * min(1, 1.5 * (1 - step / len(batches)))
+        optimiser.step()
+    return orthonormal(small(start + lean.detach() * gain @ start).T).T
 
 
 @dataclass(frozen=True)
@@ -57,24 +116,15 @@ class Door(tables.Shown):
             for rank, kl in curve.items()
         )
 
-    def plot(self) -> plots.Figure:
-        """KL against rank, for each method."""
-        series = {name: curve.items() for name, curve in self.curves.items()}
-        series["scored on its fit text"] = self.on_fit_text.items()
-        title = f"The cost of confining {len(self.group)} modules' writes to one subspace"
-        return plots.lines(
-            title, "rank", "KL in nats", series, log_y=True, levels={"bar": self.bar}
-        )
-
-    def __rich__(self) -> tables.Group:
-        ranks = sorted({rank for curve in self.curves.values() for rank in curve})
-        columns = {**self.curves, "on its fit text": self.on_fit_text}
-        rows = [[rank, *(curve.get(rank, "") for curve in columns.values())] for rank in ranks]
+    def _view(self) -> tables.View:
+        curves = self.curves | {"on its fit text": self.on_fit_text}
+        ranks = sorted({rank for curve in curves.values() for rank in curve})
+        rows = [{"rank": r} | {name: curve.get(r) for name, curve in curves.items()} for r in ranks]
+        title = f"KL in nats of confining {len(self.group)} modules' writes to one subspace"
+        chart = tables.Chart(title, "rank", [*curves], "KL", levels={"bar": self.bar}, log_y=True)
         least = ", ".join(f"{rank} {name}" for name, rank in self.least.items())
-        return tables.stack(
-            tables.table("KL in nats, by the door's rank", ["rank", *columns], rows),
-            f"Least rank under {self.bar} nats: {least or 'not searched for'}.",
-        )
+        note = f"Least rank under {self.bar} nats: {least or 'not searched for'}."
+        return tables.View(title, rows, notes=[note], chart=chart)
 
 
 def least_rank(cost: Callable[[int], float], bar: float, full: int) -> int:

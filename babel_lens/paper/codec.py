@@ -1,14 +1,18 @@
-"""The paper's construction: one frame for all boundaries, and the grains that are cut from it."""
+"""The paper's codec: one frame for all boundaries, and the grains that are cut from it."""
 
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._jobs.folder import Files
 from babel_lens._maths.kernels import affine
-from babel_lens.codec.boundary import BoundaryCodec, Reconstruction, Rung
+from babel_lens.codec.boundary import BoundaryCodec, Reconstruction
+from babel_lens.codec.codec import Codec, CodecFile
+from babel_lens.codec.provenance import Header
 from babel_lens.errors import BabelError
 
 Part = Literal["core", "doors", "corridor", "fold"]
@@ -109,15 +113,63 @@ class Construction:
 
     def reconstruction(self, boundary: int, grain: str) -> Reconstruction:
         maps = self.maps(boundary, grain)
-        return Reconstruction(maps, self.rung(boundary) if GRAINS[grain].guess == "rung" else None)
+        if GRAINS[grain].guess != "rung":
+            return Reconstruction(maps)
+        return Reconstruction(maps, self.layout.rung_source, self.rung(boundary))
 
-    def rung(self, boundary: int) -> Rung:
+    def rung(self, boundary: int) -> Callable[[Tensor], Tensor]:
+        """A linear guess at the dark part, from the embedding and an earlier boundary."""
         dark, name = self.after("corridor").T, f"b{boundary}.rung"
         weight = dark @ self._weight(name) / self.tensors["rung_input_scale"]
         bias, mean = dark @ self.tensors[f"{name}_bias"], self.tensors["rung_input_mean"]
-        return Rung(
-            self.layout.rung_source, lambda x: affine(x - mean.to(x), weight.to(x), bias.to(x))
-        )
+        return lambda x: affine(x - mean.to(x), weight.to(x), bias.to(x))
 
     def _weight(self, name: str) -> Tensor:
         return self.tensors[name] * self.tensors[f"{name}_scale"]
+
+
+@dataclass(frozen=True)
+class PaperFile(CodecFile):
+    layout: Layout
+
+    def per_boundary(self) -> list[Sized]:
+        return [*super().per_boundary(), self.layout.grains]
+
+    def codec(self, tensors: dict[str, Tensor]) -> Codec:
+        return PaperCodec.of(self.header, Construction(self.layout, tensors))
+
+
+@dataclass(frozen=True)
+class PaperCodec(Codec):
+    """The paper's construction. Its `boundaries` are those of the grain "fold"."""
+
+    construction: Construction
+    keeps_axes = True  # they are the objects that the paper's claims are about
+    opens: ClassVar[dict[str, type[CodecFile]]] = Codec.opens | {"paper codec": PaperFile}
+
+    @classmethod
+    def of(cls, header: Header, construction: Construction) -> "PaperCodec":
+        boundaries = range(len(header.validation_kl))
+        return cls(header, {b: construction.maps(b, "fold") for b in boundaries}, construction)
+
+    def reconstruction(self, boundary: int, regime: str | None) -> Reconstruction:
+        grain = self.construction.grain_of(boundary, regime)
+        return self.construction.reconstruction(boundary, grain)
+
+    def files(self) -> Files:
+        parts = self.construction
+        return self._files("paper codec", parts.tensors, layout=parts.layout)
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self.construction.tensors.values())
+
+    def _hashed(self) -> tuple[list[Tensor], list[object]]:
+        stored = sorted(self.construction.tensors.items())  # what is derived varies in the last bit
+        return [tensor for _, tensor in stored], [self.construction.layout.grains]
+
+
+def construction_of(codec: Codec) -> Construction:
+    if not isinstance(codec, PaperCodec):
+        raise BabelError("Only a codec of the paper recipe has grains, doors and folds.")
+    return codec.construction

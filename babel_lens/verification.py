@@ -1,7 +1,6 @@
 """Is a stored codec whole, and do its stored figures still come out?"""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,13 +10,14 @@ from babel_lens._jobs import storage
 from babel_lens._jobs.folder import checksum, read_manifest
 from babel_lens._jobs.progress import track
 from babel_lens._model import Model, load_model
-from babel_lens.account.results import Account, Cell
+from babel_lens.account.results import Cell
 from babel_lens.codebook import Codebook
 from babel_lens.codec.codec import load_codec, locate, model_of
 from babel_lens.codec.reconstruction import reconstruct
-from babel_lens.data.corpora import Corpus, as_first_read, split_regime, token_hash
-from babel_lens.errors import BabelError
+from babel_lens.data.corpora import Corpus, Repetition, possible_splits, token_hash
 from babel_lens.meter.meter import Meter
+from babel_lens.paper.account import Account
+from babel_lens.paper.codec import PaperCodec
 
 REPLAY_TOLERANCE = 2e-3
 WORDS = {True: "ok", False: "FAILED", None: "skipped"}
@@ -58,19 +58,20 @@ class Verification(tables.Shown):
     def summary(self) -> dict[str, object]:
         return {"passed": self.passed}
 
-    def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each check."""
-        return tables.frame(self.checks)
-
     def plot(self) -> plots.Figure:
         """How many checks passed, failed and were skipped."""
         counts = {word: sum(c.passed is key for c in self.checks) for key, word in WORDS.items()}
         return plots.bars("Checks of a stored codec", "result", "checks", {"checks": counts})
 
-    def __rich__(self) -> tables.Group:
-        rows = [[check.what, WORDS[check.passed], check.detail] for check in self.checks]
-        verdict = "Verified." if self.passed else "Not verified."
-        return tables.stack(tables.table("Checks", ["what", "result", "detail"], rows), verdict)
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each check."""
+        return tables.frame(self.checks)
+
+    def _view(self) -> tables.View:
+        rows = [
+            {"what": c.what, "result": WORDS[c.passed], "detail": c.detail} for c in self.checks
+        ]
+        return tables.View("Checks", rows, notes=["Verified." if self.passed else "Not verified."])
 
 
 def verify(
@@ -90,7 +91,7 @@ def verify(
         same = path.is_file() and checksum(name, path.read_bytes()) == expected
         checks.append(Check(name, same, "SHA-256 matches" if same else "changed or missing"))
     if all(check.passed for check in checks):
-        codec = load_codec(folder)
+        codec = load_codec(folder, PaperCodec)
         book = Codebook(load_model(model_of(codec)) if model is None else model, codec)
         accounts = {path.name: Account.load(path) for path in sorted(folder.glob("account-*.json"))}
         checks += _replay(accounts, book, corpus)
@@ -98,16 +99,17 @@ def verify(
 
 
 def _holdouts(book: Codebook, corpus: Corpus) -> dict[str, Tensor]:
-    found = []
-    for source in [*corpus.regimes.values(), *as_first_read(corpus).values()]:
-        with suppress(BabelError):  # too short to be the text that an account used
-            found.append(split_regime(source, book.lm, book.recipe().splits).holdout)
-    return {token_hash(holdout): holdout for holdout in found}
+    sizes = book.recipe().splits
+    every = [s for text in corpus.regimes.values() for s in possible_splits(text, book.lm, sizes)]
+    return {token_hash(splits.holdout): splits.holdout for splits in every}
 
 
 def _replay(accounts: dict[str, Account], book: Codebook, corpus: Corpus | None) -> Iterator[Check]:
     given = _holdouts(book, corpus) if corpus else {}
-    holdouts = given | (_holdouts(book, Corpus.builtin()) if accounts else {})
+    ours = Corpus("builtin", {"repetition": Repetition()})
+    if any(account.provenance.corpus == "builtin" for account in accounts.values()):
+        ours = Corpus.builtin()  # only then, since the model has to write some of it
+    holdouts = given | (_holdouts(book, ours) if accounts else {})
     # A folder may hold accounts of several texts of one name. The one given must be among them.
     is_known = any(
         all(hashes["holdout"] in given for hashes in account.provenance.splits.values())
@@ -120,6 +122,8 @@ def _replay(accounts: dict[str, Account], book: Codebook, corpus: Corpus | None)
                 worst = _worst_miss(book, holdouts[hashes["holdout"]][:1], cells)
                 detail = f"{len(cells)} cells, off by {worst:.1e} at most"
                 yield Check(what, worst <= REPLAY_TOLERANCE, detail)
+            elif account.provenance.corpus == "builtin":
+                yield Check(what, None, "its builtin text is another release's or machine's")
             elif corpus and corpus.name == account.provenance.corpus and not is_known:
                 yield Check(what, False, "the corpus given is other text")
             else:

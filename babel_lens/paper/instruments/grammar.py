@@ -1,21 +1,24 @@
-"""The grammar: how well do one boundary's channels predict the next one's?"""
+"""The grammar: how well one boundary's channels predict a later one's."""
 
 from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from babel_lens._display import plots, tables
+from babel_lens._display import tables
 from babel_lens._maths.algebra import solve
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import generator, seeded
-from babel_lens._model import Runner
+from babel_lens._model import Runner, generate
 from babel_lens.codebook import codebook_of
+from babel_lens.errors import BabelError
 from babel_lens.hooks import add
 from babel_lens.meter.meter import Meter
-from babel_lens.paper.construction import Part
+from babel_lens.paper.codec import Part, construction_of
 from babel_lens.paper.instruments.common import (
     Predictor,
     fit_linear,
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 JITTER = 0.05  # of each read vector's length
 MLP_WIDTH = 128
 MLP_STEPS = 200
+LISTED = 3  # channels
 
 
 @dataclass(frozen=True)
@@ -48,21 +52,18 @@ class Seam(tables.Shown):
     median_r2: float
     certified: bool  # linear is within the anchor and beats both copy and ablate
 
-    def _prices(self) -> dict[str, float]:
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with one row."""
+        return tables.frame([self])
+
+    def _view(self) -> tables.View:
         names = "linear", "mlp", "copy", "ablate", "rotated", "jittered", "rederived"
-        return {name: getattr(self, name) for name in names}
-
-    def plot(self) -> plots.Figure:
-        """Each predictor's KL."""
+        rows = [{"predictor": name, "KL": getattr(self, name)} for name in names]
         title = f"Predicting the channels of boundary {self.boundary + 1} from the one before"
-        return plots.bars(title, "predictor", "KL in nats", {"KL": self._prices()})
-
-    def __rich__(self) -> tables.Group:
         verdict = "certified" if self.certified else "not certified"
-        return tables.stack(
-            tables.table(f"Seam {self.boundary}", ["predictor", "KL"], self._prices().items()),
-            f"The linear map is {verdict}. Its median R² is {self.median_r2:.2f}.",
-        )
+        note = f"The linear map is {verdict}. Its median R² is {self.median_r2:.2f}."
+        chart = tables.Chart(title, "predictor", ["KL"], "KL in nats")
+        return tables.View(title, rows, notes=[note], chart=chart)
 
 
 @full_precision()
@@ -85,7 +86,7 @@ def seam(
     runner, before, after = Runner(book.model), book.maps(boundary), book.maps(boundary + 1)
     require_apart(runner.lm, fit, test)
     if part:
-        rows = book.codec.paper().rows(part)
+        rows = construction_of(book.codec).rows(part)
         before, after = (
             replace(c, read=c.read[rows], write=c.write[:, rows]) for c in (before, after)
         )
@@ -151,3 +152,106 @@ def fit_mlp(inputs: Tensor, targets: Tensor, seed: int) -> Predictor:
             optimiser.step()
     net.requires_grad_(False).load_state_dict(best[1])
     return lambda new: size * net((new - mean) / scale)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One generated token: its channels, their forecast, and what came of it."""
+
+    token: str
+    active: dict[str, float]  # the highest channels at the boundary, and their values
+    forecast: dict[str, float]  # those expected to be highest, `ahead` blocks later
+    outcome: dict[str, float]  # those that were
+
+
+@dataclass(frozen=True)
+class Narration(tables.Shown):
+    """A generation's `steps`, and how well its channels could be forecast."""
+
+    steps: list[Step]
+    forecast_r2: dict[int, float]  # by starting boundary: the median over channels, on new tokens
+    copy_r2: dict[int, float]  # of forecasting that the blocks write nothing
+
+    def to_frame(self) -> tables.Frame:
+        """A DataFrame with a row for each step, and each channel that it lists."""
+        return tables.frame(
+            {"step": n, "token": step.token, "list": name, "channel": channel, "z": z}
+            for n, step in enumerate(self.steps)
+            for name in ("active", "forecast", "outcome")
+            for channel, z in getattr(step, name).items()
+        )
+
+    def _view(self) -> tables.View:
+        steps = [
+            {"token": repr(s.token), "highest now": " ".join(s.active)}
+            | {"forecast": " ".join(s.forecast), "outcome": " ".join(s.outcome)}
+            for s in self.steps
+        ]
+        rows = [
+            {"from boundary": b, "forecast": r2, "copying": self.copy_r2[b]}
+            for b, r2 in self.forecast_r2.items()
+        ]
+        title = "Median R² of forecasting the channels several blocks ahead"
+        chart = tables.Chart(title, "from boundary", ["forecast", "copying"], "median R²")
+        return tables.View(title, rows, chart=chart, more=[tables.View("", steps)])
+
+
+def narrate(
+    lens: "BabelLens",
+    prompt: str | Tensor,
+    boundary: int,
+    fit: Tensor,
+    *,
+    steps: int = 48,
+    ahead: int = 4,
+    seed: int = 0,
+) -> Narration:
+    """Sample `steps` tokens after `prompt` with `seed`, and read each through `lens` at `boundary`.
+
+    The channels `ahead` blocks later are forecast by a linear map from each of the lens's
+    boundaries to its next, fitted on the ids `fit`.
+    """
+    book = codebook_of(lens)
+    runner, own, boundary = Runner(book.model), book.boundaries, book.boundary(boundary)
+    lm, tokens = runner.lm, runner.lm.tokens(prompt)
+    if not 0 < ahead <= lm.n_layers - boundary or len(tokens) != 1 or steps < 2:
+        raise BabelError(
+            f"Give one prompt, two steps or more, and `ahead` from 1 to {lm.n_layers - boundary}."
+        )
+    end = book.boundary(boundary + ahead)
+    known = dict(zip(own, states_after_first(runner, fit, own), strict=True))
+    forecasters = {
+        b: fit_linear(book.maps(b).encode(known[b]), book.maps(later).encode(known[later]))
+        for b, later in pairwise(own)
+    }
+
+    sample = partial(generate, temperature=1, top_k=40, seed=seed, stop_at_eos=False)
+    text = sample(book.model, tokens, max_new_tokens=steps)
+    seen = zip(own, states_after_first(runner, text, own), strict=True)
+    states = {b: state[0, -steps:] for b, state in seen}
+    z = {b: book.maps(b).encode(state) for b, state in states.items()}
+    forecasts = {
+        b: reduce(lambda x, at: forecasters[at](x), [at for at in own if b <= at < b + ahead], z[b])
+        for b in own
+        if b + ahead in own
+    }
+
+    def highest(b: int, values: Tensor) -> dict[str, float]:
+        top, channels = values.topk(min(LISTED, len(values))), book.channels(b, full=False)
+        return {channels[i].id: float(values[i]) for i in top.indices.tolist()}
+
+    return Narration(
+        steps=[
+            Step(
+                word,
+                highest(boundary, z[boundary][i]),
+                highest(end, forecasts[boundary][i]),
+                highest(end, z[end][i]),
+            )
+            for i, word in enumerate(lm.spell(text[0, -steps:].tolist()))
+        ],
+        forecast_r2={b: median_r2(forecast, z[b + ahead]) for b, forecast in forecasts.items()},
+        copy_r2={
+            b: median_r2(book.maps(b + ahead).encode(states[b]), z[b + ahead]) for b in forecasts
+        },
+    )

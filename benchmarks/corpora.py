@@ -10,19 +10,19 @@ import resource
 import sys
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 import babel_lens as bl
+from babel_lens.data.texts import shipped_documents
 
 WORDS = 400  # in a document
 
 
 def write(path: Path, megabytes: float) -> None:
     """English words in a random order, so that no document repeats."""
-    words, rng, texts, size = " ".join(topics.values()).split(), random.Random(0), [], 0
+    words, rng, texts, size = " ".join(shipped_documents()).split(), random.Random(0), [], 0
     while size < megabytes * 1e6:
         texts.append(" ".join(rng.choices(words, k=WORDS)))
         size += len(texts[-1])

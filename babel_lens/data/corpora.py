@@ -391,7 +391,7 @@ def splits_of(
     reader = lm.tokenizer, len(lm.tokenizer), lm.tokenizer.chat_template, lm.n_ctx
     key, last = (reader, list(corpus.regimes.items()), settings), corpus._last  # noqa: SLF001
     if last.get("key") != key or fitted not in (last["fitted"], _hashes(last["splits"])):
-        stored = _as_fitted(corpus, lm, settings, list(fitted.values())) if fitted else {}
+        stored = _as_fitted(corpus, lm, settings, fitted or {})
         new = {} if len(stored) == len(corpus.regimes) else corpus.split(lm, settings)
         last.update(splits=new | stored, key=key, fitted=fitted)
     return dict(last["splits"])
@@ -402,13 +402,15 @@ def _hashes(splits: dict[str, Splits]) -> dict[str, object]:
 
 
 def _as_fitted(
-    corpus: Corpus, lm: LanguageModel, settings: SplitSettings, fitted: list[object]
+    corpus: Corpus, lm: LanguageModel, settings: SplitSettings, fitted: Mapping[str, object]
 ) -> dict[str, Splits]:
+    """The stored splits of those regimes that the codec was fitted on, perhaps by other names."""
     found = {}
     for name, regime in corpus.regimes.items():
-        every = possible_splits(regime, lm, settings) if isinstance(regime, OwnText) else []
-        if splits := next((one for one in every if one.hashes() in fitted), None):
-            found[name] = splits
+        if isinstance(regime, OwnText) and (name in fitted or len(fitted) == len(corpus.regimes)):
+            every = possible_splits(regime, lm, settings)
+            if splits := next((one for one in every if one.hashes() in fitted.values()), None):
+                found[name] = splits
     return found
 
 

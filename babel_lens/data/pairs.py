@@ -210,11 +210,12 @@ def _read_table(path: Path, columns: Mapping[str, str]) -> Iterator[Pair]:
     families: dict[str, str] = {}  # as each was first spelt
     for where, row in rows.items():
         for prompt, answer in SIDES.items():
-            whole = spaced(row[prompt], row[answer])
-            if whole != row[answer] and (has_spaces or (row[prompt][-1] + whole[1]).isdigit()):
+            text, whole = row[answer], spaced(row[prompt], row[answer])
+            may_go_on = whole != text and (has_spaces or (row[prompt][-1] + text[0]).isdigit())
+            if may_go_on or (table.is_padded and re.match(r"[^\w[]", text)):
                 raise BabelError(
-                    f"{where}: the answer {row[answer]!r} may have lost its space, or may continue "
-                    f'the prompt\'s last word. Write it as ["{whole}"] or as ["{row[answer]}"].'
+                    f"{where}: it is not clear whether the answer {text!r} has lost its space. "
+                    f'Write it as [" {text}"] or as ["{text}"].'
                 )
             row[answer] = whole
         row["family"] = families.setdefault(row["family"].casefold(), row["family"])

@@ -9,6 +9,7 @@ import lzma
 import re
 import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice, product
@@ -26,7 +27,7 @@ DELIMITERS = ",;\t|"
 TITLE_LINES = 100  # how far down a header is looked for
 FORMULA = r"['\s]*[=+\-@]"  # a spreadsheet computes such a cell, unless an apostrophe comes first
 CHAT_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-HEADER_RULE = "A header names each column once, and only a title with fewer cells may be above it."
+HEADER_RULE = "A header names each column once, and a blank row sets any title apart from it."
 
 
 @contextmanager
@@ -110,27 +111,27 @@ class Table(NamedTuple):
 
     @classmethod
     def find(cls, path: Path, is_header: Callable[[set[str]], object]) -> "Table | None":
-        """The header is a line with the wanted names, and with nothing as wide above it."""
-
-        def width(line: str, delimiter: str) -> int:
-            return sum(bool(cell.strip()) for cell in cells_of(line, delimiter))
-
-        lines, found = [line[:100_000] for line in islice(read_lines(path), TITLE_LINES)], {}
-        for (above, line), delimiter in product(enumerate(lines), DELIMITERS):
-            names = list(map(field, cells_of(line, delimiter)[:1000]))
-            if is_header({name for name in names if names.count(name) == 1}) and line[:2] != "# ":
-                size = width(line, delimiter)
-                if all(width(title, delimiter) < size for title in lines[:above]):
-                    table = cls(path, names, delimiter, above, f"{delimiter} " in line)
-                    found.setdefault((size, len(names)), table)
+        """The header is the first line with the wanted names, if all above it is a title."""
+        lines = [line[:100_000] for line in islice(read_lines(path), TITLE_LINES)]
+        found = [
+            cls(path, names, delimiter, above, f"{delimiter} " in line)
+            for (above, line), delimiter in product(enumerate(lines), DELIMITERS)
+            if is_header(_once(names := list(map(field, cells_of(line, delimiter)))))
+            if line[:2] != "# " and _is_title(lines[:above], delimiter, len(_once(names)))
+        ]
         if not found:
             return None
-        first, widest = next(iter(found.values())), found[max(found)]
+        # One word, such as "Text", may itself be the title of a table that starts under it.
+        start = found[0].above
+        under = next((n for n in range(start + 1, len(lines)) if field(lines[n])), start)
+        last = under if len(_once(found[0].names)) == 1 else start
+        near = (table for table in found if table.above <= last)
+        widest = max(near, key=lambda table: (len(_once(table.names)), len(table.names)))
         # A spreadsheet gives a title as many cells as the header, though they are empty.
-        if len(cells_of(lines[first.above], widest.delimiter)) != len(widest.names):
+        if len(cells_of(lines[start], widest.delimiter)) != len(widest.names):
             raise BabelError(
-                f"{path}: line {first.above + 1} and line {widest.above + 1} could each be the "
-                "header. Remove the title, or put text in double quotes."
+                f"{path}: line {start + 1} and line {widest.above + 1} could each be the header. "
+                "Remove the title, or put text in double quotes."
             )
         # Nothing divides the lines of a single column.
         return widest if len(widest.names) > 1 else widest._replace(delimiter="\x1f")
@@ -184,6 +185,17 @@ class Table(NamedTuple):
                 "into one cell. Save the table as .csv or .jsonl."
             )
         return False
+
+
+def _once(names: list[str]) -> set[str]:
+    return {name for name, count in Counter(names).items() if name and count == 1}
+
+
+def _is_title(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether these lines are set apart from a header of this `width`, and so are no rows."""
+    cells = [cells_of(line, delimiter) for line in lines if not line.startswith(("# ", "sep="))]
+    widths = [sum(bool(cell.strip()) for cell in row) for row in cells]
+    return max(widths, default=0) < width or widths[-1] == 0
 
 
 def write_table(path: Path, frame: pd.DataFrame) -> None:

@@ -117,6 +117,8 @@ def test_files_as_people_save_them_give_the_same_text(tmp_path, name, data):
         ("a.csv", "text\nNA\n007\ntext\nwell, then", ["NA", "007", "text", "well, then"]),
         ("a.csv", ",text\n0,First post\n1,Text\n2,Last post", ["First post", "Text", "Last post"]),
         ("a.csv", ",type,text\n0,quote,One\n1,text,Two\n2,link,Three", ["One", "Two", "Three"]),
+        ("a.csv", 'id,text\n1,"Media:\n\nsound, text, film"', ["Media:", "sound, text, film"]),
+        ("a.csv", "Posts, by me\n\ntext\nOne", ["One"]),
         ("a.csv", "type,text,by\nquote,One,\ntext,Two,me", ["One", "Two"]),
         (
             "a.tsv",

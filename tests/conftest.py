@@ -146,7 +146,10 @@ def toy_text(seed, words=9000):
 @pytest.fixture(scope="session", autouse=True)
 def exact_gradients():
     """So that the tiny codecs are the same whichever short types the processor has."""
-    with mock.patch("babel_lens.fit.gradients.rough_dtype", return_value=torch.float32):
+    with (
+        mock.patch("babel_lens.fit.gradients.rough_dtype", return_value=torch.float32),
+        mock.patch("babel_lens._model.runner.rough_dtype", return_value=torch.float32),
+    ):
         yield
 
 

@@ -3,6 +3,7 @@
 from babel_lens._model.checkpoints import load_model
 from babel_lens._model.generation import generate, written_mask
 from babel_lens._model.head import Head
+from babel_lens._model.identity import Identified, Identity
 from babel_lens._model.model import (
     EMBED_SITE,
     Boundaries,

@@ -1,5 +1,6 @@
 """Loading a checkpoint, and telling it from another, whether its weights are raw or processed."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -96,6 +97,25 @@ class Identity:
     vocabulary: int
     precision: float  # of the weights that were sketched
     sketches: Sketches
+
+
+@dataclass(frozen=True)
+class WeightSketches:
+    """A few numbers of each weight matrix, by which older files know their checkpoint."""
+
+    writers: Sketches  # the embedding, and each MLP's output
+    readers: Sketches | None  # the embedding again, the head, attention and MLP inputs
+
+
+def sketches_match(
+    lm: LanguageModel, stored: WeightSketches, vocabulary: int, precision: float
+) -> bool:
+    if stored.readers is None:
+        return _alike(fingerprint(lm), stored.writers, max(1e-4, 2 * precision))
+    # The second sketch of the embedding leaves room for added tokens.
+    return _alike(fingerprint(lm)[1:], stored.writers[1:], max(1e-4, 2 * precision)) and _alike(
+        identify(lm, vocabulary).sketches, stored.readers, max(2e-4, 4 * precision)
+    )
 
 
 def _direction(lm: LanguageModel, number: int = 1) -> Float[Tensor, "d_model"]:
@@ -197,6 +217,16 @@ def _alike(ours: Sketches, theirs: Sketches, tolerance: float) -> bool:
     )
 
 
-def job_key(lm: LanguageModel) -> object:
-    """What of the model a job's result depends on."""
-    return fingerprint(lm), identify(lm)
+@torch.no_grad()
+@full_precision()
+def job_key(lm: LanguageModel) -> str:
+    """What of the model a job's steps depend on. It is exact, so that it can be part of a name."""
+    digest = hashlib.sha256()
+    for weight in lm.model.parameters():
+        if not weight.is_meta:
+            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
+    if lm.foreign_code():  # outputs round differently on each machine, so only two digits count
+        with lm.bare():
+            logits = lm.model(torch.arange(min(8, lm.n_ctx), device=lm.device)[None])[0, -1].float()
+        digest.update(" ".join(f"{x:.2g}" for x in logits[:4] - logits.mean()).encode())
+    return digest.hexdigest()[:16]

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import generator
 from babel_lens._model.text import Chat, TextSide, require_torch_defaults  # noqa: F401
 from babel_lens.errors import BabelError
 
@@ -34,6 +35,12 @@ def require_finite(values: Tensor, where: str) -> None:
             f"Non-finite activations {where}. Check the weights and the hooks. Some models "
             "also overflow in float16, and on padding in float64."
         )
+
+
+def move_last_bits(state: Tensor, hook: Any = None) -> Tensor:
+    """So that every later step rounds anew."""
+    shift = torch.rand(state.shape, generator=generator("rounding")).to(state.device) - 0.5
+    return (state.float() * (1 + torch.finfo(state.dtype).eps * shift)).to(state.dtype)
 
 
 def write_sites(block: int) -> tuple[str, str]:

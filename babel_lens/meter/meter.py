@@ -13,7 +13,7 @@ from torch import Tensor
 from babel_lens._display import plots
 from babel_lens._jobs.storage import Plain
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import Estimate, generator, ratio_of_sums
+from babel_lens._maths.stats import Estimate, ratio_of_sums
 from babel_lens._model import (
     Boundaries,
     Hooks,
@@ -26,6 +26,7 @@ from babel_lens._model import (
 )
 from babel_lens._model.call import announce
 from babel_lens._model.head import Forecast, Head, chunk_rows, logit_kl
+from babel_lens._model.model import move_last_bits
 from babel_lens._model.watching import Watch, resolve
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add
@@ -54,14 +55,9 @@ def rounding_cost(runner: Runner, tokens: Tensor, mask: Tensor) -> float | None:
             clean = head.logits(head.norm(lm.trunk(row, torch.ones_like(row), lm.n_layers)))
         else:
             clean = lm.model(row)
-        rounded = lm.model.run_with_hooks(row, fwd_hooks=[(lm.site(0), _move_last_bits)])
+        rounded = lm.model.run_with_hooks(row, fwd_hooks=[(lm.site(0), move_last_bits)])
     chunks = zip(clean[0].split(16), rounded[0].to(clean.device).split(16), strict=True)
     return float(torch.cat([logit_kl(*chunk) for chunk in chunks]).mean())
-
-
-def _move_last_bits(state: Tensor, hook: Any) -> Tensor:
-    shift = torch.rand(state.shape, generator=generator("rounding")).to(state.device) - 0.5
-    return (state.float() * (1 + torch.finfo(state.dtype).eps * shift)).to(state.dtype)
 
 
 def require_clear_of_rounding(lm: LanguageModel, rounding: float | None, anchor: float) -> None:

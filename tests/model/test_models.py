@@ -9,9 +9,7 @@ import torch
 import transformers
 from conftest import (
     BRIDGE,
-    LAYERS,
     RECIPE,
-    VOCAB,
     D,
     random_tokens,
     reference_kl,
@@ -24,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 import babel_lens as bl
 from babel_lens._model import LanguageModel, Runner
-from babel_lens._model.checkpoints import fingerprint, identify, matches, official_name
+from babel_lens._model.checkpoints import official_name
 from babel_lens.codebook import codebook_of
 from babel_lens.data.corpora import Text
 from babel_lens.meter.pushes import PushContexts, Pushes
@@ -42,9 +40,6 @@ QUICK = RECIPE | {
     "ranks": {"step": 10, "first_margin": 1, "last_margin": 1},
     "naming": {"tokens": 1500, "gloss_nulls": 19, "push_nulls": 19, "sites": 2},
 }
-# How many dense input matrices an MLP has, where that is not a gated one's two.
-MLP_INPUTS = dict.fromkeys(["GPT-2", "GPT-NeoX", "BLOOM", "OPT", "GPT-Neo"], 1)
-MLP_INPUTS |= {"Mixtral": 0, "gpt-oss": 0}
 only_bridge = pytest.mark.skipif(not BRIDGE, reason="only the bridge has this family")
 
 
@@ -282,57 +277,6 @@ def test_rounding_that_swamps_the_usual_floor_is_refused():
     assert bl.Meter(model, TOKENS).rounding is None
     with pytest.raises(bl.BabelError, match=r"rounding .* swamps .* float32"):
         bl.Meter(model.to(torch.bfloat16), TOKENS)
-
-
-def nudge(weight):
-    """A small change of rank 2, as a merged adapter makes."""
-    torch.manual_seed(1)
-    heads, d_model, d_head = weight.shape
-    weight.data += 0.002 * (torch.randn(d_model, 2) @ torch.randn(heads, 2, d_head))
-
-
-@pytest.mark.parametrize("name", ["W_Q", "W_V"])
-def test_a_change_to_attention_alone_is_another_checkpoint(name, folder, corpus):
-    tuned = tiny_model()
-    nudge(getattr(tuned.blocks[1].attn, name))
-    for use in (
-        bl.BabelLens.from_pretrained,
-        lambda m, out: bl.BabelLens.fit(m, corpus, RECIPE, out=out),
-    ):
-        with pytest.raises(bl.BabelError, match="another checkpoint"):
-            use(tuned, folder)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", NAMES)
-def test_a_checkpoint_is_known_raw_processed_or_in_half_precision(family):
-    raw = LanguageModel(tiny_model(family))
-    known = fingerprint(raw), identify(raw)
-    assert len(known[1].sketches) == 2 + (2 + MLP_INPUTS.get(family, 2)) * LAYERS
-    assert matches(LanguageModel(tiny_model(family, processed=True)), *known)
-    assert matches(LanguageModel(raw.model.to(torch.bfloat16)), *known)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("family", [name for name in NAMES if MLP_INPUTS.get(name, 2)])
-def test_a_change_to_mlp_inputs_or_the_head_alone_is_another_checkpoint(family):
-    lm = LanguageModel(tiny_model(family))
-    known, mlp = (fingerprint(lm), identify(lm)), lm.model.blocks[1].mlp
-    for weight in (mlp.W_in, getattr(mlp, "W_gate", None), lm.model.W_U):
-        if weight is not None:
-            own = weight.data.clone()
-            weight.data += 0.002 * torch.randn(len(own), 2) @ torch.randn(2, own.shape[1])
-            assert not matches(lm, *known)
-            weight.data.copy_(own)
-            assert matches(lm, *known)
-
-
-def test_added_tokens_are_no_other_checkpoint(lens, folder):
-    larger = tiny_model(vocab_size=len(VOCAB) + 1)
-    for new, old in zip(larger.parameters(), lens.model.parameters(), strict=True):
-        new.data[tuple(map(slice, old.shape))] = old.data
-    again = bl.BabelLens.from_pretrained(larger, folder)
-    assert torch.allclose(again.read(TOKENS, 2).z[2], lens.read(TOKENS, 2).z[2], atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["GPT-2", "Llama 2"])

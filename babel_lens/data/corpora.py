@@ -33,6 +33,7 @@ PASSAGE = 64  # tokens
 MOSTLY_NEW = 0.9  # the share of a text that must be left once repeated paragraphs are gone
 SHORTEST_REPEAT = 40  # characters; a shorter paragraph, such as a heading, may well recur
 ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
+HELD_AT = (7, 3, 5, 1, 8, 4, 6, 2)  # the eighths of a text that give a held-out block, in turn
 TIMES_HELD = 20  # the builtin prose is this many times the held-out tokens,
 ENOUGH_TO_FIT = 80_000  # until it has this many besides them
 STDLIB_MODULES = (
@@ -114,11 +115,13 @@ class Text:
         """Cut a `stream` of token ids into splits, at the sizes in `settings`."""
         if len(stream) < tokens_needed(settings):
             raise BabelError(too_short(f"{len(stream):,} tokens", settings))
-        rest, holdout = self._set_aside(into_blocks(stream, settings.block), settings.holdout)
-        return Splits(*self._set_aside(rest, settings.validation), holdout)
+        rest, holdout = self._set_aside(stream, settings.holdout, settings.block)
+        rest, validation = self._set_aside(rest, settings.validation, settings.block)
+        return Splits(into_blocks(rest, settings.block), validation, holdout)
 
-    def _set_aside(self, blocks: Blocks, count: int) -> tuple[Blocks, Blocks]:
-        return blocks[:-count], blocks[-count:]
+    def _set_aside(self, stream: Tensor, count: int, length: int) -> tuple[Tensor, Blocks]:
+        blocks = into_blocks(stream, length)
+        return blocks[:-count].flatten(), blocks[-count:]
 
 
 @dataclass(frozen=True)
@@ -155,11 +158,15 @@ class OwnText(Text):
         warnings.warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.", stacklevel=2)
         return Text.split(replace(self, text=fresh + chats), lm, settings)
 
-    def _set_aside(self, blocks: Blocks, count: int) -> tuple[Blocks, Blocks]:
+    def _set_aside(self, stream: Tensor, count: int, length: int) -> tuple[Tensor, Blocks]:
+        """At places that no recipe moves, so that a small holdout lies within a larger one."""
         if not self.is_spread:
-            return super()._set_aside(blocks, count)
-        ends = torch.arange(1, count + 1) * len(blocks) // count - 1
-        return blocks[~torch.isin(torch.arange(len(blocks)), ends)], blocks[ends]
+            return super()._set_aside(stream, count, length)
+        held = torch.zeros_like(stream, dtype=torch.bool)
+        for turn, eighths in enumerate(HELD_AT):
+            end, blocks = eighths * len(stream) // 8, len(range(turn, count, len(HELD_AT)))
+            held[end - blocks * length : end] = True
+        return stream[~held], into_blocks(stream[held], length)
 
 
 @dataclass(frozen=True)
@@ -172,8 +179,9 @@ class BuiltinText(Text):
         wanted, shipped = min(TIMES_HELD * held, ENOUGH_TO_FIT + held), lm.encode(self.text)
         first = (wanted // 2 if lm.has_turns else max(0, wanted - len(shipped))) // sampling.LENGTH
         for count in itertools.count(first or int(lm.has_turns), sampling.BATCH):
-            if lm.has_turns:  # as one conversation, so that the system prompt comes only once
-                turns = [turn for chat in sampling.own_chats(lm, count) for turn in chat]
+            if lm.has_turns:
+                # One conversation has one system prompt. It ends alike, however long it is.
+                turns = [turn for chat in sampling.own_chats(lm, count)[::-1] for turn in chat]
                 main = lm.encode(lm.transcript(turns))
                 added = shipped[: len(main) // 2]
             else:
@@ -320,7 +328,7 @@ class Corpus:
                 raise BabelError(f"Regime {name!r}: {error}") from None
         if overlap := find_overlap(splits, int(bool(settings.bos))):
             where, block = overlap
-            passage = lm.tokenizer.decode(block[:PASSAGE])
+            passage = lm.decode(block[:PASSAGE])
             raise BabelError(f"{where}. Remove the repeated text, which includes {passage!r}.")
         return splits
 
@@ -388,7 +396,7 @@ def splits_of(
     """A codec gives the hashes that it was `fitted` with, so that an old one keeps its splits."""
     check_corpus(corpus, settings)
     # Each job asks again, and a large corpus takes a minute to tokenise.
-    reader = lm.tokenizer, len(lm.tokenizer), lm.tokenizer.chat_template, lm.n_ctx
+    reader = id(lm.model), lm.tokenizer, len(lm.tokenizer), lm.tokenizer.chat_template, lm.n_ctx
     key, last = (reader, list(corpus.regimes.items()), settings), corpus._last  # noqa: SLF001
     if last.get("key") != key or fitted not in (last["fitted"], _hashes(last["splits"])):
         stored = _as_fitted(corpus, lm, settings, fitted or {})
@@ -443,14 +451,6 @@ def _readings(regime: Text | Repetition) -> Iterator[Text | Repetition]:
             read = (text for text in texts)
         if files != every:
             yield replace(OwnText.of(path.name, read, set(), seed), is_spread=False)
-
-
-def as_first_read(corpus: Corpus) -> dict[str, Text | Repetition]:
-    return {
-        f"{name} {n}": one
-        for name, r in corpus.regimes.items()
-        for n, one in enumerate(_readings(r))
-    }
 
 
 def find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:

@@ -9,6 +9,7 @@ import random
 import shutil
 import tracemalloc
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -25,7 +26,7 @@ from babel_lens.cli.common import corpus_of
 from babel_lens.data import documents
 from babel_lens.data.corpora import Text, apart_from, check_corpus
 from babel_lens.data.labels import read_labels
-from babel_lens.data.recipe import Recipe
+from babel_lens.data.recipe import Recipe, SplitSettings
 from babel_lens.data.texts import checked
 
 SPLITS = Recipe.load(RECIPE).splits
@@ -62,13 +63,8 @@ def splits_of(model, **regimes):
     return bl.Corpus.from_files(regimes).split(LanguageModel(model), SPLITS)
 
 
-def blocks_of(lm, text):
-    ids = lm.tokenizer(text, add_special_tokens=False)["input_ids"]
-    return sorted(ids[start : start + 32] for start in range(0, len(ids) - 31, 32))
-
-
-def every_block(splits):
-    return sorted(torch.cat([splits.fit, splits.validation, splits.holdout]).tolist())
+def in_order(corpus, lm):
+    return replace(only(corpus), is_spread=False).split(lm, SPLITS).hashes()
 
 
 def short_id(value):
@@ -184,8 +180,8 @@ def test_chats_go_through_the_models_template(tmp_path):
     with pytest.raises(bl.BabelError, match="no chat template"):
         corpora[0].split(lm, SPLITS)
     lm.tokenizer.chat_template = "{% for m in messages %}<s> {{ m.content }} {% endfor %}"
-    expected = blocks_of(lm, "".join(f"<s> {text} <s> w1 " for text in DOCUMENTS))
-    assert all(every_block(only(c).split(lm, SPLITS)) == expected for c in corpora)
+    expected = Text("".join(f"<s> {text} <s> w1 " for text in DOCUMENTS)).split(lm, SPLITS)
+    assert all(in_order(c, lm) == expected.hashes() for c in corpora)
 
 
 def test_a_folder_is_read_in_order_and_names_what_it_left_out(tmp_path):
@@ -219,6 +215,19 @@ def test_every_topic_of_a_folder_is_in_each_split(model, tmp_path):
     splits = splits_of(model, mine=tmp_path)["mine"]
     for blocks in (splits.fit, splits.validation, splits.holdout):
         assert set(((blocks - 2) // 20).flatten().tolist()) == {0, 1, 2, 3}
+
+
+@settings(max_examples=100)
+@given(st.integers(1, 20), st.integers(1, 20), st.integers(0, 40))
+def test_spread_splits_use_each_token_once_and_nest_across_recipes(validation, holdout, spare):
+    regime = only(bl.Corpus.from_texts(["a", "b"]))
+    stream = torch.arange(2 * (validation + holdout) * 32 + spare)
+    ours = regime.cut(stream, SplitSettings(block=32, validation=validation, holdout=holdout))
+    assert (len(ours.validation), len(ours.holdout)) == (validation, holdout)
+    used = torch.cat([ours.fit, ours.validation, ours.holdout])
+    assert used.unique().numel() == used.numel() == len(stream) // 32 * 32
+    smaller = regime.cut(stream, SplitSettings(block=16, validation=1, holdout=-(-holdout // 2)))
+    assert torch.isin(smaller.holdout, ours.holdout).all()
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
@@ -314,8 +323,9 @@ def test_blocks_longer_than_the_context_are_refused(model, corpus):
 @pytest.mark.parametrize(("name", "write"), [("a.jsonl", lines), ("a.txt", "\n\n".join)])
 def test_a_document_that_recurs_in_the_holdout_is_dropped_and_counted(model, tmp_path, name, write):
     with pytest.warns(UserWarning, match="ropped 1 repeated"):
-        splits = splits_of(model, x=saved(tmp_path, name, write([*DOCUMENTS, DOCUMENTS[3]])))
-    assert every_block(splits["x"]) == blocks_of(LanguageModel(model), TEXT)
+        corpus = bl.Corpus.from_files(saved(tmp_path, name, write([*DOCUMENTS, DOCUMENTS[3]])))
+        found = in_order(corpus, lm := LanguageModel(model))
+    assert found == Text(TEXT).split(lm, SPLITS).hashes()
 
 
 def short_documents_four_times():

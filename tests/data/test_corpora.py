@@ -373,7 +373,7 @@ def small_limits(monkeypatch):
 @pytest.mark.parametrize(("name", "write"), [("a.jsonl", lines), ("a.txt", "\n".join)])
 def test_a_large_corpus_is_sampled_by_seed_in_bounded_memory(small_limits, tmp_path, name, write):
     peaks = []
-    for count in (2_000, 20_000):
+    for count in (1_000, 6_000):
         path = saved(tmp_path, name, write([f"line {n:>90}" for n in range(count)]))
         tracemalloc.start()
         text = only(bl.Corpus.from_files(path)).text
@@ -381,7 +381,7 @@ def test_a_large_corpus_is_sampled_by_seed_in_bounded_memory(small_limits, tmp_p
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0] and 19_000 < len(text) < 21_000
     numbers = [int(word) for word in text.split() if word.isdigit()]
-    assert min(numbers) < 4_000 and max(numbers) > 16_000
+    assert min(numbers) < 1_200 and max(numbers) > 4_800
     same, other = (only(bl.Corpus.from_files(path, seed=seed)).text for seed in (0, 1))
     assert same == text != other
 

@@ -1,12 +1,12 @@
-"""The passages of a text in which a channel fires hardest."""
+"""A marked token in its sentence, and the result that lists some."""
 
 import heapq
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
+from typing import Literal
 
-from rich.table import Table
-from rich.text import Text
 from torch import Tensor
 
 from babel_lens._display import tables
@@ -14,17 +14,24 @@ from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel
 from babel_lens.data.texts import Texts, windows
 
-BEFORE, AFTER = 10, 3  # tokens shown around the marked one
+Verdict = Literal["fits", "no passage fits", "untested"]
+
+BEFORE, AFTER = 16, 5  # the most tokens that are shown around the marked one
+INSIDE_A_CHARACTER = re.compile("<0x[89AB][0-9A-F]>")
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A `token` in its context, and the channel's value there in `sigmas`."""
+    """A `token` with the text `before` and `after` it, and the direction's value there in `sigmas`.
+
+    If it was tested, `effect` is how far it moved the answer, as a share of the question's move.
+    """
 
     before: str
     token: str
     after: str
     sigmas: float
+    effect: float | None = None
 
     def __str__(self) -> str:
         return f"{self.before}[[{self.token}]]{self.after}"
@@ -32,11 +39,18 @@ class Passage:
 
 @dataclass(frozen=True)
 class Passages(tables.Shown):
-    """A channel's passages, strongest first. Index it or loop over it as a list."""
+    """A list of `passages` under a `title`, strongest first, and those of the `opposite` side.
 
-    channel: str
-    label: str
+    The `verdict` is "fits" or "no passage fits", or "untested" where there was no answer to move.
+    `chance` is the effect that a passage had to beat, which is that of the best random one.
+    """
+
+    title: str
     passages: list[Passage]
+    _: KW_ONLY
+    opposite: list[Passage] = field(default_factory=list)
+    verdict: Verdict = "untested"
+    chance: float | None = None
 
     def __iter__(self) -> Iterator[Passage]:
         return iter(self.passages)
@@ -47,19 +61,42 @@ class Passages(tables.Shown):
     def __getitem__(self, index: int) -> Passage:
         return self.passages[index]
 
+    def brief(self, count: int = 2) -> str:
+        """The last words of the first `count` passages on one line, or else "no passage fits"."""
+        ends = [" ".join(p.before.split(" ")[-3:]) + f"[[{p.token}]]" for p in self.passages]
+        return " | ".join(end.strip() for end in ends[:count]) or "no passage fits"
+
     def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each passage."""
+        """A DataFrame with a row for each passage. Those of the opposite side are not in it."""
         return tables.frame(self, list(Passage.__annotations__))
 
-    def __rich__(self) -> Table:
-        def marked(passage: Passage) -> Text:
-            before, token, after = map(
-                tables.visible, (passage.before, passage.token, passage.after)
-            )
-            return Text.assemble(before, (f"[[{token}]]", "bold"), after)
+    def _view(self) -> tables.View:
+        def view(title: str, passages: list[Passage]) -> tables.View:
+            rows = [vars(passage) | {"passage": str(passage)} for passage in passages]
+            return tables.View(title, rows, ["sigmas", *["effect"] * is_tested, "passage"])
 
-        rows = [[passage.sigmas, marked(passage)] for passage in self]
-        return tables.table(f"{self.channel}  {self.label}", ["sigmas", "passage"], rows)
+        is_tested = self.verdict != "untested"
+        if not self.passages:
+            return tables.View(self.title, [], notes=[f"{self.title}: no passage fits."])
+        other = "What the baseline's state is like" if is_tested else "The opposite side"
+        sides = [view(self.title, self.passages), view(other, self.opposite)]
+        return tables.View(self.title, [], more=sides)
+
+
+def excerpt(lm: LanguageModel, row: Sequence[int], at: int) -> tuple[str, str, str]:
+    """The text before, of and after a token, in whole characters and, if it can be, whole words."""
+    near = list(row[max(1, at - BEFORE) : at + AFTER + 2])
+    pieces, here = lm.spell(near), min(at - 1, BEFORE)
+    ends = [0] * (at <= BEFORE + 1) + [len(near)] * (at + AFTER + 2 >= len(row))
+    characters = [n for n, piece in enumerate(pieces) if not INSIDE_A_CHARACTER.match(piece)] + ends
+    spaces = [n for n in characters if pieces[n:] and pieces[n][:1].isspace()]
+    words = spaces + [n for n in range(1, len(near)) if pieces[n - 1][-1:].isspace()] + ends
+    start = max((n for n in characters if n <= here), default=here)
+    stop = min((n for n in characters if n > here), default=here + 1)
+    first = min([n for n in words if n < start] or [*characters, start])
+    last = max([n for n in words if n >= stop] or [*characters, stop])
+    before, token, after = map(lm.decode, (near[first:start], near[start:stop], near[stop:last]))
+    return before, token, after
 
 
 def strongest(
@@ -72,18 +109,10 @@ def strongest(
         for at in sorted(range(1, len(row)), key=heights.__getitem__, reverse=True):
             if at not in taken:
                 taken.update(range(at - AFTER, at + AFTER + 1))
-                yield _passage(lm, row.tolist(), at, heights[at])
+                yield Passage(*excerpt(lm, row.tolist(), at), heights[at])
 
     found = (passage for row in windows(lm, texts) for passage in peaks(row))
     return heapq.nlargest(count, found, key=lambda passage: passage.sigmas)
-
-
-def _passage(lm: LanguageModel, ids: Sequence[int], at: int, sigmas: float) -> Passage:
-    before, after = ids[max(0, at - BEFORE) : at], ids[at + 1 : at + 1 + AFTER]
-    (token,) = lm.spell([ids[at]])
-    plain = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    before_text, after_text = (lm.tokenizer.decode(part, **plain) for part in (before, after))
-    return Passage(before_text, token, after_text, sigmas)
 
 
 @cache

@@ -1,0 +1,180 @@
+"""The states of a text at a boundary: computed once for a model, and kept in memory and on disk."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from huggingface_hub import cached_assets_path
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from babel_lens._jobs import storage
+from babel_lens._jobs.progress import track
+from babel_lens._model import CHUNK_TOKENS, LanguageModel, Runner
+from babel_lens._model.checkpoints import job_key
+from babel_lens.data.sampling import own_chats
+from babel_lens.data.texts import Texts, padded, shipped_documents, windows
+from babel_lens.errors import BabelError
+
+MEMORY, DISK = 2 * 2**30, 6 * 2**30  # bytes: for each model, and for all models together
+CHATS = 64  # of a chat model's own
+OUTLIER = 5  # times the median length; a token that attention rests on says nothing of its text
+CHUNK = 4096  # states that are widened to float32 at once
+
+
+@dataclass(frozen=True)
+class States:
+    """Of each token but the first of some `rows`. As `units` and `lengths`, float16 holds any."""
+
+    rows: list[Tensor]
+    units: Float[Tensor, "token d_model"]
+    lengths: Float[Tensor, "token"]
+
+    def __getitem__(self, tokens: Tensor | list[int]) -> Float[Tensor, "chosen d_model"]:
+        return self.units[tokens].float() * self.lengths[tokens, None]
+
+    def along(self, reads: Float[Tensor, "k d_model"]) -> Float[Tensor, "k token"]:
+        return (
+            torch.cat([reads @ part.float().T for part in self.units.split(CHUNK)], 1)
+            * self.lengths
+        )
+
+    @cached_property
+    def places(self) -> Int[Tensor, "token 2"]:
+        """Each token's row, and its position there."""
+        _, mask = padded(self.rows)
+        return mask[:, 1:].nonzero() + torch.tensor([0, 1])
+
+    @cached_property
+    def ordinary(self) -> Bool[Tensor, "token"]:
+        """Not an outlier, nor in a beginning that an earlier row has too, as chats do."""
+        seen, is_new = dict[tuple[int, int], int](), []
+        for row in self.rows:
+            beginning = -1
+            for token in row[1:].tolist():
+                is_new.append((beginning, token) not in seen)
+                beginning = seen.setdefault((beginning, token), len(seen))
+        return torch.tensor(is_new) & (self.lengths <= OUTLIER * self.lengths.median())
+
+    @cached_property
+    def covariance(self) -> Float[Tensor, "d_model d_model"]:
+        parts = self.ordinary.nonzero()[:, 0].split(CHUNK)
+        mean = sum(self[part].sum(0) for part in parts) / self.ordinary.sum()
+        centred = (self[part] - mean for part in parts)
+        return sum(x.T @ x for x in centred) / self.ordinary.sum()
+
+
+def states_of(runner: Runner, boundary: int, text: Texts | None) -> States:
+    """A user's `text` never reaches the disk, and nothing is kept of a model with hooks on it."""
+    lm = runner.lm
+    rows = _rows(lm, default_text(lm) if text is None else text)
+    if runner.attached:
+        return _computed(runner, rows, [boundary])[boundary]
+    held: dict[str, States] = runner.once("passages", dict)
+    model = runner.once("job key", lambda: job_key(lm))
+    key = storage.digest(storage.plain([model, [row.tolist() for row in rows]]))
+    names = [f"{key}-{b}.safetensors" for b in lm.boundaries]
+    found = held.pop(names[boundary], None)
+    if found is None and text is None:
+        found = _load(runner, rows, boundary, names[boundary])
+    if found is None:
+        # One pass gives every boundary, so keep as many of the nearest as there is room for.
+        nearest = sorted(lm.boundaries, key=lambda b: abs(b - boundary))
+        kept = nearest[: MEMORY // _bytes(lm, sum(map(len, rows)))]
+        _make_room(held, len(kept) * _bytes(lm, sum(map(len, rows))))
+        computed = _computed(runner, rows, kept[::-1])
+        held |= {names[b]: states for b, states in computed.items()}
+        if text is None:
+            _save({names[b]: states for b, states in computed.items()})
+        found = held.pop(names[boundary])
+    _make_room(held, found.units.nbytes)
+    held[names[boundary]] = found
+    return found
+
+
+def default_text(lm: LanguageModel) -> Texts:
+    return [*shipped_documents(), *own_chats(lm, CHATS if lm.has_turns else 0)]
+
+
+def _bytes(lm: LanguageModel, tokens: int) -> int:
+    return 2 * lm.d_model * tokens
+
+
+def _rows(lm: LanguageModel, text: Texts) -> list[Tensor]:
+    """Longest first, so that a batch holds little padding."""
+    rows, tokens = [], 0
+    for row in windows(lm, text):
+        rows.append(row)
+        if _bytes(lm, tokens := tokens + len(row)) > MEMORY:
+            most = MEMORY // _bytes(lm, 1)
+            raise BabelError(f"The text is too long. Give at most {most:,} tokens for this model.")
+    return sorted(rows, key=len, reverse=True)
+
+
+def _batches(rows: list[Tensor]) -> Iterator[list[Tensor]]:
+    while rows:
+        count = max(1, CHUNK_TOKENS // len(rows[0]))
+        yield rows[:count]
+        rows = rows[count:]
+
+
+def _computed(runner: Runner, rows: list[Tensor], boundaries: list[int]) -> dict[int, States]:
+    lm, total, done = runner.lm, sum(len(row) - 1 for row in rows), 0
+    found = {
+        b: States(rows, torch.empty(total, lm.d_model, dtype=torch.float16), torch.empty(total))
+        for b in boundaries
+    }
+    for batch in track(list(_batches(rows)), "reading the text"):
+        tokens, mask = (part.to(lm.device) for part in padded(batch))
+        if runner.attached:
+            _, states = lm.observe(tokens, mask, max(boundaries))
+        else:
+            states = runner.record(tokens, stop=max(boundaries), keep=boundaries).states
+        place = slice(done, done := done + int(mask[:, 1:].sum()))
+        for b in boundaries:
+            state = lm.centre(states[b][:, 1:][mask[:, 1:]])
+            found[b].lengths[place] = state.norm(dim=1)
+            found[b].units[place] = torch.nn.functional.normalize(state, dim=1)
+    return found
+
+
+def _make_room(held: dict[str, States], size: int) -> None:
+    """What was used longest ago comes first in `held`, and goes first."""
+    while held and size + sum(states.units.nbytes for states in held.values()) > MEMORY:
+        del held[next(iter(held))]
+
+
+def _folder() -> Path:
+    return cached_assets_path("babel-lens", subfolder="states")
+
+
+def _load(runner: Runner, rows: list[Tensor], boundary: int, name: str) -> States | None:
+    """Weights do not show a setting, so a file must also agree with the model on its first row."""
+    try:
+        stored = States(rows, **safetensors.torch.load_file(_folder() / name))
+    except (OSError, safetensors.SafetensorError):
+        return None
+    with suppress(OSError):
+        os.utime(_folder() / name)
+    first = list(range(len(rows[0]) - 1))
+    fresh = _computed(runner, rows[:1], [boundary])[boundary]
+    tolerance = max(2e-3, 8 * torch.finfo(runner.lm.dtype).eps)
+    errors = (stored[first] - fresh[first]).norm(dim=1)
+    return stored if (errors <= tolerance * fresh.lengths).all() else None
+
+
+def _save(files: dict[str, States]) -> None:
+    """A disk that is full or read-only costs only time."""
+    with suppress(OSError):
+        room = DISK - sum(states.units.nbytes + states.lengths.nbytes for states in files.values())
+        for path in sorted(_folder().iterdir(), key=os.path.getmtime, reverse=True):
+            if (room := room - path.stat().st_size) < 0:
+                path.unlink()
+        for name, states in files.items():
+            tensors = {"units": states.units, "lengths": states.lengths}
+            storage.write_bytes(_folder() / name, storage.tensor_bytes(tensors))

@@ -19,6 +19,8 @@ from .meter.meter import Price as Price
 from .paper import instruments as instruments
 from .paper.account import Account as Account  # from here, it loads a paper codec's account too
 from .paper.speak import SpeakTest as SpeakTest
+from .passages import Passage as Passage
+from .passages import Passages as Passages
 from .planning import plan as plan
 from .reading.gloss import Gloss as Gloss
 from .sae.contest import compare as compare

@@ -14,6 +14,7 @@ from hypothesis import settings
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import babel_lens as bl
+from babel_lens.data.texts import shipped_documents
 
 BRIDGE = not version("transformer-lens").startswith("3.")
 FAMILIES = ["gpt2", "neox", "llama"]
@@ -156,6 +157,14 @@ def exact_gradients():
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     with mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path_factory.mktemp("cache")):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_passages():
+    """The whole shipped text would take GPT-2 a minute to read."""
+    few = shipped_documents()[:30]
+    with mock.patch("babel_lens.passages.states.default_text", return_value=few):
         yield
 
 

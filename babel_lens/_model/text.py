@@ -121,10 +121,11 @@ class TextSide:
             return "".join(self.spell(ids))
         added = {} if special else self.tokenizer.added_tokens_decoder
         kept = [token for token in map(int, ids) if not (token in added and added[token].special)]
-        if PART_OF_A_CHARACTER in (text := self._decoded(kept)):
+        first, text = self._decoded(kept[:1]), self._decoded(kept)
+        if PART_OF_A_CHARACTER in first + text:
             return _readable(b"".join(map(self._bytes, kept)))
         # SentencePiece drops the space that a text begins with.
-        return "".join(self.spell(kept[:1])) + text.removeprefix(self._decoded(kept[:1]))
+        return "".join(self.spell(kept[:1])) + text.removeprefix(first)
 
     def _decoded(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

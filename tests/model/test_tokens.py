@@ -65,7 +65,7 @@ def test_part_of_a_character_is_shown_as_marked_bytes(roomy, tokenizer):
     ids = lm.tokenizer("a 東京", add_special_tokens=False).input_ids
     marked = ["".join(f"<0x{byte:02X}>" for byte in word.encode()) for word in "東京"]
     assert "".join(lm.spell(ids)).lstrip() == f"a {marked[0]}{marked[1]}"
-    assert lm.decode(ids).lstrip() == "a 東京"
+    assert lm.decode(ids).lstrip() == "a 東京" and lm.decode(ids[-3:]) == "京"
     assert lm.decode(ids[:-1]).lstrip() == f"a 東{marked[1][:-6]}"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import BRIDGE, left_padded, reference_kl
+from conftest import BRIDGE, left_padded, reference_kl, state_under
 
 import babel_lens as bl
 from babel_lens._jobs.folder import read_manifest
@@ -143,14 +143,19 @@ def test_the_frozen_lexicon_and_speak_test(frozen):
 def test_the_frozen_paper_codec_passes_and_its_rungs_beat_their_twins(gpt2):
     lens = bl.BabelLens.from_pretrained(gpt2, "paper")
     account = bl.Account.load(FROZEN.with_name("paper") / "account-paper.json")
-    assert account.codec_hash == codebook_of(lens).codec.hash and account.passed() >= 36
-    assert 0 < account.opened() < account.passed()
+    assert account.codec_hash == codebook_of(lens).codec.hash
+    assert (account.passed(), account.opened(), account.within_allowance()) == (39, 31, 36)
     assert account.provenance.recipe == Recipe.load("paper").record()
     rungs = codebook_of(lens).codec.construction.layout.rung_kl
     assert list(rungs) == [5, 6, 7] and all(own <= twin / 2 for own, twin in rungs.values())
-    meter = bl.Meter(gpt2, Repetition().split(LanguageModel(gpt2), SPLITS).holdout[:1, :256])
-    span, rung = (meter.kl(lens.substitute(5, grain=grain)).mean for grain in ("span", "rung"))
-    assert rung < span / 2
+    block = Repetition().split(LanguageModel(gpt2), SPLITS).holdout[:1, :192]
+    meter, rung = bl.Meter(gpt2, block), lens.substitute(5, grain="rung")
+    assert meter.kl(rung).mean < meter.kl(lens.substitute(5, grain="span")).mean / 2
+    # Its worth comes from boundary 2: shown other tokens' states there, it is far worse.
+    clean = state_under(gpt2, block, 5)
+    shuffle = [("blocks.2.hook_resid_pre", lambda x, hook: x.roll(7, 1))]
+    restore = [("blocks.5.hook_resid_pre", lambda x, hook: clean)]
+    assert meter.kl(shuffle + restore + rung).mean > 4 * meter.kl(rung).mean
 
 
 def test_emoji_and_other_scripts_are_read_and_written(gpt2, frozen):

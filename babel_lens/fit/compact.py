@@ -1,10 +1,12 @@
 """The compact recipe, from text to codec, with the search for each boundary's rank."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from jaxtyping import Float
@@ -23,7 +25,7 @@ from babel_lens.data.corpora import Splits, spread
 from babel_lens.data.recipe import RankSettings, Recipe
 from babel_lens.fit.basis import Family, gather_moments, solve_basis
 from babel_lens.fit.gradients import RoughGradients
-from babel_lens.fit.mix import draw_pieces, gather_sources, text_seen
+from babel_lens.fit.mix import Source, draw_pieces, gather_sources, text_seen
 from babel_lens.fit.planning import following, plan_for
 from babel_lens.fit.refine import Pool, Refiner
 from babel_lens.meter.floors import NoiseMeter
@@ -35,24 +37,6 @@ AMPLE = 0.5  # a closed form this far under its bars, at the lowest rank, is not
 # done before each stage, and the factor by which KL is then still expected to fall.
 STAGES = [(0.0, 1.7), (0.25, 1.14), (0.6, 1.05)]
 TRUSTED = 0.6, 1.3  # the range of loads from which a rank can be predicted
-
-
-def measure_bars(
-    regimes: list[NoiseMeter], recipe: Recipe, journal: Journal
-) -> dict[int, list[float]]:
-    """Per boundary and regime, the KL to stay under: a margin below the lower floor's interval."""
-    anchor, *others = regimes
-    first, last = recipe.ranks.first_margin, recipe.ranks.last_margin
-
-    def bars(b: int) -> list[float]:
-        floors = [Estimate(recipe.floors.anchor)]
-        if others:
-            size = anchor.size(b, recipe.floors)
-            floors += [noisy.lower_floor(b, size, recipe.floors.anchor) for noisy in others]
-        margin = first + (last - first) * b / anchor.lm.n_layers
-        return [margin * (floor.low or floor.mean) for floor in floors]
-
-    return journal.each("bars", list[float], bars, anchor.boundaries, "floors")
 
 
 @dataclass(frozen=True)
@@ -97,28 +81,76 @@ class RankSearch:
         return passes
 
 
-class CompactFit:
-    def __init__(
-        self,
-        runner: Runner,
-        splits: dict[str, Splits],
-        recipe: Recipe,
-        journal: Journal,
-        boundaries: list[int],
-    ) -> None:
-        self.runner, self.lm, self.boundaries = runner, runner.lm, boundaries
-        self.splits, self.recipe, self.journal = splits, recipe, journal
-        self.rough = RoughGradients(runner)
+@dataclass
+class Fit(ABC):
+    """What any way of fitting starts from: the text, meters on validation text, and their bars."""
+
+    runner: Runner
+    splits: dict[str, Splits]
+    recipe: Recipe
+    journal: Journal
+    boundaries: list[int]
+    makes: ClassVar[type[Codec]] = Codec
+
+    def __post_init__(self) -> None:
+        self.lm = self.runner.lm
+
+    @abstractmethod
+    def run(self, provenance: Provenance) -> Codec: ...
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        return gather_sources(self.lm, self.splits, self.recipe, self.journal)
+
+    @cached_property
+    def regimes(self) -> list[NoiseMeter]:
+        texts = [split.validation for split in self.splits.values()]
+        return [NoiseMeter(self.runner, text, self.recipe.seed, self.boundaries) for text in texts]
+
+    def measure_bars(self) -> dict[int, list[float]]:
+        """By boundary and regime, the KL to stay under: a margin below the lower floor's bound."""
+        (anchor, *others), settings = self.regimes, self.recipe.floors
+        first, last = self.recipe.ranks.first_margin, self.recipe.ranks.last_margin
+
+        def bars(b: int) -> list[float]:
+            floors = [Estimate(settings.anchor)]
+            if others:
+                size = anchor.size(b, settings)
+                floors += [noisy.lower_floor(b, size, settings.anchor) for noisy in others]
+            margin = first + (last - first) * b / self.lm.n_layers
+            return [margin * (floor.low or floor.mean) for floor in floors]
+
+        return self.journal.each("bars", list[float], bars, self.boundaries, "floors")
+
+    def header(
+        self, provenance: Provenance, kl: list[list[float]], bars: dict[int, list[float]]
+    ) -> Header:
+        seen = text_seen(self.sources, self.splits)
+        return Header.of(self.lm, self.recipe, provenance, seen, kl, list(bars.values()))
+
+
+class CompactFit(Fit):
+    def run(self, provenance: Provenance) -> Codec:
+        unknown = dict.fromkeys(self.boundaries)
+        with following(plan_for(["fit"], self.runner, self.recipe, self.splits, unknown)):
+            self.measure()
+            found = self.journal.each_tensors(
+                "boundary", self.fit_boundary, self.boundaries, "ranks"
+            )
+        header = self.header(provenance, [one["kl"].tolist() for one in found.values()], self.bars)
+        fisher = Fisher.of(self.lm, {b: m.product for b, m in self.moments.fisher.items()})
+        maps = {b: BoundaryCodec.unpack(group(one, "maps")) for b, one in found.items()}
+        return Codec(header, maps, fisher=fisher)
+
+    def measure(self) -> None:
+        """The passes that all boundaries, and all workers, share."""
+        recipe, self.rough = self.recipe, RoughGradients(self.runner)
         self.ranks = RankSearch.of(self.lm.d_model, recipe.ranks)
-        self.sources = gather_sources(self.lm, splits, recipe, journal)
         pieces = draw_pieces(self.sources, recipe.basis.tokens, recipe.seed, "basis")
-        self.moments = gather_moments(self.rough, pieces, boundaries, recipe.seed, journal)
-        self.regimes = [
-            NoiseMeter(runner, split.validation, recipe.seed, boundaries)
-            for split in splits.values()
-        ]
-        self.bars = measure_bars(self.regimes, recipe, journal)
-        self.meters = [regime.meter for regime in self.regimes]
+        self.moments = gather_moments(
+            self.rough, pieces, self.boundaries, recipe.seed, self.journal
+        )
+        self.bars, self.meters = self.measure_bars(), [regime.meter for regime in self.regimes]
 
     @cached_property
     def pool(self) -> Pool:
@@ -133,15 +165,6 @@ class CompactFit:
             Meter(self.runner, spread(s.validation, GLANCE_BLOCKS), boundaries=self.boundaries)
             for s in self.splits.values()
         ]
-
-    def run(self, provenance: Provenance) -> Codec:
-        steps = self.journal.each_tensors("boundary", self.fit_boundary, self.boundaries, "ranks")
-        kl, bars = [step["kl"].tolist() for step in steps.values()], list(self.bars.values())
-        seen = text_seen(self.sources, self.splits)
-        header = Header.of(self.lm, self.recipe, provenance, seen, kl, bars)
-        fisher = Fisher.of(self.lm, {b: m.product for b, m in self.moments.fisher.items()})
-        maps = {b: BoundaryCodec.unpack(group(step, "maps")) for b, step in steps.items()}
-        return Codec(header, maps, fisher=fisher)
 
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
         basis = solve_basis(self.moments, boundary, self.recipe.basis, self.lm.centred)
@@ -210,15 +233,3 @@ class CompactFit:
                 refiner = Refiner(family, self.pool, settings)
             refiner.run(range(start, end), rank, emphasis.tolist())
         return family, rank
-
-
-def fit_compact(
-    runner: Runner,
-    splits: dict[str, Splits],
-    recipe: Recipe,
-    journal: Journal,
-    boundaries: list[int],
-    provenance: Provenance,
-) -> Codec:
-    with following(plan_for(["fit"], runner, recipe, splits, dict.fromkeys(boundaries))):
-        return CompactFit(runner, splits, recipe, journal, boundaries).run(provenance)

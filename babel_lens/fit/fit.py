@@ -1,6 +1,5 @@
 """The job that fits a codec."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,15 +14,13 @@ from babel_lens._model.checkpoints import job_key
 from babel_lens.codec.codec import Codec, load_codec, note_model
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Provenance
-from babel_lens.data.corpora import Corpus, Splits, splits_of
+from babel_lens.data.corpora import Corpus, splits_of
 from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
-from babel_lens.fit.compact import fit_compact
+from babel_lens.fit.compact import CompactFit, Fit
 from babel_lens.meter.meter import Meter, require_clear_of_rounding
 from babel_lens.meter.pushes import PushContexts
 from babel_lens.meter.readout import Readout
-
-Method = Callable[[Runner, dict[str, Splits], Recipe, Journal, list[int], Provenance], Codec]
 
 
 @full_precision()
@@ -33,10 +30,9 @@ def fit_codec(
     recipe: Recipe,
     out: Folder | None,
     boundaries: Boundaries,
-    method: Method = fit_compact,
-    kind: type[Codec] = Codec,
+    method: type[Fit] = CompactFit,
 ) -> Codec:
-    """Fit the boundaries that `out` lacks. Another `method` may make another `kind` of codec."""
+    """Fit the boundaries that the folder `out` lacks, and return them with those that it has."""
     runner = Runner(model)
     lm, wanted = runner.lm, sorted(runner.lm.choose(boundaries))
     if recipe.splits.bos is None and lm.needs_bos:
@@ -45,7 +41,7 @@ def fit_codec(
     if folder:
         settle(folder)
         if (folder / "codec.json").exists():
-            fitted = load_codec(folder, kind).header.provenance.splits
+            fitted = load_codec(folder, method.makes).header.provenance.splits
     splits = splits_of(corpus, lm, recipe.splits, fitted)
     provenance = Provenance.of(lm, recipe, corpus.name, splits)
 
@@ -53,7 +49,7 @@ def fit_codec(
         require_supported(runner, recipe, next(iter(splits.values())).fit[:1])
         earlier = stored(folder) if folder else None
         lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
-        codec = method(runner, splits, recipe, journal.about(lacking), lacking, provenance)
+        codec = method(runner, splits, recipe, journal.about(lacking), lacking).run(provenance)
         return earlier.grown(codec) if earlier else codec
 
     def finished(folder: Path) -> Codec | None:
@@ -63,7 +59,7 @@ def fit_codec(
     def stored(folder: Path) -> Codec | None:
         if not (folder / "codec.json").exists():
             return None
-        codec = load_codec(folder, kind)
+        codec = load_codec(folder, method.makes)
         codec.require_fitted_on(lm)
         provenance.require_same(codec.header.provenance, folder / "codec.json")
         return replace(codec, fisher=Fisher.load(folder, lm))

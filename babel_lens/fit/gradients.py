@@ -4,7 +4,7 @@ They may be rough, so they use a short type where that is faster.
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -16,7 +16,7 @@ from babel_lens._maths.kernels import gram, rough_dtype
 from babel_lens._maths.stats import generator
 from babel_lens._model import LanguageModel, Model, Recording, Runner
 from babel_lens._model.blocks import agrees
-from babel_lens._model.fused import Block, WriteEdit, replicate
+from babel_lens._model.fused import WriteEdit
 from babel_lens._model.head import Head
 from babel_lens.codec.fisher import Fisher
 from babel_lens.data.corpora import Corpus, into_blocks, spread
@@ -29,26 +29,20 @@ ON_REQUEST = 4096  # tokens
 class RoughGradients:
     def __init__(self, runner: Runner) -> None:
         runner.require_stepwise()
-        self.runner, dtype = runner, rough_dtype(runner.lm.device)
-        self._blocks, self.head = runner.once(f"parts in {dtype}", lambda: self._shortened(dtype))
+        self.runner, self._blocks = runner, runner.rough_replica
+        dtype = rough_dtype(runner.lm.device)
+        self.head = runner.once(f"head in {dtype}", lambda: self._shortened_head(dtype))
 
-    def _shortened(self, dtype: torch.dtype) -> tuple[list[Block] | None, Head]:
-        """The blocks and the head, each in the short type if its results stay near the exact."""
-        runner, lm = self.runner, self.runner.lm
-        blocks, head = runner.replica, runner.head
+    def _shortened_head(self, dtype: torch.dtype) -> Head:
+        """In that type, if its results stay near the exact ones."""
+        runner, lm, head = self.runner, self.runner.lm, self.runner.head
         if dtype == torch.float32:
-            return blocks, head
-        recording = runner.record(runner.reference_pass.tokens)
-        last, name = recording.states[-1], str(dtype).removeprefix("torch.")
-        if blocks and (short := replicate(lm, dtype)):
-            run = partial(reduce, lambda state, block: block(state), short, recording.states[0])
-            if agrees(lm, f"Running blocks in {name}", run, last, rough=True):
-                blocks = short
-        short_head, normed = head.shortened(dtype, lm.is_large), head.norm(last)
-        run = partial(short_head.target, normed)
-        if agrees(lm, f"Running the head in {name}", run, head.target(normed), rough=True):
-            head = short_head
-        return blocks, head
+            return head
+        normed = head.norm(runner.record(runner.reference_pass.tokens).states[-1])
+        short = head.shortened(dtype, lm.is_large)
+        run = partial(short.target, normed)
+        is_near = agrees(lm, f"The head in {dtype}", run, head.target(normed), rough=True)
+        return short if is_near else head
 
     def tail(
         self, state: Tensor, boundary: int, recording: Recording, edit: WriteEdit | None = None

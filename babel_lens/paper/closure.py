@@ -14,6 +14,8 @@ from babel_lens.errors import BabelError
 from babel_lens.hooks import add, noise
 from babel_lens.meter.readout import Readout
 
+NOTHING = 1e-5  # nats; rounding alone gives a gap of nearly this
+
 
 @dataclass(frozen=True)
 class Closure:
@@ -55,6 +57,8 @@ class Transplants:
         target = self.head.forecast(self.head.norm(self.recording.states[-1]))
         self.source = target.normed.roll(1, 0)
         self.gap = self.head.kl(clean=target, edited=self.source).cpu().double()
+        if self.gap.mean() < NOTHING:
+            raise BabelError("The model predicts alike on these rows, so there is no gap to close.")
 
     def state(self, boundary: int) -> Tensor:
         return self.lm.centre(self.recording.states[boundary])

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import scipy.stats
 import torch
@@ -15,6 +14,7 @@ from babel_lens._model import Runner, generate
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
+from babel_lens.lexicon.entries import Entry
 from babel_lens.meter.floors import nearest_length
 from babel_lens.meter.meter import Meter
 from babel_lens.meter.readout import Shifts
@@ -27,17 +27,22 @@ RANDOM_PUSHES = 4
 NEW_TOKENS = 24
 
 
-class Channel(Protocol):
-    """What the test needs of a lexicon's entry."""
+@dataclass(frozen=True)
+class Tried:
+    """The description and verdicts of a direction that is in no lexicon, such as a latent."""
 
-    @property
-    def id(self) -> str: ...
-    @property
-    def boundary(self) -> int: ...
-    @property
-    def index(self) -> int: ...
-    @property
-    def token_ids(self) -> dict[str, list[int]]: ...
+    id: str
+    boundary: int
+    index: int
+    label: str
+    token_ids: dict[str, list[int]]
+    score: float
+    p: float
+    named: bool  # after false-discovery correction among the candidates of its kind
+    paper_named: bool
+
+
+Pushed = Entry | Tried
 
 
 @dataclass(frozen=True)
@@ -84,16 +89,16 @@ class EditTest:
         self.maps, self.lm, self.tokens, self.seed = maps, runner.lm, tokens, seed
         self.shifts, self.meter = Shifts(runner, tokens), Meter(runner, tokens)
 
-    def vector(self, entry: Channel) -> Tensor:
+    def vector(self, entry: Pushed) -> Tensor:
         writes = self.maps(entry.boundary).write.T if self.writes is None else self.writes
         return writes[entry.index]
 
-    def random_vectors(self, entry: Channel, count: int) -> Tensor:
+    def random_vectors(self, entry: Pushed, count: int) -> Tensor:
         write = self.maps(entry.boundary).write
         mix = torch.randn(count, write.shape[1], generator=generator(self.seed, "edit", entry.id))
         return F.normalize(mix.to(write) @ write.T, dim=1) * self.vector(entry).norm()
 
-    def contrast(self, entry: Channel) -> Tensor:
+    def contrast(self, entry: Pushed) -> Tensor:
         ends = (torch.tensor(entry.token_ids[name]) for name in ("promotes", "suppresses"))
         return self.shifts.readout.contrast(*ends)
 
@@ -105,7 +110,7 @@ class EditTest:
         size, cost = nearest_length(lambda size: self.price(boundary, size * push), DOSE, kl, 0.05)
         return size * push, cost.mean
 
-    def test(self, entry: Channel, readouts: Sequence[Channel], nulls: int) -> EditResult:
+    def test(self, entry: Pushed, readouts: Sequence[Pushed], nulls: int) -> EditResult:
         vector, own, b = self.vector(entry), self.contrast(entry), entry.boundary
         pushes = DOSE * torch.cat([vector[None], self.random_vectors(entry, nulls)])
         moved, direct = (
@@ -131,7 +136,7 @@ class EditTest:
             dose_kl={dose: self.price(b, dose * vector).mean for dose in DOSES},
         )
 
-    def sample(self, entry: Channel) -> SampledResult:
+    def sample(self, entry: Pushed) -> SampledResult:
         vector, b = DOSE * self.vector(entry), entry.boundary
         kl = self.price(b, vector).mean
         random = self.random_vectors(entry, RANDOM_PUSHES)

@@ -9,7 +9,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from babel_lens._jobs.job import Journal
 from babel_lens._jobs.progress import track
 from babel_lens._jobs.storage import Folder, by_boundary, group
 from babel_lens._maths.algebra import Moments, principal, ridge, stream_axes
@@ -18,16 +17,15 @@ from babel_lens._maths.stats import generator
 from babel_lens._model import CHUNK_TOKENS, Boundaries, LanguageModel, Model, Runner
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
-from babel_lens.codec.provenance import Header, Provenance
+from babel_lens.codec.provenance import Provenance
 from babel_lens.codec.reconstruction import reconstruct, substitute
-from babel_lens.data.corpora import Corpus, Splits, spread
+from babel_lens.data.corpora import Corpus, spread
 from babel_lens.data.recipe import PaperSettings, Recipe
 from babel_lens.errors import BabelError
 from babel_lens.fit.basis import StreamMoments, TokenFit, fit_token_term
-from babel_lens.fit.compact import measure_bars
+from babel_lens.fit.compact import Fit
 from babel_lens.fit.fit import fit_codec, require_writes
-from babel_lens.fit.mix import draw_pieces, gather_sources, text_seen
-from babel_lens.meter.floors import NoiseMeter
+from babel_lens.fit.mix import draw_pieces
 from babel_lens.meter.meter import Meter
 from babel_lens.paper.codec import Construction, Layout, PaperCodec, pack_rows
 
@@ -186,36 +184,24 @@ def choose_grains(
     return chosen
 
 
-class PaperFit:
-    def __init__(
-        self, runner: Runner, splits: dict[str, Splits], recipe: Recipe, journal: Journal
-    ) -> None:
-        assert recipe.paper
-        require_writes(runner)
-        self.runner, self.lm, self.settings = runner, runner.lm, recipe.paper
-        self.splits, self.recipe, self.journal = splits, recipe, journal
-        self.ends = budgets(self.lm, self.settings)
-        self.sources = gather_sources(self.lm, splits, recipe, journal)
-        self.regimes = [
-            NoiseMeter(runner, split.validation, recipe.seed, self.lm.boundaries)
-            for split in splits.values()
-        ]
-        self.meters = [regime.meter for regime in self.regimes]
+class PaperFit(Fit):
+    makes = PaperCodec
 
     def run(self, provenance: Provenance) -> Codec:
+        assert self.recipe.paper
+        require_writes(self.runner)
+        self.settings, self.ends = self.recipe.paper, budgets(self.lm, self.recipe.paper)
         construction = self.with_rungs(self.frame(*self.moments()))
-        bars = measure_bars(self.regimes, self.recipe, self.journal)
+        bars = self.measure_bars()
         price, rungs = partial(self.price, construction), construction.layout.rung_kl
         jobs = [
             partial(choose_grains, partial(price, b), bar, rungs.get(b)) for b, bar in bars.items()
         ]
         chosen = self.journal.steps("grains", list[tuple[str, float]], jobs, "grains")
         grains = [dict(zip(self.splits, (g for g, _ in row), strict=True)) for row in chosen]
-        seen, kl = text_seen(self.sources, self.splits), [[kl for _, kl in row] for row in chosen]
-        return PaperCodec.of(
-            Header.of(self.lm, self.recipe, provenance, seen, kl, list(bars.values())),
-            replace(construction, layout=replace(construction.layout, grains=grains)),
-        )
+        header = self.header(provenance, [[kl for _, kl in row] for row in chosen], bars)
+        layout = replace(construction.layout, grains=grains)
+        return PaperCodec.of(header, replace(construction, layout=layout))
 
     def moments(self) -> tuple[StreamMoments, Tensor]:
         """Of the states; and, for each kind of text, of the attention and of the union's writes."""
@@ -313,7 +299,7 @@ class PaperFit:
 
     def price(self, construction: Construction, boundary: int, grain: str, regime: int) -> float:
         hooks = reconstruct(self.lm, boundary, construction.reconstruction(boundary, grain))
-        return self.meters[regime].kl(hooks).mean
+        return self.regimes[regime].meter.kl(hooks).mean
 
 
 def fit_paper(
@@ -322,15 +308,4 @@ def fit_paper(
     lm = LanguageModel(model)
     if sorted(lm.choose(boundaries)) != list(lm.boundaries):
         raise BabelError("The paper recipe has one frame for all boundaries, so it fits them all.")
-
-    def method(
-        runner: Runner,
-        splits: dict[str, Splits],
-        recipe: Recipe,
-        journal: Journal,
-        _: list[int],
-        provenance: Provenance,
-    ) -> Codec:
-        return PaperFit(runner, splits, recipe, journal).run(provenance)
-
-    return fit_codec(model, corpus, recipe, out, None, method, PaperCodec)
+    return fit_codec(model, corpus, recipe, out, None, PaperFit)

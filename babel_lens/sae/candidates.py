@@ -30,7 +30,7 @@ from babel_lens.lexicon.evidence import LISTS, mechanical_label, paper_verdict
 from babel_lens.naming.battery import Directions
 from babel_lens.naming.descriptions import CHUNK, DescriptionTest, Sample
 from babel_lens.naming.procedure import NamingText, Span, try_directions
-from babel_lens.paper.edit import EDIT_TEXT, EditResult, EditTest
+from babel_lens.paper.edit import EDIT_TEXT, EditResult, EditTest, Tried
 from babel_lens.sae.splice import SplicedSae
 
 MIN_FIRINGS = 10  # in the text that makes descriptions; a latent with fewer is not a candidate
@@ -49,21 +49,6 @@ class Candidates:
         values = {name: columns[:, chosen] for name, columns in self.values.items()}
         ids = [self.ids[n] for n in chosen.tolist()]
         return Candidates(ids, values, self.read[chosen], self.write[chosen])
-
-
-@dataclass(frozen=True)
-class Tried:
-    """One direction's description and verdicts."""
-
-    id: str
-    boundary: int
-    index: int
-    label: str
-    token_ids: dict[str, list[int]]
-    score: float
-    p: float
-    named: bool  # after false-discovery correction among the candidates of its kind
-    paper_named: bool
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from babel_lens._jobs import storage
 from babel_lens._jobs.job import Journal, result_job
 from babel_lens._jobs.progress import track
-from babel_lens._maths.stats import Estimate, derive_seed, generator
+from babel_lens._maths.stats import Estimate, derive_seed, generator, whole_number
 from babel_lens._model import Hooks, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codebook_of
@@ -56,15 +56,15 @@ class Holdout:
 class Contest:
     def __init__(
         self,
-        bounds: dict[str, Codebook],
+        books: dict[str, Codebook],
         sae: Sae,
         corpus: Corpus,
         recipe: Recipe,
         sample: int,
         pairs: Pairs | None,
     ) -> None:
-        self.bounds, self.corpus, self.recipe, self.pairs = bounds, corpus, recipe, pairs
-        self.first, self.full_name = next(iter(bounds.values())), f"{next(iter(bounds))}, full"
+        self.books, self.corpus, self.recipe, self.pairs = books, corpus, recipe, pairs
+        self.first, self.full_name = next(iter(books.values())), f"{next(iter(books))}, full"
         self.runner, self.model = Runner(self.first.model), self.first.model
         self.runner.require_stepwise()
         self.splice = SplicedSae(self.runner.lm, sae)
@@ -72,17 +72,17 @@ class Contest:
         self.sample = 0 if self.splice.inside else sample  # channels are tested at boundaries
         if pairs is not None:
             ask_pairs(self.runner.lm, pairs)  # bad pairs are refused before the long work
-        for book in bounds.values():
+        for book in books.values():
             book.boundary(self.boundary)
             book.require_unseen(corpus, self.splits)
 
-    def inputs(self, sample: int) -> tuple[str, str]:
-        """A hash of all that the result depends on, and the one that release 0.1 stored."""
+    def inputs(self, sample: int) -> str:
+        """A hash of all that the result depends on."""
         weights = [w.detach().float().cpu().numpy() for w in self.splice.sae.state_dict().values()]
         parts = [
             [storage.sha256(weight.tobytes()) for weight in weights],
             str(self.splice.sae.cfg.to_dict() | {"device": None}),
-            [(name, (book.named or book.codec).hash) for name, book in self.bounds.items()],
+            [(name, (book.named or book.codec).hash) for name, book in self.books.items()],
             [token_hash(split.holdout) for split in self.splits.values()],
             self.recipe.record("naming", "speak"),
             sample,
@@ -90,7 +90,7 @@ class Contest:
         if self.pairs:
             parts += [list(self.pairs), self.first.tasks and self.first.tasks.hash]
         texts = [(name, split.hashes()) for name, split in self.splits.items()]
-        return storage.digest([*parts, texts]), storage.digest(parts)
+        return storage.digest([*parts, texts])
 
     @cached_property
     def holdouts(self) -> dict[str, Holdout]:
@@ -160,7 +160,7 @@ class Contest:
         return replace(entry, tested=self.trial.run(found, self.trial.sparse_null(found)))
 
     def codec(self, name: str) -> Contender:
-        book, b = self.bounds[name], self.boundary
+        book, b = self.books[name], self.boundary
         maps = book.maps(b)
 
         def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
@@ -181,9 +181,11 @@ class Contest:
         return replace(entry, tested=self.tested_linear("PC ", axes, axes) if is_twin else None)
 
     @torch.no_grad()
-    def dark_share(self) -> DarkShare:
+    def dark_share(self) -> DarkShare | None:
         text, maps = next(iter(self.holdouts.values())), self.first.maps(self.boundary)
         centre = self.runner.lm.centre
+        if self.splice.inside or maps.rank >= len(maps.mean) - self.runner.lm.centred:
+            return None  # it is elsewhere, or nothing is dark
         state, theirs = centre(text.state), centre(self.splice.error(text.state))
         theirs = theirs - theirs @ maps.read.T @ maps.write.T
         ours = maps.reconstruct(state, centre(text.embedding)) - state
@@ -204,7 +206,7 @@ class Contest:
     def behaviours(self, pairs: Pairs, axes: dict[str, Tensor]) -> Kept:
         full = codec_edits(self.first, [self.boundary], full=True)
         methods = {self.full_name: full, "SAE": sae_edits(self.splice)}
-        methods |= {name: codec_edits(b, [self.boundary], False) for name, b in self.bounds.items()}
+        methods |= {name: codec_edits(b, [self.boundary], False) for name, b in self.books.items()}
         methods["PCA"] = pca_edits(self.first, axes, full)
         return kept_under(self.first, pairs, methods, together=False)
 
@@ -216,7 +218,7 @@ class Contest:
 
     def hold(self, inputs: str, journal: Journal) -> Comparison:
         lm, b = self.runner.lm, self.boundary
-        jobs = [partial(self.dictionary), *(partial(self.codec, name) for name in self.bounds)]
+        jobs = [partial(self.dictionary), *(partial(self.codec, name) for name in self.books)]
         jobs += [partial(self.full_reading)] if self.pairs else []
         contenders = journal.steps("contender", Contender, jobs, "the SAE and the codecs")
         job = partial(principal_axes, self.runner, self.splits, [b])
@@ -234,7 +236,7 @@ class Contest:
             tokens={name: int(text.counted.sum()) for name, text in self.holdouts.items()},
             floors=self.floors(),
             contenders=contenders,
-            dark=None if self.splice.inside else self.dark_share(),
+            dark=self.dark_share(),
             nearest=self.nearest() if self.sample and is_named else None,
             kept=self.behaviours(self.pairs, axes) if self.pairs else None,
         )
@@ -253,23 +255,24 @@ def compare(
     """Set an SAE beside `lenses`, one BabelLens or several by name, and beside PCA.
 
     `sae` is an SAE-Lens SAE, its folder, or "release:id". All are priced on the holdouts of
-    `corpus`. Up to `sample` directions of each also take the gloss test, the battery and the edit
+    `corpus`. Up to `sample` directions of each also take the tests of naming and the edit
     test, on the budgets of `recipe`. With `pairs`, the first lens's full reading is entered too,
     and what each keeps of those behaviours is measured. With a folder `out`, it is saved and can
     resume.
     """
     given = lenses if isinstance(lenses, Mapping) else {"codec": lenses}
-    bounds = {name: codebook_of(lens) for name, lens in given.items()}
-    models = {id(book.model) for book in bounds.values()}
-    if len(models) != 1 or not isinstance(sample, int) or sample < 0:
-        raise BabelError("Give a BabelLens, or several of one model by name, and a sample from 0.")
-    contest = Contest(bounds, sae, corpus, Recipe.load(recipe), sample, pairs)
-    hashes = contest.inputs(sample)
+    books = {name: codebook_of(lens) for name, lens in given.items()}
+    models = {id(book.model) for book in books.values()}
+    if len(models) != 1:
+        raise BabelError("Give a BabelLens, or several of one model by name.")
+    sample = whole_number(sample, "sample")
+    contest = Contest(books, sae, corpus, Recipe.load(recipe), sample, pairs)
+    key = contest.inputs(sample)
 
     def is_same(found: Comparison, path: Path) -> bool:
-        if found.inputs not in hashes and path.stem == f"compare-{corpus.name}":
+        if found.inputs != key and path.stem == f"compare-{corpus.name}":
             raise BabelError(f"{path} was made from other inputs. Choose a new folder.")
-        return found.inputs in hashes
+        return found.inputs == key
 
-    inputs, compute = (hashes, job_key(contest.runner.lm)), partial(contest.hold, hashes[0])
+    inputs, compute = (key, job_key(contest.runner.lm)), partial(contest.hold, key)
     return result_job("compare", corpus.name, inputs, compute, Comparison, is_same).run(out)

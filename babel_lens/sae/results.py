@@ -131,7 +131,7 @@ class Comparison(tables.Shown, storage.Stored):
                 f"The dictionary carries {self.dark.energy:.0%} of the dark remainder of "
                 f"{self.contenders[1].name}, which with it costs {self.dark.kl}."
             )
-        else:
+        if self.site.endswith("mid"):
             notes.append(f"The SAE is inside a block; the others are at boundary {self.boundary}.")
         if self.nearest:
             counts = self.nearest.summary()

@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens._jobs import hub
-from babel_lens._maths.kernels import widened
 from babel_lens._model import EMBED_SITE, Hooks, LanguageModel, Model, write_sites
 from babel_lens._model.checkpoints import official_name
 from babel_lens.codebook import Codebook
@@ -111,7 +110,7 @@ class SplicedSae:
             )
         self.norm = cfg.normalize_activations
         self.centred = bool((meta.model_from_pretrained_kwargs or {}).get("center_writing_weights"))
-        rows = widened(lm.model.W_E.detach()[:4096])
+        rows = lm.model.W_E.detach()[:4096].float()
         mean_is_lost = lm.centred and rows.sum(1).norm() < CENTRED * rows.norm()
         if mean_is_lost and not self.centred and cfg.normalize_activations != "layer_norm":
             raise BabelError(

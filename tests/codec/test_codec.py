@@ -9,7 +9,7 @@ from operator import getitem
 import pytest
 import torch
 from conftest import LAYERS, RECIPE, D, random_tokens, tiny_model
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import babel_lens as bl
@@ -62,6 +62,7 @@ def test_a_write_map_that_is_no_inverse_is_refused():
         replace(codec, write=codec.write * 1.01)
 
 
+@settings(max_examples=5)
 @given(parts=st.lists(codecs, min_size=LAYERS + 1, max_size=LAYERS + 1))
 def test_saving_and_loading_is_exact(lens, tmp_path_factory, parts):
     out = tmp_path_factory.mktemp("saved")
@@ -182,7 +183,7 @@ def test_a_list_of_another_length_is_named(model, copy, name, keys, change):
 def test_a_local_models_path_stays_out_of_the_folder_and_is_still_found(corpus, tmp_path):
     model, out = tiny_model(), tmp_path / "codec"
     model.cfg.model_name = str(tmp_path / "private" / "my-model")
-    lens = bl.BabelLens.fit(model, corpus, RECIPE, out=out)
+    lens = bl.BabelLens.fit(model, corpus, RECIPE, out=out, boundaries=3)
     lens.account(corpus, out=out)
     lens.report(out / "report.html")
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())

@@ -8,10 +8,8 @@ from conftest import RECIPE, D, random_tokens, tiny_model
 
 import babel_lens as bl
 from babel_lens._jobs.job import Journal
-from babel_lens._maths.kernels import rough_dtype
 from babel_lens._maths.stats import Estimate
 from babel_lens._model import LanguageModel, Runner
-from babel_lens._model.fused import ACTIVATIONS
 from babel_lens.account.results import judge
 from babel_lens.codebook import codebook_of
 from babel_lens.data.corpora import Text, apart_from
@@ -41,19 +39,21 @@ def test_the_basis_takes_what_matters_over_what_is_large_or_known_from_the_token
     assert error[0] > 0.9 and error[1] < 0.05 and error[2] < 0.1
 
 
-@pytest.fixture(params=["exact", "as fast as the processor allows"])
-def fitter(model, corpus, request, monkeypatch):
-    if request.param != "exact":
-        monkeypatch.setattr("babel_lens.fit.gradients.rough_dtype", rough_dtype)
+def measured(model, corpus):
     recipe = Recipe.load(RECIPE | {"refine": {"steps": 40, "tokens": 512, "rate": 0.004}})
-    splits, every = (
-        corpus.split(LanguageModel(model), recipe.splits),
-        list(LanguageModel(model).boundaries),
-    )
-    return CompactFit(Runner(model), splits, recipe, Journal(), every)
+    splits = corpus.split(LanguageModel(model), recipe.splits)
+    fitter = CompactFit(Runner(model), splits, recipe, Journal(), [1, 3])
+    fitter.measure()
+    return fitter
 
 
-def test_what_is_trained_is_what_is_shipped(fitter):
+def rough_in(dtype, monkeypatch):
+    for module in ("fit.gradients", "_model.runner"):
+        monkeypatch.setattr(f"babel_lens.{module}.rough_dtype", lambda device: dtype)
+
+
+def test_what_is_trained_is_what_is_shipped(model, corpus):
+    fitter = measured(model, corpus)
     family = Family(solve_basis(fitter.moments, 1, SETTINGS.basis, centred=True), 8, "cpu")
     for correction in family.corrections:
         correction.data.normal_(0, 0.02)
@@ -62,7 +62,10 @@ def test_what_is_trained_is_what_is_shipped(fitter):
     assert torch.allclose(family.errors(10, states[1], embedding), shipped, atol=2e-3)
 
 
-def test_refinement_lowers_the_kl_on_validation_text(fitter):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_refinement_lowers_the_kl_on_validation_text(corpus, dtype, monkeypatch):
+    rough_in(dtype, monkeypatch)
+    fitter = measured(tiny_model(), corpus)
     closed = Family(solve_basis(fitter.moments, 3, SETTINGS.basis, centred=True), 8, "cpu")
     refined, rank = fitter.refine(3, closed, 8)
     assert sum(fitter.glance(3, refined, rank)) < sum(fitter.glance(3, closed, rank))
@@ -128,17 +131,16 @@ def test_regime_names_stay_text(folder):
     assert account.plot().data[0].y[1] == "&lt;b&gt;news&lt;/b&gt;"
 
 
-def test_the_holdout_has_no_say_in_the_fit(lens, corpus):
+def test_the_holdout_has_no_say_in_the_fit(model, corpus):
     words = corpus.regimes["tales"].text.split()
     changed = replace(
         corpus, regimes={**corpus.regimes, "tales": Text(" ".join(words[:-200] + words[:-201:-1]))}
     )
-    other = codebook_of(bl.BabelLens.fit(lens.model, changed, RECIPE)).codec
-    ours, theirs = (
-        codec.header.provenance.splits["tales"] for codec in (codebook_of(lens).codec, other)
-    )
+    lenses = [bl.BabelLens.fit(model, text, RECIPE, boundaries=2) for text in (corpus, changed)]
+    one, other = (codebook_of(lens).codec for lens in lenses)
+    ours, theirs = (codec.header.provenance.splits["tales"] for codec in (one, other))
     assert ours["holdout"] != theirs["holdout"] and ours["validation"] == theirs["validation"]
-    assert other.hash == codebook_of(lens).codec.hash
+    assert other.hash == one.hash
 
 
 def test_the_mix_drops_rows_that_are_held_out():
@@ -161,33 +163,40 @@ def test_fit_text_is_refused_as_a_holdout(lens, corpus, offset):
 
 @pytest.mark.parametrize("family", ["neox", "llama"])
 def test_other_architectures_fit(family, corpus):
-    lens = bl.BabelLens.fit(
-        tiny_model(family), corpus, RECIPE | {"floors": {"anchor": 0.02, "draws": 1}}
-    )
+    recipe = RECIPE | {"floors": {"anchor": 0.02, "draws": 1}}
+    lens = bl.BabelLens.fit(tiny_model(family), corpus, recipe, boundaries=2)
     account = lens.account(corpus)
     assert account.passed() == len(account.cells) and account.mean_rank < D - 1
 
 
-def test_no_rank_is_below_the_recipes_least():
-    ladder = RankSearch.of(100, SETTINGS.ranks.model_copy(update={"least": 0.15}))
-    assert ladder.smallest(lambda rank: 0.01, 1 / torch.arange(1.0, 100), 48) == 16
+def test_no_rank_is_below_the_recipes_least(lens, corpus):
+    recipe = RECIPE | {"ranks": RECIPE["ranks"] | {"least": 0.85}}
+    assert lens.rank(0) < bl.BabelLens.fit(lens.model, corpus, recipe, boundaries=0).rank(0) == 28
 
 
-def test_a_short_type_is_used_only_while_it_stays_near_the_exact_pass(model, monkeypatch):
-    runner = Runner(model)
-    recording = runner.record(random_tokens())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rough_gradients_of_the_kl_are_near_those_of_plain_autograd(dtype, monkeypatch):
+    rough_in(dtype, monkeypatch)
+    model, tokens = tiny_model(), random_tokens()
+    push = torch.randn(*tokens.shape, D).mul(0.3).requires_grad_()
+    hook = ("blocks.1.hook_resid_pre", lambda x, hook: x + push)
+    clean = model(tokens).detach().log_softmax(-1)
+    edited = model.run_with_hooks(tokens, fwd_hooks=[hook]).log_softmax(-1)
+    (exact,) = torch.autograd.grad((clean.exp() * (clean - edited)).sum(), push)
 
-    def error(dtype):
-        monkeypatch.setattr("babel_lens.fit.gradients.rough_dtype", lambda device: dtype)
-        return (
-            (RoughGradients(runner).tail(recording.states[0], 0, recording) - recording.states[-1])
-            .abs()
-            .max()
-        )
+    rough = RoughGradients(runner := Runner(model))
+    recording = runner.record(tokens)
+    last = rough.tail(recording.states[1] + push, 1, recording)
+    kl = rough.kl(target=rough.target(recording.states[-1]), edited=last)
+    error = (torch.autograd.grad(kl, push)[0] - exact).norm() / exact.norm()
+    assert error < 1e-4 if dtype == torch.float32 else 1e-3 < error < 0.05
 
-    assert 1e-4 < error(torch.bfloat16) < 0.5
-    runner = Runner(tiny_model())  # the same weights, of which nothing is known yet
-    assert runner.replica
-    monkeypatch.setitem(ACTIVATIONS, "gelu_new", lambda x: -3 * x)  # only later copies get it
-    with pytest.warns(UserWarning, match="blocks in bfloat16 does not match"):
-        assert error(torch.bfloat16) < 1e-5
+
+def test_a_short_head_that_strays_is_not_used(monkeypatch):
+    rough_in(torch.bfloat16, monkeypatch)
+    sound, runner, stranger = (Runner(tiny_model(seed=seed)) for seed in (0, 0, 1))
+    assert RoughGradients(sound).head is not sound.head
+    heads = runner.head, stranger.head
+    monkeypatch.setattr(type(heads[0]), "shortened", lambda *_: heads[1])
+    with pytest.warns(UserWarning, match="head in torch.bfloat16"):
+        assert RoughGradients(runner).head is heads[0]

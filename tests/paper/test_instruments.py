@@ -1,15 +1,18 @@
+import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import D, random_tokens, tiny_model
+from conftest import D, random_tokens, reference_kl, state_under, tiny_model
 
 import babel_lens as bl
 from babel_lens._model import LanguageModel
 from babel_lens._model.checkpoints import fingerprint
 from babel_lens.codebook import codebook_of
 from babel_lens.codec.codec import Codec
+from babel_lens.paper.instruments import grammar
 from babel_lens.paper.instruments.grammar import fit_mlp
 
 FIT, TEST = random_tokens(40, 32), random_tokens(6, 32, seed=1)
@@ -61,16 +64,32 @@ def test_off_span_tells_an_axis_that_matters_from_one_that_does_not(lens):
 
 
 def test_seam_arms(lens):
-    found = bl.instruments.seam(lens, 1, FIT, TEST)
+    found, model, after = bl.instruments.seam(lens, 1, FIT, TEST), lens.model, lens.codec(2)
     assert found.linear < found.ablate / 2 and found.median_r2 > 0.5
     assert found.rotated == pytest.approx(found.linear, rel=1e-2)
-    # One jitter may happen to cost the same, so a second is drawn.
-    jittered = [found.jittered, bl.instruments.seam(lens, 1, FIT, TEST, seed=1).jittered]
-    assert jittered != pytest.approx([found.linear] * 2, rel=1e-3) and found.copy > 0.01
+
+    def read(state):
+        return (state - state.mean(-1, keepdim=True)) @ after.read.T
+
+    mean = read(state_under(model, FIT, 2)[:, 1:]).mean((0, 1))
+    for price, guess in [(found.ablate, mean), (found.copy, read(state_under(model, TEST, 1)))]:
+        change = (guess - read(state_under(model, TEST, 2))) @ after.write.T
+        change[:, 0] = 0
+        hook = ("blocks.2.hook_resid_pre", lambda x, hook, change=change: x + change)
+        assert price == pytest.approx(reference_kl(model, TEST, [hook]).mean().item(), rel=1e-3)
+
     idle = bl.instruments.seam(rewired(lens, silence), 1, FIT, TEST)
     assert idle.copy < 1e-6 and not idle.certified
     with pytest.raises(bl.BabelError, match="share a row"):
         bl.instruments.seam(lens, 1, FIT, FIT[:2])
+
+
+@pytest.mark.parametrize(("jitter", "least", "most"), [(0, 0.99, 1.01), (1, 1.5, 1e9)])
+def test_a_seam_costs_more_only_through_jittered_maps(lens, monkeypatch, jitter, least, most):
+    monkeypatch.setattr(grammar, "JITTER", jitter)
+    monkeypatch.setattr(grammar, "MLP_STEPS", 0)
+    found = bl.instruments.seam(lens, 1, FIT, TEST)
+    assert least < found.jittered / found.linear < most
 
 
 def test_the_mlp_learns_a_curve_and_not_noise():
@@ -90,6 +109,29 @@ def test_dark_ladder_ends_at_the_true_state_and_beats_random_directions(lens):
     assert all(
         ladder.ranks[rank].gap_share > step.gap_share for rank, step in ladder.random.items()
     )
+
+
+def test_no_share_is_given_of_a_gap_that_is_not_there(lens):
+    with pytest.raises(bl.BabelError, match="no gap to close"):
+        bl.instruments.dark_ladder(lens, 1, FIT, TEST[:1].expand(3, -1))
+    whole = replace(lens.codec(1), read=torch.eye(D), write=torch.eye(D))
+    codec = codebook_of(lens).codec
+    complete = bl.BabelLens(lens.model, replace(codec, boundaries=codec.boundaries | {1: whole}))
+    with pytest.raises(bl.BabelError, match="leaves nothing behind"):
+        bl.instruments.dark_ladder(complete, 1, FIT, TEST)
+
+
+def test_numpys_integers_give_results_that_are_still_plain_data(paper_lens):
+    one, two, fit, push = np.int64(1), np.int64(2), FIT[:4], paper_lens.codec(1).write[:, 0]
+    model, instruments = paper_lens.model, bl.instruments
+    for result in [
+        instruments.dark_ladder(paper_lens, one, fit, TEST, seed=one),
+        instruments.door(model, "front", fit, TEST, ranks=np.array([2, 4]), steps=one, seed=one),
+        instruments.listeners(paper_lens, one, push, TEST, nulls=two, seed=one),
+        instruments.narrate(paper_lens, "w1", one, fit, steps=two, ahead=one, seed=one),
+        instruments.students(paper_lens, two, fit, TEST, steps=one, seed=one),
+    ]:
+        assert json.dumps(result.to_dict())
 
 
 def test_a_planted_listener_is_heard_and_idle_blocks_are_silent(lens):

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import sae_lens
 import torch
@@ -107,6 +108,16 @@ def test_other_kinds_are_refused_by_name_wherever_an_sae_is_taken(
     ]:
         with pytest.raises(bl.BabelError, match=message):
             call()
+
+
+@torch.no_grad()
+def test_restoring_every_latent_adds_the_change_in_the_saes_own_reconstruction(lens):
+    model, sae = lens.model, sae_of("TopKSAE", k=8, rescale_acts_by_decoder_norm=True)
+    prompt, baseline = torch.tensor([[0, 5, 6, 7]]), torch.tensor([[0, 5, 9, 7]])
+    hooks = lens.explain(prompt, baseline=baseline, sae=sae).restore(1, top=None)
+    ours, theirs = (state_under(model, tokens, 1) for tokens in (prompt, baseline))
+    added, expected = state_under(model, baseline, 1, hooks) - theirs, sae(ours) - sae(theirs)
+    assert torch.allclose(added, expected - expected.mean(-1, keepdim=True), atol=1e-4)
 
 
 def test_a_comparison_draws_negative_latents_and_pushes_what_the_decoder_writes(lens, corpus):
@@ -248,7 +259,7 @@ def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus,
     sae = tiny_sae(k=D, context_size=16, prepend_bos=True)
     sae.W_dec.data = torch.cat([torch.eye(D), -torch.eye(D)])
     sae.W_enc.data = sae.W_dec.data.T.clone()
-    result = bl.compare(lens, sae, corpus, sample=0, out=tmp_path)
+    result = bl.compare(lens, sae, corpus, sample=np.int64(0), out=tmp_path)
     assert result.dark.energy > 0.999 and result.sae_wins()[0].startswith("lower KL than codec")
     assert result.tokens["tales"] == 6 * 15
     assert bl.Comparison.load(tmp_path / "compare-own.json") == result

@@ -1,6 +1,6 @@
 """How wide a door must be: the least subspace that a group of modules can be confined to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from babel_lens._jobs.progress import track
 from babel_lens._jobs.storage import plain
 from babel_lens._maths.algebra import orthonormal, principal, small, stream_axes
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import Estimate, generator
+from babel_lens._maths.stats import Estimate, generator, whole_number
 from babel_lens._model import Hooks, Model, Runner
 from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
@@ -163,12 +163,10 @@ def door(
     space = stream_axes(lm.d_model, lm.centred).T
     require_apart(lm, fit, test)
     bar = Recipe.load("compact").floors.anchor if bar is None else bar
-    listed = isinstance(ranks, Sequence) and all(0 < rank <= len(space) for rank in ranks)
-    if not listed or not (ranks or search) or steps < 0 or not bar > 0:
-        raise BabelError(
-            f"Give a list of ranks from 1 to {len(space)} or a search, steps from 0 up, and a "
-            "positive bar."
-        )
+    if not isinstance(ranks, Collection) or not (len(ranks) or search) or not bar > 0:
+        raise BabelError("Give a list of ranks or a search, and a positive bar.")
+    ranks = [whole_number(rank, "A rank", least=1, most=len(space)) for rank in ranks]
+    steps, bar = whole_number(steps, "steps"), float(bar)
     batches = fit.split(max(1, PIECE_TOKENS // fit.shape[1]))
     weights = sensitivities(rough, sites, batches[:SENSITIVITY_BATCHES], seed)
     pools = torch.stack([torch.ones_like(weights), weights])

@@ -12,7 +12,7 @@ from torch import Tensor
 from babel_lens._display import tables
 from babel_lens._maths.algebra import solve
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import generator, seeded
+from babel_lens._maths.stats import generator, seeded, whole_number
 from babel_lens._model import Runner, generate
 from babel_lens.codebook import codebook_of
 from babel_lens.errors import BabelError
@@ -83,6 +83,7 @@ def seam(
     "core".
     """
     book = codebook_of(lens)
+    boundary = book.boundary(boundary)
     runner, before, after = Runner(book.model), book.maps(boundary), book.maps(boundary + 1)
     require_apart(runner.lm, fit, test)
     if part:
@@ -214,10 +215,10 @@ def narrate(
     book = codebook_of(lens)
     runner, own, boundary = Runner(book.model), book.boundaries, book.boundary(boundary)
     lm, tokens = runner.lm, runner.lm.tokens(prompt)
-    if not 0 < ahead <= lm.n_layers - boundary or len(tokens) != 1 or steps < 2:
-        raise BabelError(
-            f"Give one prompt, two steps or more, and `ahead` from 1 to {lm.n_layers - boundary}."
-        )
+    ahead = whole_number(ahead, "ahead", least=1, most=lm.n_layers - boundary)
+    steps = whole_number(steps, "steps", least=2)
+    if len(tokens) != 1:
+        raise BabelError("Give one prompt.")
     end = book.boundary(boundary + ahead)
     known = dict(zip(own, states_after_first(runner, fit, own), strict=True))
     forecasters = {

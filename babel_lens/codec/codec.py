@@ -14,7 +14,6 @@ from torch import Tensor
 from babel_lens._jobs import hub, storage
 from babel_lens._jobs.folder import PARTIAL, Files, settle
 from babel_lens._model import LanguageModel
-from babel_lens._model.checkpoints import Identity, matches
 from babel_lens.codec.boundary import STORED_MAPS, BoundaryCodec, Reconstruction
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header
@@ -102,13 +101,8 @@ class Codec:
 
     def require_fitted_on(self, lm: LanguageModel) -> None:
         lm.require_plain_stream()
-        beside = storage.shipped("frozen") / "identities.json"  # theirs are older than that field
-        frozen = storage.read_json(beside, "identities", dict[str, Identity])
-        if not matches(lm, self.header.fingerprint, self.header.identity or frozen.get(self.hash)):
-            raise BabelError(
-                f"This codec was fitted on {self.header.provenance.model}, and the weights of "
-                f"{lm.name} are another checkpoint's. Load that model, or fit this one."
-            )
+        advice = "Load that model or fit this one. For a fine-tune, see lens.on(model)"
+        self.header.identity.require(lm, "This codec", self.header.provenance.model, advice)
 
     def unseen_holdouts(self, splits: dict[str, Splits]) -> dict[str, Tensor]:
         bos, seen = int(self.header.prepend_bos), self.header.seen_blocks
@@ -134,10 +128,20 @@ def load_codec(folder: Path, kind: type[Codec] = Codec) -> Codec:
     file = storage.read_any(path := folder / "codec.json", kind.opens)
     tensors = storage.read_tensors(folder / "codec.safetensors", file.sha256)
     count = len(storage.boundaries_in(tensors))
-    is_even = len(set(map(len, file.header.fingerprint))) == 1
-    if set(map(len, file.per_boundary())) != {count} or not is_even:
+    if set(map(len, file.per_boundary())) != {count}:
         raise storage.damaged(path, f"its lists do not fit its {count} boundaries")
-    return file.codec(tensors)
+    return _migrated(file).codec(tensors)
+
+
+def _migrated(file: CodecFile) -> CodecFile:
+    """An older copy of a frozen codec takes its identity, which notices more than sketches do."""
+    if not file.header.identity.sketches:
+        return file
+    for path in storage.shipped("frozen").glob("*/codec.json"):
+        frozen = storage.read_any(path, dict.fromkeys(["codec", "paper codec"], CodecFile))
+        if frozen.sha256 == file.sha256:
+            return replace(file, header=replace(file.header, identity=frozen.header.identity))
+    return file
 
 
 def locate(source: storage.Folder, revision: str | None = None) -> Path:

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from babel_lens._jobs import storage
 from babel_lens._jobs.folder import Files
-from babel_lens._model import LanguageModel
-from babel_lens._model.checkpoints import Identity, fingerprint, identify, matches
+from babel_lens._model import Identified, Identity, LanguageModel
 
 
 @dataclass(frozen=True)
-class _File:
-    fingerprint: list[list[float]]
+class _File(Identified):
     identity: Identity
     sha256: str
 
@@ -28,7 +26,6 @@ class Fisher:
     It is held as its diagonal's roots and a triangle of correlations, for which float16 is enough.
     """
 
-    fingerprint: list[list[float]]
     identity: Identity
     tensors: dict[str, Tensor]
 
@@ -42,7 +39,7 @@ class Fisher:
             scale = matrix.diagonal().sqrt().clamp(min=1e-6)
             tensors[f"b{b}.scale"] = scale.float()
             tensors[f"b{b}.triangle"] = (matrix / scale.outer(scale))[rows, columns].half()
-        return cls(fingerprint(lm), identify(lm), tensors)
+        return cls(Identity.of(lm), tensors)
 
     def __contains__(self, boundary: int) -> bool:
         return f"b{boundary}.scale" in self.tensors
@@ -56,7 +53,7 @@ class Fisher:
 
     def files(self) -> Files:
         data = storage.tensor_bytes(self.tensors)
-        file = _File(self.fingerprint, self.identity, storage.sha256(data))
+        file = _File(self.identity, storage.sha256(data))
         return {"fisher.safetensors": data, "fisher.json": storage.document("fisher", file)}
 
     @classmethod
@@ -65,10 +62,6 @@ class Fisher:
         if not (folder / "fisher.json").exists():
             return None
         file = storage.read_json(folder / "fisher.json", "fisher", _File)
-        if not matches(lm, file.fingerprint, file.identity):
+        if not file.identity.matches(lm):
             return None
-        return cls(
-            file.fingerprint,
-            file.identity,
-            storage.read_tensors(folder / "fisher.safetensors", file.sha256),
-        )
+        return cls(file.identity, storage.read_tensors(folder / "fisher.safetensors", file.sha256))

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from babel_lens._jobs import storage
-from babel_lens._model import LanguageModel
-from babel_lens._model.checkpoints import Identity, fingerprint, identify
+from babel_lens._model import Identified, Identity, LanguageModel
 from babel_lens.data.corpora import Splits, into_blocks, token_hash
 from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
@@ -55,16 +54,15 @@ def same_inputs(one: Provenance, other: Provenance) -> bool:
 
 
 @dataclass(frozen=True)
-class Header:
+class Header(Identified):
     provenance: Provenance
-    fingerprint: list[list[float]]
+    identity: Identity
     centred: bool
     prepend_bos: bool  # whether blocks of corpus text began with BOS
     seen_blocks: list[str]  # a hash of each block that was fitted or chosen on
     validation_kl: list[dict[str, float]]  # per boundary and regime, at the chosen rank
     validation_bar: list[dict[str, float]]
     later_stages: dict[str, Any]  # the recipe's sections for naming and speaking
-    identity: Identity | None = None
     added: list[int] | None = None  # boundaries that were fitted after the first ones
 
     @classmethod
@@ -83,12 +81,11 @@ class Header:
         ]
         return cls(
             provenance=provenance,
-            fingerprint=fingerprint(lm),
+            identity=Identity.of(lm),
             centred=lm.centred,
             prepend_bos=bool(bos),
             seen_blocks=list(map(token_hash, blocks)),
             validation_kl=[dict(zip(provenance.splits, row, strict=True)) for row in kl],
             validation_bar=[dict(zip(provenance.splits, row, strict=True)) for row in bars],
             later_stages=recipe.model_dump(mode="json", include={"naming", "speak"}),
-            identity=identify(lm),
         )

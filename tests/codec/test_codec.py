@@ -166,7 +166,7 @@ def test_saving_takes_the_folders_results_along(lens, folder, tmp_path):
     [
         ("codec.json", ["ranks"]),
         ("codec.json", ["header", "validation_kl"]),
-        ("codec.json", ["header", "fingerprint", 0]),
+        ("codec.json", ["header", "identity", "outputs", 0]),
         ("lexicon.json", ["header", "axes_recovered"]),
         ("lexicon.json", ["header", "regimes"]),
     ],

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from conftest import D, random_tokens, reference_kl, state_under, tiny_model
 
 import babel_lens as bl
-from babel_lens._model import LanguageModel
-from babel_lens._model.checkpoints import fingerprint
+from babel_lens._model import Identity, LanguageModel
 from babel_lens.codebook import codebook_of
 from babel_lens.codec.codec import Codec
 from babel_lens.paper.instruments import grammar
@@ -23,9 +22,7 @@ def rewired(lens, change, boundaries=range(4)):
     model = tiny_model()
     with torch.no_grad():
         change(model)
-    header = replace(
-        codebook_of(lens).codec.header, fingerprint=fingerprint(LanguageModel(model)), identity=None
-    )
+    header = replace(codebook_of(lens).codec.header, identity=Identity.of(LanguageModel(model)))
     return bl.BabelLens(model, Codec(header, {b: lens.codec(b) for b in boundaries}))
 
 

@@ -22,7 +22,7 @@ from babel_lens._model import LanguageModel
 from babel_lens.data import documents, sampling
 from babel_lens.data.recipe import SplitSettings
 from babel_lens.data.textfiles import json_rows, read_text
-from babel_lens.data.texts import interleaved, shipped_documents
+from babel_lens.data.texts import interleaved, shipped_documents, shipped_requests
 from babel_lens.errors import BabelError
 
 Blocks = Int[Tensor, "block pos"]
@@ -34,8 +34,6 @@ MOSTLY_NEW = 0.9  # the share of a text that must be left once repeated paragrap
 SHORTEST_REPEAT = 40  # characters; a shorter paragraph, such as a heading, may well recur
 ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
 HELD_AT = (7, 3, 5, 1, 8, 4, 6, 2)  # the eighths of a text that give a held-out block, in turn
-TIMES_HELD = 20  # the builtin prose is this many times the held-out tokens,
-ENOUGH_TO_FIT = 80_000  # until it has this many besides them
 STDLIB_MODULES = (
     "argparse bdb calendar codecs configparser dataclasses difflib enum fractions ftplib gettext "
     "heapq inspect ipaddress mailbox pickle pprint random shutil smtplib statistics tarfile "
@@ -175,10 +173,11 @@ class BuiltinText(Text):
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
         """The splits for `lm` under `settings`. A chat model's are mostly its own replies."""
-        held = (settings.validation + settings.holdout) * settings.block
-        wanted, shipped = min(TIMES_HELD * held, ENOUGH_TO_FIT + held), lm.encode(self.text)
-        first = (wanted // 2 if lm.has_turns else max(0, wanted - len(shipped))) // sampling.LENGTH
-        for count in itertools.count(first or int(lm.has_turns), sampling.BATCH):
+        shipped, needed = lm.encode(self.text), tokens_needed(settings)
+        wanted = 3 * needed // 2 - (0 if lm.has_turns else len(shipped))
+        if lm.has_turns:  # labels need a reply to every request, unless the splits are a toy's
+            wanted = max(wanted, min(5 * needed, len(shipped_requests()) * sampling.LENGTH))
+        for count in itertools.count(max(0, -(-wanted // sampling.LENGTH)), sampling.BATCH):
             if lm.has_turns:
                 # One conversation has one system prompt. It ends alike, however long it is.
                 turns = [turn for chat in sampling.own_chats(lm, count)[::-1] for turn in chat]
@@ -186,7 +185,7 @@ class BuiltinText(Text):
                 added = shipped[: len(main) // 2]
             else:
                 main, added = shipped, lm.encode("\n\n".join(sampling.own_documents(lm, count)))
-            if len(added) + len(main) >= tokens_needed(settings) + settings.block:
+            if len(added) + len(main) >= needed + settings.block:
                 break
         rows = into_blocks(added, settings.block)
         splits = self.cut(torch.cat([rows.flatten(), main]), settings)

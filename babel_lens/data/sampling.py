@@ -3,6 +3,7 @@
 import re
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
@@ -18,7 +19,7 @@ from babel_lens.data.texts import shipped_documents, shipped_requests
 
 LENGTH = 128  # tokens; many short samples cover more topics than a few long ones
 BATCH = 32  # each has its own seed, so asking for more samples changes none of the earlier ones
-SETTINGS = {"temperature": 0.8, "top_k": 50}
+SETTINGS: dict[str, Any] = {"temperature": 0.8, "top_k": 50}
 OPENING = re.compile(r"(\s*\S+){1,4}")
 UNFINISHED = re.compile(r"(?<=[.!?\n])[^.!?\n]+\Z")
 
@@ -66,9 +67,9 @@ def _written(lm: LanguageModel, rows: list[Tensor], seed: int) -> list[str]:
     """Each continuation, up to its end token or else to its last whole sentence."""
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     most, ends = min(LENGTH, lm.n_ctx - ids.shape[1]), set(lm.end_tokens)
-    options = {"mask": ids >= 0, "max_new_tokens": most, "seed": seed, "stop_at_eos": bool(ends)}
+    options = SETTINGS | {"max_new_tokens": most, "seed": seed, "stop_at_eos": bool(ends)}
     with lm.bare():
-        written = generate(lm.model, ids.clamp(min=0), **options, **SETTINGS)
+        written = generate(lm.model, ids.clamp(min=0), mask=ids >= 0, **options)
     texts = []
     for row in written[:, ids.shape[1] :].tolist():
         end = next((place for place, token in enumerate(row) if token in ends), None)

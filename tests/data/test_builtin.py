@@ -44,9 +44,10 @@ def test_every_stretch_of_the_shipped_text_has_every_genre():
 
 
 def test_samples_extend_the_fit_split_and_the_holdout_stays_the_shipped_text(model):
-    lm = LanguageModel(model)
-    ours, plain = PROSE.split(lm, SPLITS), Text(PROSE.text).split(lm, SPLITS)
-    assert len(ours.fit) > 1.3 * len(plain.fit)
+    lm, large = LanguageModel(model), SplitSettings(block=32, validation=11, holdout=12)
+    ours, plain = PROSE.split(lm, large), Text(PROSE.text).split(lm, large)
+    assert len(ours.fit) > 1.1 * len(plain.fit)
+    assert len(BuiltinText("w1 w2").split(lm, large).fit) >= 23
     assert ours.hashes()["holdout"] == plain.hashes()["holdout"]
     is_shipped = [row in plain.fit.tolist() for row in ours.fit.tolist()]
     assert sum(is_shipped) == len(plain.fit) and len(set(is_shipped[-8:])) == 2
@@ -81,7 +82,7 @@ def test_samples_are_seeded_cached_and_blind_to_hooks(cache, monkeypatch):
 
 
 @pytest.mark.gpt2
-def test_the_quick_recipe_needs_no_samples_from_gpt2(gpt2, cache):
+def test_the_shipped_text_is_enough_for_the_frozen_codecs_splits(gpt2, cache):
     prose = bl.Corpus.builtin().regimes["prose"]
-    splits = prose.split(LanguageModel(gpt2), Recipe.load("quick").splits)
-    assert 45_000 < splits.fit.numel() < 55_000 and not list(cache.rglob("*.json"))
+    splits = prose.split(LanguageModel(gpt2), Recipe.load("compact").splits)
+    assert 30_000 < splits.fit.numel() < 40_000 and not list(cache.rglob("*.json"))

@@ -98,7 +98,7 @@ def states_of(runner: Runner, boundary: int, text: Texts | None) -> States:
 
 
 def default_text(lm: LanguageModel) -> Texts:
-    return [*shipped_documents(), *own_chats(lm, CHATS if lm.has_turns else 0)]
+    return [*shipped_documents(), *(own_chats(lm, CHATS) if lm.has_turns else [])]
 
 
 def _bytes(lm: LanguageModel, tokens: int) -> int:

@@ -1,8 +1,8 @@
 """Text that a model writes itself: seeded, and kept on disk so that every job sees the same."""
 
 import re
+from functools import cache
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
-from babel_lens._model import Chat, LanguageModel, generate
+from babel_lens._model import Chat, LanguageModel, Runner, generate
 from babel_lens._model.checkpoints import job_key
 from babel_lens.data.texts import shipped_documents, shipped_requests
 
@@ -48,28 +48,27 @@ def _continued(lm: LanguageModel, prompts: list[Tensor], count: int) -> list[str
     if count < 1:
         return []
     folder, model = cached_assets_path("babel-lens", subfolder="samples"), job_key(lm)
-    texts, queue = [], cycle(prompts)
+    texts, queue, runner = [], cycle(prompts), cache(lambda: Runner(lm.model))
     for seed in track(range(-(-count // BATCH)), "the model writes"):
         rows = [prompt[-lm.n_ctx // 2 :] for prompt in islice(queue, BATCH)]
-        key = storage.plain([model, [row.tolist() for row in rows], seed, LENGTH, SETTINGS])
-        texts += _cached(folder / f"{storage.digest(key)}.json", lm, rows, seed)
+        key = storage.digest([model, [row.tolist() for row in rows], seed, LENGTH, SETTINGS])
+        path = folder / f"{key}.json"
+        with (
+            FileLock(path.with_suffix(".lock")),
+            lm.bare(),
+        ):  # workers on unlike devices must get one text
+            if not path.exists():
+                storage.write_json(path, "samples", _written(runner(), rows, seed))
+        texts += storage.read_json(path, "samples", list[str])
     return texts[:count]
 
 
-def _cached(path: Path, lm: LanguageModel, rows: list[Tensor], seed: int) -> list[str]:
-    with FileLock(path.with_suffix(".lock")):  # workers on unlike devices must get one text
-        if not path.exists():
-            storage.write_json(path, "samples", _written(lm, rows, seed))
-    return storage.read_json(path, "samples", list[str])
-
-
-def _written(lm: LanguageModel, rows: list[Tensor], seed: int) -> list[str]:
+def _written(runner: Runner, rows: list[Tensor], seed: int) -> list[str]:
     """Each continuation, up to its end token or else to its last whole sentence."""
-    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+    lm, ids = runner.lm, pad_sequence(rows, True, padding_value=-1, padding_side="left")
     most, ends = min(LENGTH, lm.n_ctx - ids.shape[1]), set(lm.end_tokens)
     options = SETTINGS | {"max_new_tokens": most, "seed": seed, "stop_at_eos": bool(ends)}
-    with lm.bare():
-        written = generate(lm.model, ids.clamp(min=0), mask=ids >= 0, **options)
+    written = generate(runner, ids.clamp(min=0), mask=ids >= 0, **options)
     texts = []
     for row in written[:, ids.shape[1] :].tolist():
         end = next((place for place, token in enumerate(row) if token in ends), None)

@@ -63,7 +63,7 @@ def test_a_chat_models_text_is_its_replies_under_one_system_prompt(monkeypatch):
     assert asked["content"] == "w0 w1" and answered["role"] == "assistant"
     assert answered["content"].split()[:5] == [VOCAB[token] for token in ids[4:]]
 
-    monkeypatch.setattr(sampling, "_written", lambda lm, rows, seed: ["w5 w6 w7"] * len(rows))
+    monkeypatch.setattr(sampling, "_written", lambda runner, rows, seed: ["w5 w6 w7"] * len(rows))
     splits = BuiltinText("w9 " * 999).split(chat_model(seed=1), SPLITS)
     assert (splits.fit == system).sum() == 1
     assert all(turn in row for row in [*splits.validation, *splits.holdout])

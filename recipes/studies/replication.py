@@ -248,14 +248,15 @@ def the_names():
         for name in ("push_stable", "q")
     )
     by_rule = stable.any(-1).sum(-1) >= 2  # some test is stable in two regimes of three
-    by_gloss = q <= read(FROZEN / "paper/lexicon.json")["header"]["q"]
-    rule, gloss = (v[:, layout["ends"]["doors"] :] for v in (by_rule, by_gloss))
+    by_test = q <= read(FROZEN / "paper/lexicon.json")["header"]["q"]
+    rule, test = (v[:, layout["ends"]["doors"] :] for v in (by_rule, by_test))
     yield (
         "About half of the corridor and fold channels can be named",
         "54%; 26% after correction",
-        f"By the paper's rule, with 999 nulls: {share(rule.sum(), rule.numel())}. By a gloss "
-        f"tested on unseen text: {share(gloss.sum(), gloss.numel())}. Of all {by_rule.numel():,} "
-        f"channels, {by_rule.float().mean():.0%} and {by_gloss.float().mean():.0%}",
+        f"By the paper's rule, with 999 nulls: {share(rule.sum(), rule.numel())}. By a "
+        f"description tested on unseen text: {share(test.sum(), test.numel())}. Of all "
+        f"{by_rule.numel():,} channels, {by_rule.float().mean():.0%} and "
+        f"{by_test.float().mean():.0%}",
         verdict(rule.float().mean() > 0.26, rule.float().mean() > 0.45),
     )
 

@@ -18,7 +18,7 @@ from babel_lens.extensions import (
     run,
 )
 from babel_lens.extensions.directions import rotated_copy
-from babel_lens.extensions.probes import auc
+from babel_lens.extensions.probes import auc, shuffled_aucs
 
 
 def test_a_users_test_gets_p_values_corrected_over_boundaries(lens, tmp_path):
@@ -81,6 +81,14 @@ def test_the_auc_is_scikit_learns_and_copies_in_a_cluster_do_not_narrow_it():
     once = auc(scored, labels, np.arange(40))
     assert once.mean == pytest.approx(roc_auc_score(labels, scored))
     assert auc(*(np.tile(x, 9) for x in (scored, labels, np.arange(40)))) == once
+
+
+def test_the_null_shuffles_whole_clusters_where_each_has_one_label():
+    clusters, rng = np.arange(80) // 20, np.random.default_rng(0)
+    null = shuffled_aucs(clusters.astype(float), clusters >= 2, clusters, rng)
+    assert set(null) == {0, 0.25, 0.5, 0.75, 1}  # four clusters are no evidence, however large
+    within = shuffled_aucs(clusters.astype(float), np.arange(80) % 20 < 5 * clusters, clusters, rng)
+    assert len(set(within)) == 1 and within[0] > 0.7  # what the cluster alone tells is in the null
 
 
 def test_a_rotated_copy_keeps_the_gram_matrix_and_leaves_the_span():

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import RECIPE, D, random_tokens, tiny_model
+from conftest import RECIPE, D, random_tokens, reference_kl, tiny_model
 
 import babel_lens as bl
 from babel_lens._jobs.job import Journal
@@ -200,3 +200,28 @@ def test_a_short_head_that_strays_is_not_used(monkeypatch):
     monkeypatch.setattr(type(heads[0]), "shortened", lambda *_: heads[1])
     with pytest.warns(UserWarning, match="head in torch.bfloat16"):
         assert RoughGradients(runner).head is heads[0]
+
+
+def test_bars_rise_from_the_first_margin_to_the_last_and_each_rank_stays_under_its_own(
+    model, corpus
+):
+    margins = {
+        "ranks": {"step": 2, "first_margin": 0.3, "last_margin": 0.9},
+        "refine": {"steps": 0},
+    }
+    lens = bl.BabelLens.fit(model, corpus, RECIPE | margins, boundaries=[1, 3])
+    header = codebook_of(lens).codec.header
+    assert [bars["tales"] for bars in header.validation_bar] == pytest.approx([0.05, 0.09])
+    for b, bars in zip(lens.boundaries, header.validation_bar, strict=True):
+        for regime, split in lens.splits(corpus).items():
+            kl = reference_kl(model, split.validation, lens.substitute(b, full=False))
+            assert 0 < kl.mean() <= bars[regime] < 0.1
+
+
+def test_another_builtin_text_is_told_from_another_recipe(lens, tmp_path):
+    ours = replace(codebook_of(lens).codec.header.provenance, corpus="builtin")
+    earlier = replace(ours, splits={"prose": {}})
+    with pytest.raises(bl.BabelError, match="another builtin text"):
+        ours.require_same(earlier, tmp_path)
+    with pytest.raises(bl.BabelError, match="another recipe"):
+        ours.require_same(replace(earlier, recipe=ours.recipe | {"seed": 9}), tmp_path)

@@ -14,6 +14,7 @@ from babel_lens.codebook import codebook_of
 from babel_lens.data.recipe import Recipe
 from babel_lens.paper.codec import GRAINS
 from babel_lens.paper.fit import choose_grains, find_core, find_corridor, fit_rungs
+from babel_lens.paper.instruments import remainder
 
 TOKENS = random_tokens(4, 24)
 RUNG = 2
@@ -210,7 +211,8 @@ def test_the_simplest_passing_grain_is_chosen_and_a_rung_must_beat_its_twin():
 
 def test_its_account_has_the_ladder_the_counts_and_the_controls(paper_lens, paper_folder, corpus):
     account = bl.Account.load(paper_folder / "account-own.json")
-    assert account == paper_lens.account(corpus)
+    part = paper_lens.account(corpus, out=paper_folder, boundaries=2)
+    assert part == paper_lens.account(corpus, boundaries=2) and part.grains == account.grains[2::4]
     for cell, found in zip(account.cells, account.grains, strict=True):
         assert cell.rank == paper_lens.rank(cell.boundary, regime=cell.regime)
         assert found.ladder["mean"] > found.ladder["doors"] > found.ladder["fold"]
@@ -265,6 +267,18 @@ def test_students_beat_their_twins_only_once_they_are_taught(paper_lens):
     assert all(s.kl.mean < 0.7 * s.twin_kl.mean for s in taught.students.values())
     assert untaught.students["MLP"].kl.mean > 0.9 * taught.silent.mean
     assert taught.students["linear"].kl.mean < 0.7 * taught.silent.mean
+
+
+def test_fidelity_is_the_true_tokens_probability_over_the_clean_one(paper_lens, monkeypatch):
+    monkeypatch.setattr(remainder, "fit_linear", lambda _, y: lambda x: 0 * x[..., : y.shape[-1]])
+    found = instruments.students(paper_lens, RUNG, random_tokens(4, 24, 3), TOKENS, steps=0)
+
+    def chance(hooks):
+        logits = paper_lens.model.run_with_hooks(TOKENS[:2], fwd_hooks=hooks)
+        return logits[:, 3:-1].softmax(-1).gather(-1, TOKENS[:2, 4:, None]).mean().item()
+
+    expected = chance(paper_lens.substitute(RUNG, grain="doors+corridor")) / chance([])
+    assert found.students["linear"].fidelity == pytest.approx(expected, rel=1e-3) != 1
 
 
 def test_the_falsifier_catches_a_student_that_has_memorised_its_segments(paper_lens):

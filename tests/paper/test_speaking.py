@@ -247,3 +247,11 @@ def test_the_three_tiers(lens, corpus, folder, tmp_path):
     assert "1 reconstruct  PASS" in str(result)
     failing = replace(result, text=[replace(cell, floor=0.0) for cell in result.text], edits=[])
     assert "1 reconstruct  FAIL" in str(failing) and not failing.summary()["edit"]
+
+    def passes(codec, noise):
+        cell = next(cell for cell in result.transplants if cell.boundary == result.boundary)
+        arms = [replace(cell.codec, paper=bl.Estimate(share)) for share in (codec, noise)]
+        changed = replace(result, transplants=[replace(cell, codec=arms[0], noise=arms[1])])
+        return changed.summary()["transplant"]
+
+    assert [passes(0.95, 0.7), passes(0.95, 0.85), passes(0.85, 0)] == [True, False, False]

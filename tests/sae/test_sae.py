@@ -229,6 +229,9 @@ def test_a_comparison_prices_and_tests_every_contender(comparison, lens):
     assert any(win.startswith("fewer active numbers than compact") for win in comparison.sae_wins())
     assert not any("lower KL than compact" in win for win in comparison.sae_wins())
     assert comparison.dark.energy < 0.5
+    # Both regimes are the same toy language, so the same noise must cost about the anchor.
+    assert comparison.floors["tales"] == 0.1 != comparison.floors["<b>news</b>"]
+    assert comparison.floors["<b>news</b>"] == pytest.approx(0.1, rel=0.35)
 
 
 def test_untrained_latents_are_not_named_and_planted_ones_are(comparison, lens, corpus):

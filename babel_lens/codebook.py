@@ -1,8 +1,10 @@
 """All that is known of a stream: a codec, its lexicon and task channels, and their folder."""
 
+import copy
 import re
 import warnings
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._jobs import storage
 from babel_lens._jobs.folder import Files, checksum, listed, locked, publish
 from babel_lens._model import Boundaries, LanguageModel, Model, Runner
 from babel_lens.codec.boundary import BoundaryCodec, Reconstruction
@@ -20,20 +23,19 @@ from babel_lens.data.corpora import Corpus, Splits, splits_of, stands_in
 from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
 from babel_lens.fit.gradients import find_fisher
-from babel_lens.lexicon.entries import Channel, Entry
-from babel_lens.lexicon.evidence import load_evidence
+from babel_lens.lexicon.entries import Channel, Entry, channels_of
 from babel_lens.lexicon.lexicon import Entries, Lexicon
-from babel_lens.lexicon.named import Named
-from babel_lens.lexicon.tasks import TaskAxes, Tasks, task_id
+from babel_lens.lexicon.named import Named, lexicon_files, load_named, turned
+from babel_lens.lexicon.tasks import TaskAxes, Tasks
 
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
 
 Channels = str | Channel | Collection[str | Channel] | Entries
-CHANNEL_ID = re.compile(r"b(\d{1,4})\.(t?)(\d{1,6})")
+CHANNEL_ID = re.compile(r"b(\d{1,4})\.([ct]?)(\d{1,6})")
 
 # These files are written from memory. The rest of a folder is results, which are copied.
-IN_MEMORY = ("codec.", "lexicon.", "labels.", "fisher.", "tasks.")
+IN_MEMORY = ("codec.", "lexicon.", "labels.", "fisher.", "tasks.", "manifest.")
 
 
 class Codebook:
@@ -48,23 +50,24 @@ class Codebook:
         self.fisher = codec.fisher  # until it is needed, an older folder has none
         self.home: Path | None = None  # the folder that it came from, where its results are
         self._maps = {b: maps.to(self.lm.device) for b, maps in codec.boundaries.items()}
+        self._spent: set[str] = set()  # channels' ids that were given for coordinates
         self.take_tasks(None)
 
     def adopt(self, named: Named) -> None:
-        if named.header.codec_hash != self.codec.hash:
-            raise BabelError(
-                "The lexicon is another codec's. Move it away and name this one again."
-            )
-        if lacking := sorted(set(named.evidence) - set(self.boundaries)):
-            raise BabelError(f"The lexicon has boundaries {lacking} too. Load its folder again.")
-        self.named = named
-        self._maps = {
-            b: (maps.rotate(e.mixing, e.centre) if (e := named.evidence.get(b)) else maps).to(
-                self.lm.device
-            )
-            for b, maps in self.codec.boundaries.items()
-        }
+        """Take a lexicon that keeps the axes of any that it has. Its labels stay."""
+        self.named = named.succeeding(self.named)
+        maps = {b: turned(self.codec, b, part) for b, part in named.evidence.items()}
+        self._maps = self._maps | {b: one.to(self.lm.device) for b, one in maps.items()}
         self.take_tasks(self.tasks)
+
+    def with_tasks(self, source: str, axes: dict[int, TaskAxes], afresh: bool) -> "Codebook":
+        """A copy with these task channels after its own, or in their place. It shares no labels."""
+        old = self.tasks if self.tasks and not afresh else Tasks(self.codec.hash, [], {})
+        axes = {b: old.axes[b] + new if b in old.axes else new for b, new in axes.items()}
+        wider, named = copy.copy(self), old.named and old.named.labelled({})
+        wider.named = self.named and self.named.labelled({})
+        wider.take_tasks(Tasks(old.codec_hash, [*old.sources, source], axes, named))
+        return wider
 
     @property
     def boundaries(self) -> list[int]:
@@ -104,11 +107,11 @@ class Codebook:
 
     @property
     def task_lexicon(self) -> Lexicon:
-        if not (self.tasks and self.tasks.lexicon):
+        if not (self.tasks and self.tasks.named):
             raise BabelError(
                 "This lens has no named task channels. Run `widen`, then `name_tasks`."
             )
-        return self.tasks.lexicon
+        return self.tasks.named.lexicon
 
     def maps(self, boundary: int) -> BoundaryCodec:
         return self._maps[self.boundary(boundary)]
@@ -130,17 +133,14 @@ class Codebook:
 
     def entries_at(self, boundary: int, full: bool) -> list[Entry]:
         """The entries that there are for a boundary's channels and, if `full`, task channels."""
-        lexicons = [self.named and self.named.lexicon, full and self.tasks and self.tasks.lexicon]
-        return [e for lexicon in lexicons if lexicon for e in lexicon if e.boundary == boundary]
+        namings = [self.named, self.tasks.named if full and self.tasks else None]
+        return [e for named in namings if named for e in named.lexicon if e.boundary == boundary]
 
     def channels(self, boundary: int, full: bool) -> list[Channel]:
         """One for each column of `maps` or, if `full`, of `widened`. A named one is an `Entry`."""
-        b, rank = self.boundary(boundary), self.rank(boundary)
-        families = axes.families if full and (axes := self.task_axes(b)) else []
-        bare = [Channel("channel", f"b{b}.{n}", "", b, n) for n in range(rank)] + [
-            Channel("task", task_id(b, n), "", b, rank + n, serves=family)
-            for n, family in enumerate(families)
-        ]
+        b, axes = self.boundary(boundary), self.task_axes(boundary) if full else None
+        maps, families = (self.widened(b), axes.families) if axes else (self.maps(b), [])
+        bare = channels_of(self.lm, b, maps, families, self.is_named(b))
         entries = {entry.index: entry for entry in self.entries_at(b, full)}
         return [entries.get(channel.index, channel) for channel in bare]
 
@@ -193,31 +193,40 @@ class Codebook:
 
     def _entry(self, key: str | Channel) -> Channel:
         key = key if isinstance(key, str | Entry) else key.id
-        tasks = self.tasks.lexicon if self.tasks else None
-        if tasks and key in tasks and not (self.named and key in self.lexicon):
-            return tasks[key]
         found = CHANNEL_ID.fullmatch(key.strip()) if isinstance(key, str) else None
-        if not found or (b := int(found[1])) not in self.lm.boundaries:
-            return self.lexicon[key]
-        number, rank = int(found[3]), self.rank(b)
-        if found[2]:
-            count = len(axes.families) if (axes := self.task_axes(b)) else 0
-            if number >= count:
-                raise BabelError(f"There is no task channel {key!r}: boundary {b} has {count}.")
-            return self.channels(b, True)[rank + number]
-        if self.is_named(b):
-            return self.lexicon[key]
-        if number >= rank:
-            raise BabelError(f"There is no channel {key!r}: boundary {b} has {rank}.")
-        return self.channels(b, False)[number]
+        if found and int(found[1]) in self.lm.boundaries:
+            return self._column(int(found[1]), found[2], int(found[3]))
+        is_task = self.tasks and self.tasks.named and key in self.task_lexicon
+        is_own = self.named and key in self.lexicon
+        return (self.task_lexicon if is_task and not is_own else self.lexicon)[key]
+
+    def _column(self, b: int, letter: str, number: int) -> Channel:
+        key, is_task = f"b{b}.{letter}{number}", letter == "t"
+        own = self.channels(b, is_task)[self.rank(b) if is_task else 0 :]
+        if number >= len(own):
+            what = "task channel" if is_task else "channel"
+            raise BabelError(f"There is no {what} {key!r}: boundary {b} has {len(own)}.")
+        if self.is_named(b) and (letter == "c" or key in self._spent):
+            raise BabelError(
+                f"{key} meant one of the coordinates before boundary {b} was named, which turned "
+                f"them into other directions. For a channel, give lens.lexicon['b{b}.{number}']."
+            )
+        if not (letter or self.is_named(b)):
+            self._spent = self._spent | {key}
+        return own[number]
 
 
 def fisher_of(book: Codebook, boundary: int) -> Float[Tensor, "d_model d_model"]:
-    """Undamped, on the CPU. A codec that has none stored has them measured, once."""
-    boundary = book.lm.boundary(boundary)
-    if book.fisher is None or boundary not in book.fisher:
-        book.fisher = find_fisher(book.model, sorted({boundary, *book.boundaries}))
-    return book.fisher[boundary]
+    """Undamped, on the CPU. One that is not stored is measured once, and the others stay."""
+    boundary, held = book.lm.boundary(boundary), book.fisher
+    if held is None or boundary not in held:
+        lacking = {b for b in (boundary, *book.boundaries) if held is None or b not in held}
+        held = book.fisher = _joined(held, find_fisher(book.model, sorted(lacking)))
+    return held[boundary]
+
+
+def _joined(kept: Fisher | None, more: Fisher) -> Fisher:
+    return replace(kept, tensors=more.tensors | kept.tensors) if kept else more
 
 
 def codebook_in(source: object) -> Codebook | None:
@@ -237,58 +246,56 @@ def lm_of(source: "BabelLens | Model") -> LanguageModel:
 
 def open_home(book: Codebook, folder: Path) -> None:
     """Take up what else the codec's folder holds."""
-    book.home, book.fisher = folder, Fisher.load(folder, book.lm)
-    if (folder / "lexicon.json").exists():
-        book.adopt(Named.load(book.lm, folder))
+    book.home, book.fisher = folder.absolute(), Fisher.load(folder, book.lm)
+    if named := load_named(book.lm, book.codec, folder):
+        book.adopt(named)
     book.take_tasks(Tasks.load(book.lm, book.codec, folder))
 
 
-def codec_files(folder: Path, codec: Codec) -> Files:
-    """What the folder lacks of this codec. If it has another, that is an error."""
+def codec_for(folder: Path, codec: Codec) -> Codec:
+    """This codec or the folder's, whichever has all of the other. Otherwise it is an error."""
     if not (folder / "codec.json").exists():
-        return codec.files()
+        return codec
     if (there := load_codec(folder, type(codec))).includes(codec):
-        return {}
+        return there
     if not codec.includes(there):
         raise BabelError(f"{folder} already holds another codec. Choose a new folder.")
-    return codec.files()
+    return codec
 
 
-def save(book: Codebook, folder: Path) -> None:
+def save(book: Codebook, given: storage.Folder, *, listed_only: bool = False) -> None:
+    """Add to the folder all that it lacks. What another lens has saved there meanwhile stays."""
+    folder = storage.path_of(given)
     with locked(folder):
-        files = codec_files(folder, book.codec)
-        if book.fisher and (files or not (folder / "fisher.json").exists()):
-            files |= book.fisher.files()
-        if tasks := book.tasks:
-            there = Tasks.load(book.lm, book.codec, folder)
-            if there and there.sources != tasks.sources[: len(there.sources)]:
+        codec = codec_for(folder, book.codec)
+        files = replace(codec, fisher=None).files() if codec is book.codec else {}
+        if book.fisher:
+            held = Fisher.load(folder, book.lm) or book.fisher
+            # Those that came with the wider codec were measured best.
+            files |= (_joined(book.fisher, held) if files else _joined(held, book.fisher)).files()
+        if book.named:
+            files |= lexicon_files(folder, codec, book.named)
+        if book.tasks:
+            there = Tasks.load(book.lm, codec, folder)
+            if (tasks := there.joined(book.tasks) if there else book.tasks) is None:
                 raise BabelError(f"{folder} holds other task channels. Choose a new folder.")
             files |= tasks.files()
-        if named := book.named:
-            files |= named.files(folder)
-            if (folder / "lexicon.json").exists():
-                stored = Named.of(book.lm, *load_evidence(folder))
-                if stored.includes(named):
-                    del files["lexicon.json"], files["lexicon.safetensors"]
-                elif not named.includes(stored):
-                    raise BabelError(
-                        f"{folder} already holds another lexicon. Choose a new folder."
-                    )
-        for name, data in _results(book).items():
-            if not (folder / name).exists():
-                files[name] = data
-            elif checksum(name, (folder / name).read_bytes()) != checksum(name, data):
-                warnings.warn(f"{folder} has another {name}, so ours is left out.", stacklevel=3)
-        publish(folder, files)
+        results, own = _results(book.home, folder) if book.home else ({}, {})
+        publish(folder, files | results, {} if listed_only else own)
 
 
-def _results(book: Codebook) -> Files:
-    """The other files of its home. If it has been named anew, only accounts are still about it."""
-    if (home := book.home) is None:
-        return {}
-    names = [name for name in listed(home) if not name.startswith(IN_MEMORY)]
-    if (home / "lexicon.json").exists() and (
-        book.named is None or load_evidence(home)[0].provenance != book.named.header.provenance
-    ):
-        names = [name for name in names if name.startswith("account-")]
-    return {name: (home / name).read_bytes() for name in names}
+def _results(home: Path, folder: Path) -> tuple[Files, Files]:
+    """Those that `folder` lacks: what jobs wrote in `home`, and what the user saved there."""
+    in_manifest, lacking = listed(home), {}
+    for path in sorted({*(home / name for name in in_manifest), *home.glob("*.json")}):
+        name, there = path.name, folder / path.name
+        if name.startswith(IN_MEMORY) or not path.is_file():
+            continue
+        if not (storage.stamp_of(data := path.read_bytes()) or name in in_manifest):
+            continue
+        if not there.exists():
+            lacking[name] = data
+        elif checksum(name, there.read_bytes()) != checksum(name, data):
+            warnings.warn(f"{folder} has another {name}, so ours is left out.", stacklevel=4)
+    own = {name: lacking.pop(name) for name in lacking.keys() - in_manifest.keys()}
+    return lacking, own

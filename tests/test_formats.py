@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,15 +13,22 @@ from babel_lens._jobs import storage
 from babel_lens._maths.stats import derive_seed
 from babel_lens.codec.codec import load_codec
 from babel_lens.data.recipe import Recipe
-from babel_lens.lexicon.named import Named
+from babel_lens.lexicon.named import load_named
 from babel_lens.paper.codec import PaperCodec
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
 
 
-class Speller:
-    def spell(self, ids):
-        return [f"<{token}>" for token in ids]
+SPELLER = SimpleNamespace(spell=lambda ids: [f"<{token}>" for token in ids])
+
+
+def holds(now, stored):
+    """Whether all that was stored is there, beside any keys that have come since."""
+    if isinstance(stored, dict):
+        return all(holds(now[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(now) == len(stored) and all(map(holds, now, stored))
+    return now == stored
 
 
 @pytest.mark.parametrize(
@@ -33,17 +41,14 @@ class Speller:
         ("paper/findings.json", bl.extensions.Findings),
     ],
 )
-def test_results_open_whole_and_save_as_they_were(name, kind, tmp_path):
-    kind.load(FORMAT_1 / name).save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == (FORMAT_1 / name).read_bytes()
-    assert (
-        storage.plain(kind.load(FORMAT_1 / name))
-        == json.loads((FORMAT_1 / name).read_text())["content"]
-    )
+def test_results_open_whole_and_save_whole(name, kind, tmp_path):
+    kind.load(FORMAT_1 / name).save(again := tmp_path / "again.json")
+    assert holds(*(json.loads(path.read_text()) for path in (again, FORMAT_1 / name)))
 
 
 def test_codec_lexicon_labels_and_gloss_still_belong_together():
-    codec, named = load_codec(FORMAT_1), Named.load(Speller(), FORMAT_1)
+    codec = load_codec(FORMAT_1)
+    named = load_named(SPELLER, codec, FORMAT_1)
     lexicon = named.lexicon
     assert (
         codec.hash
@@ -63,7 +68,7 @@ def test_a_paper_codec_opens_with_every_grain_and_its_lexicon():
     folder = FORMAT_1 / "paper"
     codec, account = load_codec(folder, PaperCodec), bl.Account.load(folder / "account-own.json")
     paper, stored = codec.construction, json.loads((folder / "codec.json").read_text())["content"]
-    assert codec.hash == Named.load(Speller(), folder).header.codec_hash == account.codec_hash
+    assert codec.hash == load_named(SPELLER, codec, folder).header.codec_hash == account.codec_hash
     assert storage.plain(paper.layout) == stored["layout"]
     assert [paper.maps(2, grain).rank for grain in ("core", "span", "fold+rung")] == [2, 19, 25]
     assert paper.rung(2)(torch.ones(2 * D)).any()

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -19,8 +20,7 @@ Files = dict[str, bytes]  # by name
 
 
 def checksum(name: str, data: bytes) -> str:
-    """Git may give a JSON file other line endings, which does not change what it says."""
-    return storage.sha256(data.replace(b"\r\n", b"\n") if name.endswith(".json") else data)
+    return storage.sha256(storage.unix_lines(data) if name.endswith(".json") else data)
 
 
 def read_manifest(folder: Path) -> dict[str, str]:
@@ -60,20 +60,29 @@ def locked(folder: Path) -> Iterator[None]:
             path.parent.rmdir()
 
 
-def publish(folder: Path, files: Files) -> None:
-    """Add files to a locked folder, and to its manifest: all of them or none.
+def publish(folder: Path, files: Files, unlisted: Files | None = None) -> None:
+    """Add files to a locked folder, and to its manifest but for the `unlisted`: all or none.
 
     They are staged, and one rename then commits them. If a kill comes while they are being moved
     in, whoever next opens the folder moves the rest.
     """
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
+    for name in files.keys() - manifest.keys():  # a user's folder may hold a file of that name
+        storage.replaceable(folder / name, "file of a lens", partial(_is_ours, folder / name))
     manifest |= {name: checksum(name, data) for name, data in files.items()}
     staged = folder / PARTIAL / "staged"
-    for name, data in files.items():
+    for name, data in (files | (unlisted or {})).items():
         storage.write_bytes(staged / name, data)
     storage.write_json(staged / MANIFEST, "manifest", dict(sorted(manifest.items())))
     staged.rename(staged.with_name("committed"))
     settle(folder)
+
+
+def _is_ours(path: Path, data: bytes) -> bool:
+    """Tensors are ours if the JSON file that describes them is."""
+    described = path.with_suffix(".json")
+    stamp = storage.stamp_of(described.read_bytes()) if described.exists() else None
+    return stamp is not None and stamp[1] == storage.FORMAT
 
 
 def settle(folder: Path) -> None:

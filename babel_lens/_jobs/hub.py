@@ -8,10 +8,12 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from babel_lens._jobs.folder import MANIFEST, read_manifest
+from babel_lens._jobs.storage import is_own_page
 from babel_lens.errors import BabelError
 
 OURS = ["*.json", "*.safetensors"]
-FRESH = {".gitattributes", "README.md"}  # what a new repository may hold
+CARD = "README.md"
+FRESH = {".gitattributes", CARD}  # what a new repository may hold
 
 
 def is_id(source: str) -> bool:
@@ -40,19 +42,22 @@ def download(name: str, revision: str | None) -> Path:
         return Path(str(HfApi().snapshot_download(name, revision=commit, allow_patterns=OURS)))
 
 
-def upload(folder: Path, name: str, private: bool) -> str:
+def upload(folder: Path, name: str, private: bool | None) -> str:
     """One commit, which also removes an earlier codec's files. It returns the commit's hash."""
     if "/" not in name:
         raise BabelError(f"Give the repository's owner too, as in 'owner/{name}'.")
     with explained(f"Could not push to {name}"):
         api = HfApi()
-        api.create_repo(name, private=private, exist_ok=True)
+        api.create_repo(name, private=private is not False, exist_ok=True)
         if private and not api.repo_info(name).private:
             raise BabelError(f"{name} exists and is public. Make it private, or choose a new one.")
-        there = set(api.list_repo_files(name)) - FRESH
-        if there and "codec.json" not in there:
+        there = set(api.list_repo_files(name))
+        if there - FRESH and "codec.json" not in there:
             raise BabelError(f"{name} holds files that are no codec's. Choose a new repository.")
-        stale = []
-        if MANIFEST in there:
-            stale = list(read_manifest(Path(str(api.hf_hub_download(name, MANIFEST))).parent))
+        held = {
+            file: Path(str(api.hf_hub_download(name, file))) for file in there & {MANIFEST, CARD}
+        }
+        stale = list(read_manifest(held[MANIFEST].parent)) if MANIFEST in held else []
+        if CARD in held and not is_own_page(held[CARD].read_bytes(), "card"):
+            (folder / CARD).unlink()  # somebody wrote or edited theirs
         return api.upload_folder(repo_id=name, folder_path=folder, delete_patterns=stale).oid

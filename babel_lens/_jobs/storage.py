@@ -19,11 +19,6 @@ from babel_lens.errors import BabelError
 FORMAT = 1
 STAMP = b"<!-- babel-lens "  # it starts the last line of our pages
 NOT_OURS = (ValueError, KeyError, TypeError, RecursionError)  # from reading any other JSON
-# Left out when unused, so that older files save unchanged.
-LATER_KEYS = (
-    *("identity", "kept", "rounding", "added"),
-    *("naming_order", "short_labels", "baseline_blocks"),
-)
 
 T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
@@ -59,13 +54,7 @@ def versions() -> dict[str, str]:
 
 def plain(value: object) -> Any:
     """A dataclass, or any nest of them, as JSON data."""
-    return _without_unused(TypeAdapter(Any).dump_python(value, mode="json"))
-
-
-def _without_unused(data: Any) -> Any:
-    if not isinstance(data, dict):
-        return data
-    return {k: _without_unused(v) for k, v in data.items() if v is not None or k not in LATER_KEYS}
+    return TypeAdapter(Any).dump_python(value, mode="json")
 
 
 def write_bytes(path: Path, *parts: Bytes) -> None:
@@ -85,8 +74,8 @@ def write_bytes(path: Path, *parts: Bytes) -> None:
 
 
 def document(kind: str, content: object) -> bytes:
-    stamped = {"format": FORMAT, "kind": kind, "content": plain(content)}
-    return json.dumps(stamped, indent=1).encode() + b"\n"
+    stored = {"format": FORMAT, "kind": kind, "content": plain(content)}
+    return json.dumps(stored, indent=1).encode() + b"\n"
 
 
 def tensor_bytes(tensors: dict[str, Tensor]) -> bytes:
@@ -111,24 +100,22 @@ def replaceable(given: Folder, what: str, is_ours: Callable[[bytes], bool]) -> P
 def save_json(given: Folder, kind: str, content: object) -> Path:
     """To a file that a user named. It replaces only a file of this kind."""
 
-    def is_ours(data: bytes) -> bool:
-        with suppress(*NOT_OURS):
-            stored = json.loads(data)
-            return stored["kind"] == kind and stored["format"] <= FORMAT
-        return False
-
-    write_json(path := replaceable(given, f"{kind} file", is_ours), kind, content)
+    path = replaceable(given, f"{kind} file", lambda data: stamp_of(data) == (kind, FORMAT))
+    write_json(path, kind, content)
     return path
+
+
+def stamp_of(data: bytes) -> tuple[str, int] | None:
+    """The kind and the format of one of our JSON files."""
+    with suppress(*NOT_OURS):
+        stored = json.loads(data)
+        return (stored["kind"], stored["format"]) if "content" in stored else None
+    return None
 
 
 def page_path(given: Folder, kind: str) -> Path:
     """Where a page of this kind may go. Ask before long work, so that a refusal comes early."""
-
-    def is_ours(data: bytes) -> bool:
-        body, stamp, _ = data.rpartition(STAMP)
-        return _lines(data) == _stamped(body, kind) if stamp else _unstamped_kind(data) == kind
-
-    path = replaceable(given, f"{kind} page", is_ours)
+    path = replaceable(given, f"{kind} page", lambda data: is_own_page(data, kind))
     if path.suffix.lower() not in (".html", ".htm"):
         raise BabelError(f"A {kind} is a web page. Give a path that ends in .html, not {path}.")
     return path
@@ -136,21 +123,30 @@ def page_path(given: Folder, kind: str) -> Path:
 
 def save_page(given: Folder, kind: str, html: str) -> Path:
     """It replaces only a page of this kind that we wrote and that nobody has edited since."""
-    write_bytes(path := page_path(given, kind), _stamped(html.encode(), kind))
+    write_bytes(path := page_path(given, kind), stamped(html.encode(), kind))
     return path
 
 
-def _stamped(body: bytes, kind: str) -> bytes:
-    return _lines(body) + STAMP + f"{kind} {FORMAT} {sha256(_lines(body))[:16]} -->\n".encode()
+def is_own_page(data: bytes, kind: str) -> bool:
+    body, stamp, _ = data.rpartition(STAMP)
+    return unix_lines(data) == stamped(body, kind) if stamp else _unstamped_kind(data) == kind
 
 
-def _lines(data: bytes) -> bytes:
+def stamped(body: bytes, kind: str) -> bytes:
+    return (
+        unix_lines(body) + STAMP + f"{kind} {FORMAT} {sha256(unix_lines(body))[:16]} -->\n".encode()
+    )
+
+
+def unix_lines(data: bytes) -> bytes:
     """Git may give a file other line endings, which does not change what it says."""
     return data.replace(b"\r\n", b"\n")
 
 
 def _unstamped_kind(page: bytes) -> str | None:
-    """Version 0.1 stamped no page: a report is known by its title, and a plot by our layout."""
+    """Version 0.1 stamped no page: each is known by its title, and a plot by our layout."""
+    if b"\n# A babel-lens codec of " in page[:1000]:
+        return "card"
     if b"<title>" in page[:500]:
         return "report" if b": a babel-lens report</title>" in page[:1000] else None
     layout = b'"pad":{"t":28}', b'"hoverlabel":{"align":"left","namelength":-1}'

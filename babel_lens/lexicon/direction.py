@@ -53,6 +53,12 @@ def task_id(boundary: int, number: int) -> str:
     return f"b{boundary}.t{number}"
 
 
+def column_ids(boundary: int, rank: int, tasks: int, named: bool) -> list[str]:
+    """Naming turns a boundary's coordinates into other directions, so theirs are other ids."""
+    own = [f"b{boundary}.{'' if named else 'c'}{index}" for index in range(rank)]
+    return own + [task_id(boundary, number) for number in range(tasks)]
+
+
 def word(boundary: int, token: int, text: str) -> Direction:
     """A token's own direction. Its test is to stand out beyond chance, so check that first."""
     return Direction("word", f"b{boundary}.w{token}", text, verdict="named")

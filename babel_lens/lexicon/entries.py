@@ -1,10 +1,10 @@
 """A channel's entry: its label, its verdict, the evidence for both, and its card."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import InitVar, dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
+from babel_lens._maths.stats import whole_number
 from babel_lens._model import LanguageModel, Model, Runner
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.direction import MECHANICAL, Direction
+from babel_lens.lexicon.direction import Direction, column_ids
 from babel_lens.lexicon.evidence import (
     HASHED,
     LISTS,
@@ -98,7 +99,7 @@ def card(
     figure.add_scatter(
         x=[score] * 2, y=[0, tallest], **mark, hovertemplate="score: %{x:.2f}", row=2, col=1
     )
-    figure.update_xaxes(title="gloss's score on unseen text", row=2, col=1)
+    figure.update_xaxes(title="description's score on unseen text", row=2, col=1)
     figure.update_yaxes(title="density", row=2, col=1)
     if doses:
         curve = {"x": list(doses), "y": list(doses.values()), "line_color": own}
@@ -130,22 +131,66 @@ class PushResult:
         return cls(value, p, stable, echo, row["push_computed_p"][regime])
 
 
+class Home(NamedTuple):
+    """The model and the maps that a channel is a column of."""
+
+    lm: LanguageModel
+    maps: BoundaryCodec
+
+
 @dataclass(frozen=True)
 class Channel(Direction):
     """A channel or a task channel: the column `index` of a lens's maps at `boundary`."""
 
     boundary: int = field(repr=False)
     index: int = field(repr=False)
+    home: InitVar[Any] = field(default=None, kw_only=True)  # no field, so that the rest is data
 
-    def vector(self, lens: "BabelLens") -> Float[Tensor, "d_model"]:
-        """What one sigma of this channel of the `lens` adds to the stream at its boundary."""
-        return self._maps_in(lens).write[:, self.index].clone()
+    def __post_init__(self, home: Home | None) -> None:
+        object.__setattr__(self, "home", home)
 
-    def _maps_in(self, lens: "BabelLens | None") -> BoundaryCodec:
-        if lens is None or not hasattr(lens, "codebook"):
+    def vector(self, lens: "BabelLens | None" = None) -> Float[Tensor, "d_model"]:
+        """What one sigma of it adds to the stream. A `lens` must be one that has this channel."""
+        lm, maps = self._home_in(lens)
+        return maps.write[:, self.index].to(lm.device, copy=True)
+
+    def examples(
+        self, lens: "BabelLens | None" = None, texts: Texts | None = None, *, count: int = 5
+    ) -> Passages:
+        """The `count` passages in which it is highest, of `texts` or else of the builtin text.
+
+        A `lens` must be one that has this channel.
+        """
+        count, (lm, maps) = whole_number(count, "count", least=1), self._home_in(lens)
+        if texts is None:
+            return Passages(self.id, self.caption, shipped()[self.evidence_hash][:count])
+
+        def values(row: Tensor) -> Tensor:
+            state = lm.observe(lm.tokens(row), stop=self.boundary)[1][self.boundary]
+            return maps.encode(state[0].to(maps.mean))[:, self.index]
+
+        return Passages(self.id, self.caption, strongest(lm, values, texts, count))
+
+    def _home_in(self, lens: "BabelLens | None") -> Home:
+        if lens is not None and not hasattr(lens, "codebook"):
             raise BabelError(f"Give the lens that {self.id} is from, not {type(lens).__name__}.")
-        lens.codebook.entries(self)  # it refuses another lens's
-        return lens.codebook.maps_with(self.boundary, [self.index])
+        return vars(self if lens is None else lens.codebook.entries(self)[0])["home"]
+
+
+def channels_of(
+    lm: LanguageModel,
+    boundary: int,
+    maps: BoundaryCodec,
+    families: Sequence[str] = (),
+    named: bool = True,
+) -> list[Channel]:
+    """One for each column of `maps`, without labels. The last serve those `families`."""
+    rank, home = maps.rank - len(families), Home(lm, maps)
+    ids, served = column_ids(boundary, rank, len(families), named), [""] * rank + [*families]
+    return [
+        Channel("channel" if n < rank else "task", key, "", boundary, n, serves=serves, home=home)
+        for n, (key, serves) in enumerate(zip(ids, served, strict=True))
+    ]
 
 
 @dataclass(frozen=True)
@@ -156,7 +201,7 @@ class Entry(Channel, tables.Shown):
     predicted it on unseen text; `score` says how well.
     """
 
-    score: float  # correlation of the gloss's prediction with the channel, on unseen text
+    score: float  # correlation of its tokens' prediction with the channel, on unseen text
     p: float = field(repr=False)
     q: float = field(repr=False)
     holm: bool = field(repr=False)  # named under Holm's correction within its boundary, too
@@ -169,32 +214,10 @@ class Entry(Channel, tables.Shown):
     evidence_hash: str = field(repr=False)
     null: tuple[float, ...] = field(default=(), repr=False)  # percentiles of the null's scores
     mechanical_label: str = field(default="", repr=False)  # stays a key under any other label
+    label_time: float = field(default=0, repr=False)  # when the label was written, if known
 
     def __hash__(self) -> int:
         return hash(self.evidence_hash)
-
-    def examples(
-        self, lens: "BabelLens | None" = None, texts: Texts | None = None, *, count: int = 5
-    ) -> Passages:
-        """The `count` passages of `texts` in which this channel of the `lens` is highest.
-
-        Without `texts`, they are the few that ship with a frozen channel.
-        """
-        if not isinstance(count, int) or count < 1:
-            raise BabelError(f"count must be a whole number from 1, not {count!r}.")
-        if texts is None:
-            if self.evidence_hash not in shipped():
-                raise BabelError(f"No examples ship with {self.id}. Give the lens and some texts.")
-            return Passages(self.id, self.label, shipped()[self.evidence_hash][:count])
-        maps, index = self._maps_in(lens), self.index
-        assert lens is not None
-        lm = LanguageModel(lens.model)
-
-        def values(row: Tensor) -> Tensor:
-            state = lm.observe(lm.tokens(row), stop=self.boundary)[1][self.boundary]
-            return maps.encode(state[0].to(maps.mean))[:, index]
-
-        return Passages(self.id, self.label, strongest(lm, values, texts, count))
 
     def summary(self) -> dict[str, object]:
         return {"named": self.named}
@@ -207,7 +230,7 @@ class Entry(Channel, tables.Shown):
         if lens is not None:
             push = self.vector(lens)
             doses = dose_curve(lens.model, self.boundary, push, self.token_ids, text)
-        title = f"{self.id}, {self.label} ({self.label_source}): {self.verdict}, q = {self.q:.4f}"
+        title = f"{self.id}, {self.caption}: {self.verdict}, q = {self.q:.4f}"
         return card(title, self.tokens, self.shares, self.score, self.null, doses)
 
     def __rich__(self) -> tables.Group:
@@ -218,8 +241,9 @@ class Entry(Channel, tables.Shown):
             for test in TESTS
         ]
         test = f"r = {self.score:.2f} on unseen text, p = {self.p:.4f}, q = {self.q:.4f}"
+        source = f"  ({self.label_source})" * bool(self.meaning)
         return tables.stack(
-            tables.visible(f"{self.id}  {self.label}  ({self.label_source})"),
+            tables.visible(f"{self.id}  {self.caption}{source}"),
             f"{self.verdict}: {test}",
             tables.table("", ["list", "variance", "tokens"], lists),
             tables.table("", ["regime", "test", "response", "echo", "p", "stable"], pushes),
@@ -227,37 +251,30 @@ class Entry(Channel, tables.Shown):
 
 
 def entries_of(
-    header: LexiconHeader, boundary: int, evidence: Evidence, spell: Callable[[int], str]
+    channels: list[Channel], header: LexiconHeader, evidence: Evidence
 ) -> Iterator[Entry]:
+    """The first of one boundary's `channels`, as many as there is `evidence` for."""
     columns = {name: getattr(evidence, name).tolist() for name in HASHED}
-    null = tuple(evidence.null.tolist())
-    paper_named = paper_verdict(evidence.push_stable).tolist()
-    for index in range(len(evidence.p)):
-        row = {name: column[index] for name, column in columns.items()}
+    null, paper_named = tuple(evidence.null.tolist()), paper_verdict(evidence.push_stable).tolist()
+    home, listed = vars(channels[0])["home"], evidence.tokens.unique().tolist()
+    spelt = dict(zip(listed, home.lm.spell(listed), strict=True))
+    for number, channel in enumerate(channels[: len(evidence.p)]):
+        row = {name: column[number] for name, column in columns.items()}
         ids, shares = (dict(zip(LISTS, row[key], strict=True)) for key in ("tokens", "shares"))
-        tokens = {name: list(map(spell, items)) for name, items in ids.items()}
-        powered = round(row["detectable"], 6) <= header.power
-        battery = {regime: PushResult.of(row, n) for n, regime in enumerate(header.regimes)}
-        label = mechanical_label(tokens, shares, row["weights"] if header.short_labels else None)
+        tokens = {name: [spelt[token] for token in items] for name, items in ids.items()}
+        label = mechanical_label(tokens, shares, row["weights"], header.faint)
+        failed = "no gloss" if round(row["detectable"], 6) <= header.power else "underpowered"
+        verdict = "named" if row["q"] <= header.q else failed
         yield Entry(
-            kind="channel",
-            id=f"b{boundary}.{index}",
-            label=label,
-            label_source=MECHANICAL,
-            verdict="named" if row["q"] <= header.q else "no gloss" if powered else "underpowered",
-            score=row["score"],
-            p=row["p"],
-            q=row["q"],
-            holm=row["holm"],
-            paper_named=paper_named[index],
+            **vars(channel) | {"label": label, "verdict": verdict},
+            **{key: row[key] for key in ("score", "p", "q", "holm")},
+            paper_named=paper_named[number],
             detectable=round(row["detectable"], 6) if math.isfinite(row["detectable"]) else None,
-            boundary=boundary,
-            index=index,
             tokens=tokens,
             token_ids=ids,
             shares=shares,
-            battery=battery,
-            evidence_hash=storage.digest([header.codec_hash, boundary, index, row]),
+            battery={regime: PushResult.of(row, n) for n, regime in enumerate(header.regimes)},
+            evidence_hash=storage.digest([header.codec_hash, channel.boundary, number, row]),
             null=null,
             mechanical_label=label,
         )

@@ -1,10 +1,12 @@
 """What naming found, as it is stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
+from pydantic import model_validator
 from torch import Tensor
 
 from babel_lens._display import tables
@@ -33,12 +35,30 @@ class LexiconHeader:
     axes_recovered: list[int]  # per boundary, under a second seed
     controls: int  # fresh random directions per boundary, described and tested like channels
     controls_passed: list[int]  # at p <= 0.05
-    naming_order: list[int] | None = None  # the boundaries of those lists, unless 0, 1, 2 and so on
-    short_labels: bool | None = None  # an older lexicon keeps the labels that it had
+    boundaries: list[int]  # of those lists, in the order in which they were named
+    faint: float | None = FAINT  # see `mechanical_label`
 
-    @property
-    def boundaries(self) -> list[int]:
-        return self.naming_order or list(range(len(self.axes_recovered)))
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        """Version 0.1 had other keys for the last two, and left them out at first."""
+        if not isinstance(stored, dict) or "boundaries" in stored:
+            return stored
+        order = stored.get("naming_order") or list(range(len(stored.get("axes_recovered", []))))
+        return stored | {
+            "boundaries": order,
+            "faint": FAINT if stored.get("short_labels") else None,
+        }
+
+    def joined(self, other: "LexiconHeader") -> "LexiconHeader":
+        """With the boundaries that only `other` has."""
+        more = [n for n, b in enumerate(other.boundaries) if b not in self.boundaries]
+        return replace(
+            self,
+            axes_recovered=self.axes_recovered + [other.axes_recovered[n] for n in more],
+            controls_passed=self.controls_passed + [other.controls_passed[n] for n in more],
+            boundaries=self.boundaries + [other.boundaries[n] for n in more],
+        )
 
 
 @dataclass(frozen=True)
@@ -64,11 +84,15 @@ class Evidence:
 
 
 def mechanical_label(
-    tokens: dict[str, list[str]], shares: dict[str, float], weights: list[list[float]] | None = None
+    tokens: dict[str, list[str]],
+    shares: dict[str, float],
+    weights: list[list[float]] | None = None,
+    faint: float | None = FAINT,
 ) -> str:
     """The strongest list of triggers, then what the channel promotes.
 
-    With the lists' `weights`, faint triggers are left out: a list is ten long even if one counts.
+    A list is ten long even if one token counts, so with the lists' `weights`, triggers with under
+    `faint` of the largest are left out.
     """
 
     def some(listed: list[str], count: int) -> str:
@@ -77,8 +101,8 @@ def mechanical_label(
 
     role = max(("on", "after", "near"), key=shares.__getitem__)
     triggers = tokens[role]
-    if weights and (top := max(own := weights[LISTS.index(role)])) > 0:
-        triggers = [t for t, weight in zip(triggers, own, strict=True) if weight >= FAINT * top]
+    if weights and faint and (top := max(own := weights[LISTS.index(role)])) > 0:
+        triggers = [t for t, weight in zip(triggers, own, strict=True) if weight >= faint * top]
     return f"{role}: {some(triggers, 4)} -> {some(tokens['promotes'], 3)}"
 
 

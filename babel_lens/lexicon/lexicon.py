@@ -1,22 +1,21 @@
 """The lexicon: entries to search, filter and label."""
 
 import re
-import warnings
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 from typing import Any, overload
 
 from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel
-from babel_lens.data.labels import read_labels
+from babel_lens.data.labels import EXPORTED, read_labels
+from babel_lens.data.textfiles import write_table
 from babel_lens.errors import BabelError
 from babel_lens.lexicon.direction import MECHANICAL, Verdict
-from babel_lens.lexicon.entries import Entry, entries_of
-from babel_lens.lexicon.evidence import Evidence, LexiconHeader
+from babel_lens.lexicon.entries import Entry
+from babel_lens.lexicon.evidence import LexiconHeader
 from babel_lens.lexicon.search import GOOD, ranked
 
 SHOWN = 40
@@ -24,10 +23,11 @@ COLUMNS = (
     *("id", "boundary", "index", "label", "label_source", "verdict"),
     *("score", "p", "q", "holm", "paper_named", "detectable"),
 )
-LONGEST_LABEL = 200
+HEADINGS = {"caption": "label", "score": "r", "holm": "Holm", "paper_named": "paper's rule"}
+LONGEST = 200  # characters, in a label or a query
 VERDICTS: tuple[Verdict, ...] = ("named", "no gloss", "underpowered")
 
-Labels = Callable[[Entry], str | None] | Mapping[str, str] | storage.Folder
+Labels = Callable[[Entry], str | None] | Mapping[str, str] | tables.Frame | storage.Folder
 
 
 class Entries(tables.Shown):
@@ -51,11 +51,18 @@ class Entries(tables.Shown):
             return [e for e in self._matching(key.id) if e.evidence_hash == key.evidence_hash]
         if (name := key.strip()) in self._by_id:
             return [self._by_id[name]]
-        written = [entry for entry in self if entry.label.casefold() == name.casefold()]
-        return written or [e for e in self if e.mechanical_label.casefold() == name.casefold()]
+        name = name.casefold()
+        found = [entry for entry in self if entry.label.casefold() == name]
+        if not found and (placed := re.fullmatch(r"(.+) \((b[\d.]+)\)", name)):  # "years (b7)"
+            alike = [entry for entry in self if entry.label.casefold() == placed[1]]
+            found = [entry for entry in alike if placed[2] in (entry.id, f"b{entry.boundary}")]
+        return found or [entry for entry in self if entry.mechanical_label.casefold() == name]
 
     def _part(self, entries: list[Entry]) -> "Entries":
         return Entries(self._lm, entries)
+
+    def _at(self, number: int) -> Entry:
+        return list(self)[number]
 
     def __repr__(self) -> str:
         return f"<{len(self)} channels, {sum(entry.named for entry in self)} named>"
@@ -68,7 +75,7 @@ class Entries(tables.Shown):
         if isinstance(key, slice):
             return self._part(list(self)[key])
         if not isinstance(key, str | Entry):
-            return list(self)[key]
+            return self._at(key)
         if len(found := self._matching(key)) == 1:
             return found[0]
         name = key.strip() if isinstance(key, str) else key.id
@@ -81,14 +88,12 @@ class Entries(tables.Shown):
             raise BabelError(
                 f"{name} is a task channel's id. `lens.tasks` lists those, once they are named."
             )
-        nearest = ranked(self._lm, list(self), name)[:3]
-        near = "; ".join(f"{entry.id} ({entry.label})" for entry, _ in nearest)
-        advice = (
-            f"Did you mean {near}? To steer by a topic, use bl.concept."
-            if near
-            else "Ids look like 'b6.17'; search the lexicon for one."
+        nearest = ranked(self._lm, list(self), name[:LONGEST])[:3]
+        near = "; ".join(f"{entry.id} ({entry.caption})" for entry, _ in nearest)
+        advice = f"Did you mean {near}?" if near else "Ids look like 'b6.17'; search for one."
+        raise BabelError(
+            f"There is no channel {name[:LONGEST]!r}. {advice} To steer by a topic, use bl.concept."
         )
-        raise BabelError(f"There is no channel {name!r}. {advice}")
 
     def filter(
         self,
@@ -111,16 +116,13 @@ class Entries(tables.Shown):
         )
 
     def search(self, word: str) -> "Matches":
-        """The entries that best match `word`, which may be a phrase, with a score for each.
+        """The entries that match `word`, which may be a phrase, best first and with scores.
 
-        It warns if none matches well: most concepts have no channel of their own.
+        Most topics have no channel of their own, and then there are none.
         """
-        if not isinstance(word, str):
-            raise BabelError(f"Search for a word or a phrase, not a {type(word).__name__}.")
-        found = Matches(self._lm, word, ranked(self._lm, list(self), word))
-        if word.strip() and not found.good:
-            warnings.warn(found.advice, stacklevel=2)
-        return found
+        if not isinstance(word, str) or len(word) > LONGEST:
+            raise BabelError(f"Search for a word, or a phrase of up to {LONGEST} characters.")
+        return Matches(self._lm, word, ranked(self._lm, list(self), word))
 
     def summary(self) -> dict[str, object]:
         verdicts = Counter(entry.verdict for entry in self)
@@ -135,8 +137,32 @@ class Entries(tables.Shown):
         return self.summary() | {"entries": [entry.to_dict() for entry in self]}
 
     def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each entry."""
-        return tables.frame(({key: getattr(e, key) for key in COLUMNS} for e in self), COLUMNS)
+        """A DataFrame with a row for each entry. `relabel` reads its `label` column back."""
+        frame = tables.frame(({key: getattr(e, key) for key in COLUMNS} for e in self), COLUMNS)
+        return frame.assign(**{EXPORTED: frame["label"]})
+
+    def export(self, path: storage.Folder) -> None:
+        """Write `to_frame()` to `path`, as a CSV file that spreadsheets open and `relabel` reads.
+
+        It replaces only an earlier export, all of whose labels have been read back or replaced.
+        """
+        frame = self.to_frame()
+
+        def is_spent(data: bytes) -> bool:
+            header = data.decode("utf-8-sig", "replace").splitlines()[0]
+            return header.split(",") == list(frame) and not self._news_in(path)
+
+        write_table(storage.replaceable(path, "sheet without new labels", is_spent), frame)
+
+    def _news_in(self, sheet: tables.Frame | storage.Folder) -> dict[str, str]:
+        """A row that was not edited is a backup: it never undoes a label that was set since."""
+        edited = read_labels(sheet, edited_only=True)
+        return {
+            key: text
+            for key, text in read_labels(sheet).items()
+            if text not in ((entry := self[key]).label, entry.mechanical_label.strip())
+            and (key in edited or not entry.label_time)
+        }
 
     def plot(self) -> plots.Figure:
         """How many channels have each verdict, by boundary."""
@@ -145,15 +171,17 @@ class Entries(tables.Shown):
             [{"boundary": b, **self.filter(boundary=b).summary()} for b in boundaries]
         )
 
-    def __rich__(self) -> tables.Group:
-        columns = ["id", "label", "verdict", "r", "q", "Holm", "paper's rule"]
+    def _table(self, keys: list[str], notes: list[str], **more: list[float]) -> tables.View:
         rows = [
-            [e.id, e.label, e.verdict, e.score, e.q, "yes" * e.holm, "yes" * e.paper_named]
-            for e in self[:SHOWN]
+            vars(entry) | {"caption": entry.caption} | {key: more[key][n] for key in more}
+            for n, entry in enumerate(self)
         ]
-        more = f"The first {SHOWN} are shown. " if len(self) > SHOWN else ""
-        counts = ", ".join(f"{name}: {count}" for name, count in Entries.summary(self).items())
-        return tables.stack(tables.table("", columns, rows), more + counts)
+        return tables.View("", rows, {key: HEADINGS.get(key, key) for key in keys}, notes, SHOWN)
+
+    def _view(self) -> tables.View:
+        counts = ", ".join(f"{name}: {count}" for name, count in self.summary().items())
+        keys = ["id", "caption", "verdict", "score", "q", "holm", "paper_named"]
+        return self._table(keys, [counts])
 
 
 class Matches(Entries):
@@ -172,7 +200,14 @@ class Matches(Entries):
     def advice(self) -> str:
         """What to do instead, if no entry matches well; otherwise empty."""
         instead = f"To steer by it or detect it, use bl.concept(lens, {self.query!r})."
-        return "" if self.good else f"No channel matches {self.query!r} well. {instead}"
+        return (
+            "" if self.good else f"No channel fits {self.query!r}{' well' * bool(self)}. {instead}"
+        )
+
+    def _at(self, number: int) -> Entry:
+        if not self:
+            raise BabelError(self.advice)
+        return super()._at(number)
 
     def _part(self, entries: list[Entry]) -> Entries:
         return Matches(self._lm, self.query, [(e, self.scores[e.id]) for e in entries])
@@ -185,27 +220,21 @@ class Matches(Entries):
         """A DataFrame with a row for each entry, with its `match`."""
         return super().to_frame().assign(match=list(self.scores.values()))
 
-    def __rich__(self) -> tables.Group:
-        rows = [[e.id, self.scores[e.id], e.label, e.verdict, e.score, e.q] for e in self[:SHOWN]]
-        table = tables.table("", ["id", "match", "label", "verdict", "r", "q"], rows)
-        count = f"{len(rows)} of {len(self)} shown. A match of {GOOD} or more is good."
-        return tables.stack(table, count, tables.visible(self.advice))
+    def _view(self) -> tables.View:
+        keys = ["id", "match", "caption", "verdict", "score", "q"]
+        note = self.advice or f"A match of {GOOD} or more is good."
+        return self._table(keys, [note], match=list(self.scores.values()))
 
 
 class Lexicon(Entries):
     """Every channel of a codec, from `lens.lexicon`. Index, search or filter it."""
 
-    def __init__(
-        self, lm: LanguageModel, header: LexiconHeader, evidence: dict[int, Evidence]
-    ) -> None:
+    def __init__(self, lm: LanguageModel, header: LexiconHeader, entries: list[Entry]) -> None:
+        super().__init__(lm, entries)
         self._header = header
-        spell = cache(lambda token: lm.spell([token])[0])
-        super().__init__(
-            lm, [e for b in sorted(evidence) for e in entries_of(header, b, evidence[b], spell)]
-        )
 
     def relabel(self, labels: Labels, *, source: str = "user") -> None:
-        """Set `labels` from a function, a mapping, or a file of ids and labels.
+        """Set `labels` from a function, a mapping, or a DataFrame or a file of ids and labels.
 
         `source` says who wrote them. Verdicts do not change: they are about the tokens. `lens.save`
         keeps the labels.
@@ -215,10 +244,11 @@ class Lexicon(Entries):
         if callable(labels):
             labels = {entry.id: text for entry in self if (text := labels(entry)) is not None}
         elif not isinstance(labels, Mapping):
-            # A sheet that began as `to_frame()` also holds the labels that nobody changed.
-            labels = {k: v for k, v in read_labels(Path(labels)).items() if v != self[k].label}
+            labels = self._news_in(labels)
+        # A label is newer than the one that it replaces, whatever another machine's clock said.
+        now = max(time.time(), *(entry.label_time + 1e-6 for entry in self))
         changed = [
-            replace(self[key], label=_checked(key, text), label_source=source)
+            replace(self[key], label=_checked(key, text), label_source=source, label_time=now)
             for key, text in labels.items()
         ]
         self._by_id |= {entry.id: entry for entry in changed}
@@ -247,23 +277,21 @@ class Overview(tables.Shown):
         keys = [key for key in self.boundaries[0] if key != "boundary"]
         return {key: sum(row[key] for row in self.boundaries) for key in keys}
 
-    def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each boundary."""
-        return tables.frame(self.boundaries)
-
     def plot(self) -> plots.Figure:
         """How many channels have each verdict, by boundary."""
         return _plot_verdicts(self.boundaries)
 
-    def __rich__(self) -> tables.Group:
-        rows = [list(row.values()) for row in self.boundaries] + [["all", *self.summary().values()]]
-        notes = (
-            "named: the gloss predicted the channel on unseen text. no gloss: it did not, though a "
-            "planted one would have.\nholm, paper_named: named by Holm's correction, and by the "
-            "paper's rule. second_seed: axes found again.\ncontrols_passed: of "
-            f"{self.controls} random directions per boundary, those with p <= 0.05."
-        )
-        return tables.stack(tables.table("Lexicon", list(self.boundaries[0]), rows), notes)
+    def _view(self) -> tables.View:
+        notes = [
+            "In all: " + ", ".join(f"{key} {count}" for key, count in self.summary().items()),
+            "named: its tokens predicted the channel on unseen text. no gloss: they did not, "
+            "though planted ones would have.",
+            "holm, paper_named: named by Holm's correction, and by the paper's rule. second_seed: "
+            "axes found again.",
+            f"controls_passed: of {self.controls} random directions per boundary, those with "
+            "p <= 0.05.",
+        ]
+        return tables.View("Lexicon", self.boundaries, notes=notes)
 
 
 def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:
@@ -275,6 +303,6 @@ def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:
 
 
 def _checked(key: str, text: object) -> str:
-    if not isinstance(text, str) or not 0 < len(text.strip()) <= LONGEST_LABEL:
-        raise BabelError(f"The label of {key} must be text of 1 to {LONGEST_LABEL} characters.")
+    if not isinstance(text, str) or not 0 < len(text.strip()) <= LONGEST:
+        raise BabelError(f"The label of {key} must be text of 1 to {LONGEST} characters.")
     return text.strip()

@@ -10,33 +10,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from babel_lens._model import LanguageModel
-from babel_lens.lexicon.entries import MECHANICAL, Entry
+from babel_lens.lexicon.direction import MECHANICAL
+from babel_lens.lexicon.entries import Entry
 
 GOOD = 0.5  # a lower score is no reason to think that a channel is about the query
-NEAREST = 10  # entries that are given when none mentions the query
+MARKS = "\"'.,;:!?()·“”‘’"  # noqa: RUF001 (they are dropped from the ends of a word)
 LIST_WEIGHTS = {"on": 1, "promotes": 1, "near": 0.8, "after": 0.8}
 UNNAMED = 0.1  # an unnamed channel's tokens failed their test, so they score below any named one's
 FILLERS = {"a", "an", "the", "of", "in", "on", "to", "and", "or", "for", "about", "with", "as"}
 
 
 def ranked(lm: LanguageModel, entries: list[Entry], query: str) -> list[tuple[Entry, float]]:
-    """The entries that mention the query or match it well, best first; or else the nearest."""
-    words = _content(query.split()) or [query]
+    """Those that match the query well, or whose label or tested tokens hold it. Best first."""
+    words = _content([word.strip(MARKS) or word for word in query.split()]) or [query]
     if not query or not entries:
         return []
-    likeness, terms = _likeness(lm, entries, words), set(map(_stem, words))
-    rows, nearest = [], []
-    for entry, alike in zip(entries, likeness or [0.0] * len(entries), strict=True):
-        by_label = 0.0 if entry.label_source == MECHANICAL else _label_match(entry.label, words)
+    likeness = _likeness(lm, entries, words) or [0.0] * len(entries)
+    terms, rows = set(map(_stem, words)), []
+    patterns = [re.compile(rf"(?<!\w){re.escape(_stem(w))}(?:e?s)?(?!\w)") for w in words]
+    for entry, alike in zip(entries, likeness, strict=True):
+        by_label = 0.0 if entry.label_source == MECHANICAL else _label_match(entry.label, patterns)
         by_tokens = UNNAMED + (1 - UNNAMED) * alike if entry.named else UNNAMED * alike
         score = 1 - (1 - by_label) * (1 - by_tokens)  # either is enough, and both are better
         listed = {_stem(token) for name in LIST_WEIGHTS for token in entry.tokens[name]}
-        if by_label or terms & listed or score >= GOOD:
+        if entry.id == query.strip():
+            rows.append((entry, 1.0))
+        elif score >= GOOD or by_label or (entry.named and terms <= listed):
             rows.append((entry, score))
-        elif likeness and entry.named:
-            nearest.append((entry, score))
-    best = sorted(rows or nearest, key=lambda row: (row[1], row[0].score), reverse=True)
-    return best if rows else best[:NEAREST]
+    return sorted(rows, key=lambda row: (row[1], row[0].score), reverse=True)
 
 
 def _content(words: list[str]) -> list[str]:
@@ -48,15 +49,11 @@ def _stem(word: str) -> str:
     return re.sub(r"(?<=\w{3})(?:(?<!s)s|(?<=ss)es)$", "", word.strip().casefold()) or word
 
 
-def _pattern(text: str) -> str:
-    return rf"(?<!\w){re.escape(text)}(?:e?s)?(?!\w)"
-
-
-def _label_match(label: str, words: list[str]) -> float:
+def _label_match(label: str, patterns: list[re.Pattern[str]]) -> float:
     """The share of the query that the label holds, less a little for what else the label says."""
-    found = sum(bool(re.search(_pattern(_stem(word)), label.casefold())) for word in words)
+    found = sum(bool(pattern.search(label.casefold())) for pattern in patterns)
     length = max(len(_content(label.split())), found)
-    return (found / len(words)) ** 2 * (0.5 + 0.4 * found / length)
+    return (found / len(patterns)) ** 2 * (0.5 + 0.4 * found / length)
 
 
 def pieces_of(lm: LanguageModel, words: list[str]) -> Tensor | None:

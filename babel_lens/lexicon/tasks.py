@@ -1,9 +1,10 @@
-"""Task channels: a few more directions beside a codec's own, with their glosses and files."""
+"""Task channels: a few more directions beside a codec's own, with their entries and files."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -13,20 +14,17 @@ from babel_lens._model import LanguageModel
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.direction import MECHANICAL, task_id
-from babel_lens.lexicon.entries import Entry
+from babel_lens.lexicon.direction import MECHANICAL, task_id  # noqa: F401
+from babel_lens.lexicon.entries import channels_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, pack_evidence, unpack_evidence
-from babel_lens.lexicon.lexicon import Entries, Lexicon
-from babel_lens.lexicon.named import Label, written_labels
+from babel_lens.lexicon.named import Label, Named
 
 MAPS = ("read", "write", "centre")
+SAME = 0.9999  # the cosine of two directions that differ only by rounding
 
 
-def task_label(family: str, entry: Entry | None) -> str:
-    """A mechanical label that failed its test says less than the family does, so it is left out."""
-    if entry and (entry.named or entry.label_source != MECHANICAL):
-        return f"{entry.label} (serves {family})"
-    return f"serves {family}"
+def task_label(family: str, entry: object) -> str:
+    return getattr(entry, "caption", f"serves {family}")
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,14 @@ class TaskAxes:
     def __add__(self, more: "TaskAxes") -> "TaskAxes":
         read, write, centre = (torch.cat([getattr(a, k) for a in (self, more)]) for k in MAPS)
         return TaskAxes(read, write, centre, self.families + more.families)
+
+    def after(self, count: int) -> "TaskAxes":
+        return TaskAxes(*(part[count:] for part in vars(self).values()))
+
+    def agrees_with(self, other: "TaskAxes") -> bool:
+        """Whether those that both have are the same directions, at any scale."""
+        count = min(len(self.write), len(other.write))
+        return bool((F.cosine_similarity(self.write[:count], other.write[:count]) > SAME).all())
 
     def rescaled(self, scale: Float[Tensor, "task"], centre: Float[Tensor, "task"]) -> "TaskAxes":
         """With each value z replaced by scale * (z - centre)."""
@@ -59,32 +65,6 @@ class TaskAxes:
         return replace(own, read=read, write=write)
 
 
-class TaskLexicon(Lexicon):
-    """The entries of task channels. An entry's index is its column after the codec's own."""
-
-    def __init__(
-        self,
-        lm: LanguageModel,
-        codec: Codec,
-        header: LexiconHeader,
-        evidence: dict[int, Evidence],
-        axes: dict[int, TaskAxes],
-    ) -> None:
-        super().__init__(lm, header, evidence)
-        self.header, self.evidence = header, evidence
-        entries = [
-            replace(
-                e,
-                kind="task",
-                serves=axes[e.boundary].families[e.index],
-                id=task_id(e.boundary, e.index),
-                index=codec.boundaries[e.boundary].rank + e.index,
-            )
-            for e in self
-        ]
-        Entries.__init__(self, lm, entries)
-
-
 @dataclass(frozen=True)
 class _File:
     codec_hash: str
@@ -100,21 +80,51 @@ class Tasks:
     codec_hash: str
     sources: list[str]  # a hash of each set of pairs that added channels, oldest first
     axes: dict[int, TaskAxes]
-    lexicon: TaskLexicon | None = None  # of the channels that there were when they were named
+    named: Named | None = None  # of the channels that there were when they were named
 
     @property
     def hash(self) -> str:
-        return storage.digest(
-            [storage.sha256(a.read.numpy().tobytes()) for a in self.axes.values()]
-        )
+        reads = [axes.read.numpy().tobytes() for axes in self.axes.values()]
+        return storage.digest(list(map(storage.sha256, reads)))
+
+    @property
+    def unnamed(self) -> int:
+        total = sum(len(axes.families) for axes in self.axes.values())
+        return total - len(self.named.lexicon) if self.named else total
+
+    def described(
+        self, lm: LanguageModel, codec: Codec, header: LexiconHeader, evidence: dict[int, Evidence]
+    ) -> Named:
+        channels = {}
+        for b, axes in self.axes.items():
+            maps = codec.boundaries[b]
+            channels[b] = channels_of(lm, b, axes.beside(maps), axes.families)[maps.rank :]
+        return Named.of(lm, channels, header, evidence)
+
+    def joined(self, other: "Tasks") -> "Tasks | None":
+        """All the channels and labels of both, under the wider naming. None if they conflict."""
+        shared = self.axes.keys() & other.axes.keys()
+        if not all(self.axes[b].agrees_with(other.axes[b]) for b in shared):
+            return None
+        sizes = [len(tasks.named.lexicon) if tasks.named else 0 for tasks in (self, other)]
+        first, second = (self, other) if sizes[0] >= sizes[1] else (other, self)
+        named = first.named
+        if named and second.named:
+            covered = all(entry.id in named.lexicon for entry in second.named.lexicon)
+            if not covered or (sizes[0] == sizes[1] and not named.is_like(second.named)):
+                return None
+            named = named.labelled(second.named.labels)
+        axes = second.axes | first.axes  # naming sets their scale, so the first's are kept
+        axes |= {b: axes[b] + second.axes[b].after(len(axes[b].write)) for b in shared}
+        sources = max(self.sources, other.sources, key=len)
+        return Tasks(self.codec_hash, sources, dict(sorted(axes.items())), named)
 
     def files(self) -> Files:
         tensors = {f"b{b}.{k}": getattr(a, k) for b, a in self.axes.items() for k in MAPS}
         header, labels = None, {}
-        if self.lexicon:
-            header, labels = self.lexicon.header, written_labels(self.lexicon)
-            evidence = pack_evidence(self.lexicon.evidence)
-            tensors |= {f"evidence.{name}": tensor for name, tensor in evidence.items()}
+        if named := self.named:
+            header, labels = named.header, named.labels
+            tensors |= {f"evidence.{k}": v for k, v in pack_evidence(named.evidence).items()}
         data = storage.tensor_bytes(tensors)
         families = {b: axes.families for b, axes in self.axes.items()}
         file = _File(self.codec_hash, self.sources, families, header, labels, storage.sha256(data))
@@ -129,13 +139,12 @@ class Tasks:
             raise BabelError(f"The task channels in {path} are another codec's. Move them away.")
         tensors, axes = storage.read_tensors(folder / "tasks.safetensors", file.sha256), {}
         for b, families in file.families.items():
-            if len(families) != len(tensors.get(f"b{b}.centre", [])):
+            if b not in codec.boundaries or len(families) != len(tensors.get(f"b{b}.centre", [])):
                 raise storage.damaged(path, "its lists do not fit its tensors")
             axes[b] = TaskAxes(**storage.group(tensors, f"b{b}"), families=families)
-        lexicon = None
-        if file.header:
-            evidence = unpack_evidence(file.header, storage.group(tensors, "evidence"))
-            lexicon = TaskLexicon(lm, codec, file.header, evidence, axes)
-            for key, label in file.labels.items():
-                lexicon.relabel({key: label.text}, source=label.source)
-        return cls(file.codec_hash, file.sources, axes, lexicon)
+        tasks = cls(file.codec_hash, file.sources, axes)
+        if file.header is None:
+            return tasks
+        evidence = unpack_evidence(file.header, storage.group(tensors, "evidence"))
+        named = tasks.described(lm, codec, file.header, evidence)
+        return replace(tasks, named=named.with_stored(file.labels, path))

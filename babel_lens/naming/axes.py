@@ -1,19 +1,41 @@
 """Readable axes. Any invertible mixing of a codec's coordinates reconstructs the same state, so we
 take the one whose coordinates are most independent, and so most often near zero."""
 
+from typing import NamedTuple
+
 import torch
 from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from babel_lens._maths.algebra import damped, orthonormal, roots
+from babel_lens._maths.algebra import damped, orthonormal, roots, standardising
 from babel_lens._maths.kernels import gram, linear, rough_dtype
-from babel_lens._maths.stats import generator
+from babel_lens._maths.stats import derive_seed, generator
 
 # With momentum, 24 steps do about as well as 40 without. More of it gives axes that read worse.
 MOMENTA = [0.0] * 3 + [0.4] * 18 + [0.0] * 3
 ICA_ROWS = 2048  # at a time
 SAME_AXIS = 0.9  # correlation
+
+
+class Axes(NamedTuple):
+    """Channels are `mixing` @ (coordinates - `centre`)."""
+
+    mixing: Float[Tensor, "channel rank"]
+    centre: Float[Tensor, "rank"]
+    recovered: Tensor  # how many of them a second seed finds too
+
+
+def readable_axes(coordinates: Float[Tensor, "token rank"], seed: int) -> Axes:
+    centre, seeds = coordinates.mean(0), [derive_seed(seed, "axes", run) for run in range(2)]
+    mixing, other = (readable_mixing(coordinates - centre, one) for one in seeds)
+    return Axes(mixing, centre, torch.tensor(axes_in_common(mixing, other)))
+
+
+def scaled_axes(coordinates: Float[Tensor, "token rank"]) -> Axes:
+    """The coordinates' own directions, at unit variance."""
+    centre = coordinates.mean(0)
+    return Axes(standardising(coordinates - centre), centre, torch.tensor(len(centre)))
 
 
 def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Tensor, "rank rank"]:

@@ -1,63 +1,65 @@
 """Naming channels and task channels, from text to lexicon."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
 from pathlib import Path
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._jobs.folder import Files, listed
 from babel_lens._jobs.job import Job, Journal
-from babel_lens._jobs.storage import Folder
-from babel_lens._maths.algebra import standardising
+from babel_lens._jobs.storage import Folder, path_of
 from babel_lens._maths.kernels import linear
-from babel_lens._maths.stats import derive_seed, false_discovery, generator, holm, p_value
+from babel_lens._maths.stats import false_discovery, generator, holm, p_value
 from babel_lens._model import Boundaries, Runner
 from babel_lens._model.checkpoints import job_key
-from babel_lens.codebook import Codebook, codec_files
-from babel_lens.codec.codec import Codec
+from babel_lens.codebook import Codebook, codec_for
+from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.provenance import Provenance, same_inputs
-from babel_lens.data.corpora import Corpus, Splits
+from babel_lens.data.corpora import Corpus
 from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
 from babel_lens.fit.planning import following, plan_for
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.lexicon import Lexicon
-from babel_lens.lexicon.named import Named
-from babel_lens.lexicon.tasks import TaskLexicon
-from babel_lens.meter.readout import Readout
-from babel_lens.naming.axes import axes_in_common, readable_mixing
+from babel_lens.lexicon.named import Named, lexicon_files, load_named, name_codec
+from babel_lens.naming.axes import Axes, readable_axes, scaled_axes
 from babel_lens.naming.battery import Directions
 from babel_lens.naming.descriptions import detectable
-from babel_lens.naming.procedure import NamingText, Span, try_directions
-from babel_lens.naming.survey import survey
+from babel_lens.naming.procedure import NamingText, Span, Survey, try_directions
 
 CONTROLS = 200
 
+FindAxes = Callable[[int, Float[Tensor, "token rank"]], Axes]  # from a boundary's coordinates
+
 
 class Naming:
-    def __init__(
-        self,
-        runner: Runner,
-        codec: Codec,
-        corpus: Corpus,
-        splits: dict[str, Splits],
-        recipe: Recipe,
-        journal: Journal,
-        boundaries: list[int],
-    ) -> None:
-        self.runner, self.lm, self.readout = runner, runner.lm, Readout(runner)
-        self.codec, self.recipe, self.settings, self.journal = codec, recipe, recipe.naming, journal
-        self.regimes = list(splits)
-        self.texts = NamingText(runner, corpus, splits, recipe, journal)
-        self.maps = {b: codec.boundaries[b].to(self.lm.device) for b in boundaries}
-        self.surveys = {
-            name: survey(runner, self.texts, name, self.maps, journal) for name in self.texts.rows
-        }
+    """One text and one recipe, by which channels and task channels alike are named."""
 
-    def run(self, provenance: Provenance) -> tuple[LexiconHeader, dict[int, Evidence]]:
-        boundaries = list(self.maps)
-        found = self.journal.each_tensors("channels", self.try_channels, boundaries, "channels")
+    def __init__(self, book: Codebook, corpus: Corpus, recipe: Recipe) -> None:
+        self.runner, self.codec_hash, self.recipe = Runner(book.model), book.codec.hash, recipe
+        self.splits, self.settings = book.splits(corpus), recipe.naming
+        self.provenance = Provenance.of(book.lm, recipe, corpus.name, self.splits, "naming")
+        self.prepare_text = partial(NamingText, self.runner, corpus, self.splits, recipe)
+
+    def gave(self, named: Named | None) -> bool:
+        return named is not None and same_inputs(self.provenance, named.header.provenance)
+
+    def run(
+        self, maps: dict[int, BoundaryCodec], find_axes: FindAxes, journal: Journal
+    ) -> tuple[LexiconHeader, dict[int, Evidence]]:
+        maps = {b: one.to(self.runner.lm.device) for b, one in maps.items()}
+        text, boundaries = self.prepare_text(journal), list(maps)
+        surveys = {part: text.survey(self.runner, part, maps, journal) for part in text.rows}
+
+        def name(b: int) -> dict[str, Tensor]:
+            own = {part: found[b] for part, found in surveys.items()}
+            return self.try_channels(text, own, b, maps[b], find_axes(b, own["making"].rows))
+
+        found = journal.each_tensors("channels", name, boundaries, "channels")
         results = list(found.values())
         q, p = self.settings.q, torch.cat([result["p"] for result in results])
         adjusted = false_discovery(p)
@@ -76,45 +78,35 @@ class Naming:
                 Evidence(**{name: result[name] for name in Evidence.__dataclass_fields__})
             )
         header = LexiconHeader(
-            provenance=provenance,
-            codec_hash=self.codec.hash,
-            regimes=self.regimes,
+            provenance=self.provenance,
+            codec_hash=self.codec_hash,
+            regimes=list(self.splits),
             q=q,
             power=self.settings.power,
-            text_tokens={
-                name: sum(rows.numel() for rows in text) for name, text in self.texts.rows.items()
-            },
+            text_tokens={part: sum(map(torch.numel, rows)) for part, rows in text.rows.items()},
             axes_recovered=[int(result["recovered"]) for result in results],
             controls=CONTROLS,
             controls_passed=[int((result["control_p"] <= 0.05).sum()) for result in results],
-            naming_order=None if boundaries == list(range(len(boundaries))) else boundaries,
-            short_labels=True,
+            boundaries=boundaries,
         )
         return header, dict(zip(boundaries, evidence, strict=True))
 
-    def find_axes(self, boundary: int) -> dict[str, Tensor]:
-        coordinates = self.surveys["making"][boundary].rows
-        centre = coordinates.mean(0)
-        if self.codec.keeps_axes:
-            mixing = standardising(coordinates - centre)
-            return {"mixing": mixing, "centre": centre, "recovered": torch.tensor(len(mixing))}
-        seeds = [derive_seed(self.recipe.seed, "axes", run) for run in range(2)]
-        mixing, other = (readable_mixing(coordinates - centre, seed) for seed in seeds)
-        return {
-            "mixing": mixing,
-            "centre": centre,
-            "recovered": torch.tensor(axes_in_common(mixing, other)),
-        }
-
-    def try_channels(self, boundary: int) -> dict[str, Tensor]:
-        axes, seed = self.find_axes(boundary), self.recipe.seed
-        maps = self.maps[boundary].rotate(axes["mixing"], axes["centre"])
-        samples = {
-            name: found[boundary].sample(self.texts.cues[name]).mixed(axes["mixing"])
-            for name, found in self.surveys.items()
-        }
-        values = linear(self.surveys["making"][boundary].rows - axes["centre"], axes["mixing"])
-        test = self.texts.description_test(boundary, samples, values, maps.write.T)
+    def try_channels(
+        self,
+        text: NamingText,
+        surveys: dict[str, Survey],
+        boundary: int,
+        maps: BoundaryCodec,
+        axes: Axes,
+    ) -> dict[str, Tensor]:
+        maps, seed, rows = (
+            maps.rotate(axes.mixing, axes.centre),
+            self.recipe.seed,
+            surveys["making"].rows,
+        )
+        samples = {k: one.sample(text.cues[k]).mixed(axes.mixing) for k, one in surveys.items()}
+        values = linear(rows - rows.mean(0), axes.mixing)
+        test = text.description_test(boundary, samples, values, maps.write.T)
         rng = generator(seed, "glosses", boundary)
         null = test.random_scores(self.settings.gloss_nulls, rng)
         least = float(null.quantile(max(0, 1 - 2 * self.settings.q)))  # no discovery scores lower
@@ -123,10 +115,10 @@ class Naming:
             "control_p": p_value(test.random_scores(CONTROLS, rng), null),
             "planted_p": p_value(test.planted_scores(rng, least), null),
         }
-        tested = Directions.of(self.readout, maps.write.T, maps.read)
+        tested = Directions.of(text.readout, maps.write.T, maps.read)
         span, rng = Span(maps.write.T, maps.read, maps.mean), generator(seed, "battery", boundary)
-        found = try_directions(self.texts, boundary, test, null, tested, span, self.settings, rng)
-        return axes | controls | found
+        found = try_directions(text, boundary, test, null, tested, span, self.settings, rng)
+        return axes._asdict() | controls | found
 
 
 def name_channels(
@@ -136,68 +128,73 @@ def name_channels(
     out: Folder | None,
     boundaries: Boundaries,
 ) -> Lexicon:
-    runner, lm, codec = Runner(book.model), book.lm, book.codec
-    recipe, splits = book.recipe("naming", source), book.splits(corpus)
-    provenance = Provenance.of(lm, recipe, corpus.name, splits, "naming")
-    wanted = sorted(book.choose(boundaries))
+    """Boundaries that the lens has named keep their axes, so ids and labels keep their meaning."""
+    naming = Naming(book, corpus, book.recipe("naming", source))
+    lm, codec, ours, asked = book.lm, book.codec, book.named, sorted(book.choose(boundaries))
+    wanted = {*asked, *(ours.evidence if ours else ())}
+
+    def find_axes(b: int, coordinates: Tensor) -> Axes:
+        if ours and (kept := ours.evidence.get(b)):
+            recovered = ours.header.axes_recovered[ours.header.boundaries.index(b)]
+            return Axes(kept.mixing, kept.centre, torch.tensor(recovered))
+        if codec.keeps_axes:
+            return scaled_axes(coordinates)
+        return readable_axes(coordinates, naming.recipe.seed)
 
     def compute(journal: Journal) -> Named:
-        ours = book.named if book.named and is_alike(book.named) else None
-        earlier = (None if out is None else stored(Path(out))) or ours
-        if earlier and set(wanted) <= set(earlier.evidence):
-            return earlier
-        lacking = [b for b in wanted if not earlier or b not in earlier.evidence]
-        ranks = {b: codec.boundaries[b].rank for b in lacking}
-        with following(plan_for(["name"], runner, recipe, splits, ranks)):
-            naming = Naming(runner, codec, corpus, splits, recipe, journal, lacking)
-            named = Named.of(lm, *naming.run(provenance))
-        return earlier.grown(lm, named) if earlier else named
-
-    def is_alike(named: Named) -> bool:
-        return same_inputs(provenance, named.header.provenance)
+        parts = [one for one in (out and stored(path_of(out)), ours) if one and naming.gave(one)]
+        if lacking := sorted(wanted.difference(*(part.evidence for part in parts))):
+            maps = {b: codec.boundaries[b] for b in lacking}
+            ranks = {b: one.rank for b, one in maps.items()}
+            journal = journal.about(
+                [lacking, None if ours is None or naming.gave(ours) else ours.hash]
+            )
+            with following(plan_for(["name"], naming.runner, naming.recipe, naming.splits, ranks)):
+                parts.append(name_codec(lm, codec, *naming.run(maps, find_axes, journal)))
+        named = reduce(lambda first, more: first.joined(codec, more), parts)
+        return named.labelled(ours.labels) if ours else named
 
     def stored(folder: Path) -> Named | None:
-        codec_files(folder, codec)
-        if not (folder / "lexicon.json").exists():
-            return None
-        named = Named.load(lm, folder)
-        provenance.require_same(named.header.provenance, folder / "lexicon.json")
+        codec_for(folder, codec)
+        if named := load_named(lm, codec, folder):
+            naming.provenance.require_same(named.header.provenance, folder / "lexicon.json")
+            if ours and not named.has_axes_of(ours):
+                raise BabelError(
+                    f"{folder} has other channels than this lens. Choose a new folder."
+                )
         return named
 
     def finished(folder: Path) -> Named | None:
-        named = stored(folder)
-        return named if named and set(wanted) <= set(named.evidence) else None
+        return named if (named := stored(folder)) and wanted <= set(named.evidence) else None
 
     def files(folder: Path, named: Named) -> Files:
-        lacking = {name: data for name, data in codec.files().items() if name not in listed(folder)}
-        return lacking | codec_files(folder, codec) | named.files(folder)
+        widest = codec_for(folder, codec)
+        own = {
+            k: v for k, v in widest.files().items() if widest is codec or k not in listed(folder)
+        }
+        return own | lexicon_files(folder, widest, named)
 
-    inputs = codec.hash, job_key(lm), provenance, wanted
-    named = Job("name", inputs, compute, finished, files).run(out)
-    if book.named is None or book.named.hash != named.hash:
-        if book.named:
-            named.take_labels(book.named)  # they may be unsaved
-        book.adopt(named)
+    inputs = codec.hash, job_key(lm), naming.provenance, asked
+    book.adopt(Job("name", inputs, compute, finished, files).run(out))
     return book.lexicon
 
 
-class _TasksAlone(Codec):
-    keeps_axes = True  # each was turned towards one behaviour
-
-
 def name_tasks(book: Codebook, corpus: Corpus, source: RecipeSource | None) -> Lexicon:
+    """Each was turned towards one behaviour, so it is only scaled, and keeps its label."""
     if (tasks := book.tasks) is None:
         raise BabelError("This lens has no task channels. Use the lens that `widen` returns.")
-    recipe, splits = book.recipe("naming", source), book.splits(corpus)
-    recipe = recipe.changed("mix", sampled=0, builtin=0)
-    maps = {b: axes.alone(book.codec.boundaries[b]) for b, axes in tasks.axes.items()}
-    alone = _TasksAlone(book.codec.header, maps)
-    naming = Naming(Runner(book.model), alone, corpus, splits, recipe, Journal(), sorted(maps))
-    header, evidence = naming.run(Provenance.of(book.lm, recipe, corpus.name, splits, "naming"))
-    axes = {
-        b: axes.rescaled(evidence[b].mixing.diagonal(), evidence[b].centre)
-        for b, axes in tasks.axes.items()
-    }
-    lexicon = TaskLexicon(book.lm, book.codec, header, evidence, axes)
-    book.take_tasks(replace(tasks, axes=axes, lexicon=lexicon))
-    return lexicon
+    recipe = book.recipe("naming", source).changed("mix", sampled=0, builtin=0)
+    naming = Naming(book, corpus, recipe)
+
+    def find_axes(b: int, values: Tensor) -> Axes:
+        axes = scaled_axes(values)
+        return axes._replace(mixing=axes.mixing.abs())  # its id must go on pushing the same way
+
+    if tasks.unnamed or not naming.gave(tasks.named):
+        maps = {b: axes.alone(book.codec.boundaries[b]) for b, axes in sorted(tasks.axes.items())}
+        header, evidence = naming.run(maps, find_axes, Journal())
+        scales = {b: (part.mixing.diagonal(), part.centre) for b, part in evidence.items()}
+        tasks = replace(tasks, axes={b: a.rescaled(*scales[b]) for b, a in tasks.axes.items()})
+        named = tasks.described(book.lm, book.codec, header, evidence).succeeding(tasks.named)
+        book.take_tasks(replace(tasks, named=named))
+    return book.task_lexicon

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens._jobs.job import Journal
-from babel_lens._maths.algebra import random_directions
+from babel_lens._maths.algebra import Moments, random_directions
 from babel_lens._maths.kernels import linear
 from babel_lens._maths.stats import generator, p_value
 from babel_lens._model import CHUNK_TOKENS, Runner
+from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.corpora import Corpus, Repetition, Splits, apart_from, spread
 from babel_lens.data.recipe import NamingSettings, Recipe
 from babel_lens.errors import BabelError
@@ -32,6 +34,7 @@ from babel_lens.naming.descriptions import (
 EFFECT_SITES = 3  # per context
 SKEW_ROWS = 16_384
 MIN_WORDS = 20
+KEPT_ROWS = {"making": 30_000, "unseen": 0}  # axes are found on these
 
 
 def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tensor]]:
@@ -58,7 +61,26 @@ def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tens
     return texts
 
 
+@dataclass(frozen=True)
+class Survey:
+    """Of one boundary's coordinates on one text, without position 0."""
+
+    moments: Tensor
+    cue_sums: Float[Tensor, "cue rank"]
+    rows: Float[Tensor, "token rank"]
+
+    @property
+    def mean(self) -> Float[Tensor, "rank"]:
+        return Moments(self.moments).mean.float()
+
+    def sample(self, cues: Cues) -> Sample:
+        scatter = Moments(self.moments).covariance * cues.tokens
+        return Sample(cues, scatter.float(), (self.cue_sums - cues.count.outer(self.mean)).float())
+
+
 class NamingText:
+    """A text in two parts: one for "making" descriptions, and an "unseen" one to test them."""
+
     def __init__(
         self,
         runner: Runner,
@@ -90,6 +112,36 @@ class NamingText:
     @cached_property
     def cues(self) -> dict[str, Cues]:
         return {name: Cues(rows, self.vocabulary) for name, rows in self.rows.items()}
+
+    def survey(
+        self, runner: Runner, name: str, maps: dict[int, BoundaryCodec], journal: Journal
+    ) -> dict[int, Survey]:
+        """All that naming needs of a part, gathered a batch at a time in memory of a fixed size."""
+        batches, cues = self.batches(name), self.cues[name]
+        starts = [0, *accumulate(batch[:, 1:].numel() for batch in batches)]
+        kept = spread(torch.arange(cues.tokens), KEPT_ROWS[name])
+        found = {
+            b: Survey(
+                Moments.empty(part.rank, part.rank).sums,
+                torch.zeros(len(cues.count), part.rank, dtype=torch.float64),
+                torch.zeros(len(kept), part.rank),
+            )
+            for b, part in maps.items()
+        }
+
+        def add(number: int) -> None:
+            states = runner.record(batches[number], stop=max(maps), keep=maps).states
+            here = (starts[number] <= kept) & (kept < starts[number + 1])
+            for b, part in maps.items():
+                offsets = runner.lm.centre(states[b][:, 1:]).flatten(0, 1) - part.mean
+                values = linear(offsets, part.read).cpu()
+                Moments(found[b].moments).add(values, values)
+                found[b].cue_sums.add_(cues.sums(values, starts[number]))
+                found[b].rows[here] = values[kept[here] - starts[number]]
+
+        sums = {f"b{b}.{key}": part for b, one in found.items() for key, part in vars(one).items()}
+        journal.add_up(name, sums, len(batches), add, "reading")
+        return found
 
     def tokens_of(self, descriptions: Descriptions) -> Int[Tensor, "n list item"]:
         words = descriptions.cues % len(self.vocabulary)

@@ -1,9 +1,9 @@
-"""A reading: each channel's z-score at each token. Its public name is `Gloss`."""
+"""A gloss, which is a text's reading: each channel's z-score at each token."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -16,11 +16,11 @@ from babel_lens._jobs.storage import Folder, path_of, replaceable, write_bytes
 from babel_lens.codec.words import Words
 from babel_lens.data.textfiles import read_text
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.entries import Entry
-from babel_lens.lexicon.tasks import task_id, task_label
+from babel_lens.lexicon.direction import Direction, column_ids, word
 from babel_lens.reading import parsing
 
 ACTIVE = 2.0  # sigmas
+STRONG = 4.0  # a channel with a meaning is always printed from here on
 NEIGHBOURS = 2  # tokens on either side, from which a token is told apart
 EXPLAINED = 5  # per token and boundary, the strongest channels get a line and a label each
 SHOWN_TOKENS = 200
@@ -30,21 +30,36 @@ boundary  how many of the model's blocks the token has passed through
 channel   one direction of the state; those that set the token apart from its neighbours come first
 z         how far it is above (+) or below (-) its usual value, in standard deviations
 what      a label, or the tokens that set it off: 'on: a b -> c' is high on a and b, and promotes c
-verdict   'named' if its trigger words predicted it on unseen text; if not, the label is a guess
-unread    the share of the state that no channel holds"""
+(unread)  no label of this channel has passed its test; its `examples` show where it is high
+missed    the share of the state that no channel holds"""
 FULL_LEGEND = """\
 b6.t2     a task channel: it was added for one behaviour, and the strongest either way is listed
 words     tokens that the rest of the state points towards (+) or away from (-), beyond chance"""
 
 
+class Value(NamedTuple):
+    """One direction's value at one token."""
+
+    direction: Direction
+    z: float
+
+    @property
+    def caption(self) -> str:
+        """A label describes a channel's high side."""
+        return "less: " * bool(self.direction.meaning and self.z < 0) + self.direction.caption
+
+    def to_dict(self) -> dict[str, Any]:
+        about = self.direction
+        return {"id": about.id, "z": self.z, "label": about.caption, "verdict": about.verdict}
+
+
 @dataclass(frozen=True)
 class Annotations:
-    """What the model and the lexicon add to the bare numbers."""
+    """What the model and the lexicon add to the bare numbers. Parsed text has only the ids."""
 
-    words: dict[int, str]
-    entries: dict[int, dict[int, Entry]]  # by boundary and column; what is unnamed has none
-    unread: dict[int, Float[Tensor, "batch pos"]]
-    families: dict[int, list[str]]  # that the task channels serve
+    channels: Mapping[int, Sequence[Direction]] = field(default_factory=dict)
+    words: dict[int, str] = field(default_factory=dict)
+    unread: dict[int, Float[Tensor, "batch pos"]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -58,7 +73,7 @@ class Gloss(tables.Shown):
     mask: Bool[Tensor, "batch pos"]
     z: dict[int, Float[Tensor, "batch pos channel"]]
     lexicon_hash: str
-    _notes: Annotations | None = None
+    _notes: Annotations = field(default_factory=Annotations)
     tasks: dict[int, Float[Tensor, "batch pos task"]] = field(default_factory=dict)
     words: dict[int, Words] = field(default_factory=dict)
 
@@ -71,7 +86,7 @@ class Gloss(tables.Shown):
 
         It is empty for a gloss that came from text, which has no true state to compare with.
         """
-        return self._notes.unread if self._notes else {}
+        return self._notes.unread
 
     def columns(self, boundary: int) -> Float[Tensor, "batch pos column"]:
         """The channels' z-scores at `boundary`, and then those of any task channels."""
@@ -86,11 +101,11 @@ class Gloss(tables.Shown):
             raise BabelError("decimals must be from 0 to 6, and strongest must not be negative.")
         parsing.require_small(self.tokens.numel() * sum(z.shape[-1] for z in self.z.values()))
         lines = [f"babel-lens gloss {parsing.FORMAT}", f"lexicon {self.lexicon_hash}"]
-        names, columns = {}, {b: self.columns(b) for b in self.z}
+        channels, columns = ({b: get(b) for b in self.z} for get in (self._channels, self.columns))
         for b, z in self.z.items():
             rank, tasks = z.shape[-1], columns[b].shape[-1] - z.shape[-1]
-            lines.append(f"boundary {b} channels {rank}" + f" tasks {tasks}" * (b in self.words))
-            names[b] = parsing.column_names(b, rank, tasks)
+            axes = parsing.AXES[".c" in channels[b][0].id]
+            lines.append(f"boundary {b} {axes} {rank}" + f" tasks {tasks}" * (b in self.words))
         lines.append(
             "# Values are in standard deviations. A channel that is left out is at 0, its mean."
         )
@@ -104,20 +119,15 @@ class Gloss(tables.Shown):
                 order = values.abs().argsort(descending=True, stable=True)
                 kept = order[: int(values.count_nonzero())][:strongest].tolist()
                 numbers = values.tolist()
-                pairs = [form % (names[b][index], numbers[index]) for index in kept]
+                pairs = [form % (channels[b][index].id, numbers[index]) for index in kept]
                 for index, pair in zip(kept[:EXPLAINED], pairs, strict=False):
-                    entry = self._entry(b, index)
-                    doubt = "" if entry is None or entry.named else f" ({entry.verdict})"
-                    lines.append(
-                        f"  {pair:<14}# {tables.visible(entry.label)}{doubt}"
-                        if entry
-                        else f"  {pair}"
-                    )
+                    meaning = tables.visible(channels[b][index].meaning)
+                    lines.append(f"  {pair:<14}# {meaning}" if meaning else f"  {pair}")
                 if pairs[EXPLAINED:]:
                     lines.append("  " + " ".join(pairs[EXPLAINED:]))
-                for word, weight, shown in self._picks(b, row, column):
-                    comment = f"  # {self._word(word)!r}" if shown else ""
-                    lines.append("  " + form % (f"b{b}.w{word}", weight) + comment)
+                for found, weight in self._words(b, row, column):
+                    comment = f"  # {found.label!r}" if found.named else ""
+                    lines.append("  " + form % (found.id, weight) + comment)
         text = "\n".join(lines) + "\n"
         parsing.require_short(len(text.encode()))  # what is written must open again
         return text
@@ -125,7 +135,9 @@ class Gloss(tables.Shown):
     @classmethod
     def from_text(cls, text: str) -> "Gloss":
         """Parse `text` as `to_text` writes it. A wrong line is named by its number."""
-        return cls(**parsing.parse(text))
+        fields = parsing.parse(text)
+        channels = {b: _bare(ids) for b, ids in fields.pop("ids").items()}
+        return cls(**fields, _notes=Annotations(channels))
 
     def save(self, path: Folder, *, decimals: int = 1, strongest: int | None = None) -> None:
         """Write its text to the file `path`. `decimals` and `strongest` are as in `to_text`."""
@@ -138,45 +150,12 @@ class Gloss(tables.Shown):
         return cls.from_text(read_text(path_of(path), parsing.MAX_MB))
 
     def _word(self, token: int) -> str:
-        return self._notes.words[token] if self._notes else f"<{token}>"
+        return self._notes.words.get(token, f"<{token}>")
 
-    def _entry(self, boundary: int, index: int) -> Entry | None:
-        return self._notes.entries[boundary].get(index) if self._notes else None
-
-    def _picks(self, boundary: int, row: int, column: int) -> list[tuple[int, float, bool]]:
-        """The id and the weight of each word that is used here, and whether it is shown."""
-        parts = vars(self.words[boundary]).values() if boundary in self.words else []
-        picks = zip(*(part[row, column].tolist() for part in parts), strict=True)
-        return [(word, weight, shown) for word, weight, shown in picks if weight]
-
-    def _more(self, boundary: int, row: int, column: int) -> dict[str, list[dict[str, Any]]]:
-        """What a full reading adds: the active task channels, strongest first, and the words."""
-        if boundary not in self.words:
-            return {}
-        tasks, rank = [], self.z[boundary].shape[-1]
-        for n, z in enumerate(self.tasks[boundary][row, column].tolist()):
-            if abs(z) >= ACTIVE:
-                entry = self._entry(boundary, rank + n)
-                known: dict[str, Any] = {"verdict": entry.verdict} if entry else {}
-                if self._notes:
-                    known["label"] = task_label(self._notes.families[boundary][n], entry)
-                tasks.append({"id": task_id(boundary, n), "z": z, **known})
-        words = [
-            {"id": word, "text": self._word(word), "weight": weight}
-            for word, weight, shown in self._picks(boundary, row, column)
-            if shown
-        ]
-        return {"tasks": sorted(tasks, key=lambda task: -abs(task["z"])), "words": words}
-
-    def _more_lines(self, boundary: int, row: int, column: int) -> list[list[str]]:
-        more, lines = self._more(boundary, row, column), []
-        for task in more.get("tasks", [])[:1]:
-            known = [task.get(key, "") for key in ("label", "verdict")]
-            lines.append([task["id"], f"{task['z']:+.1f}", *known])
-        if words := more.get("words"):
-            signed = [f"{'+' if word['weight'] > 0 else '-'}{word['text']!r}" for word in words]
-            lines.append(["words", "", " ".join(signed), ""])
-        return lines
+    def _channels(self, boundary: int) -> Sequence[Direction]:
+        """One for each of its `columns`."""
+        rank, tasks = (z[boundary].shape[-1] if boundary in z else 0 for z in (self.z, self.tasks))
+        return self._notes.channels.get(boundary) or _bare(column_ids(boundary, rank, tasks, True))
 
     def _places(self) -> Iterator[tuple[int, int, int]]:
         """Row, column and position of each real token."""
@@ -184,50 +163,59 @@ class Gloss(tables.Shown):
             for position, column in enumerate(real.nonzero()[:, 0].tolist()):
                 yield row, column, position
 
-    def _channel(self, boundary: int, index: int, z: float) -> dict[str, Any]:
-        entry = self._entry(boundary, index)
-        known = {"label": entry.label, "verdict": entry.verdict} if entry else {}
-        return {"id": f"b{boundary}.{index}", "z": z, **known}
+    def _words(self, boundary: int, row: int, column: int) -> list[Value]:
+        """Each word that is used here, with its weight. One that may be chance has no label."""
+        parts = vars(self.words[boundary]).values() if boundary in self.words else []
+        picks = zip(*(part[row, column].tolist() for part in parts), strict=True)
+        found = [(word(boundary, n, self._word(n)), weight, shown) for n, weight, shown in picks]
+        return [Value(w if shown else Direction("word", w.id, ""), z) for w, z, shown in found if z]
 
-    def _highest(self, boundary: int, row: int, column: int, count: int) -> list[dict[str, Any]]:
-        values = self.z[boundary][row, column]
-        top = values.topk(min(count, len(values)))
-        found = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-        return [self._channel(boundary, index, z) for index, z in found if z >= ACTIVE]
+    def _tasks(self, boundary: int, row: int, column: int) -> list[Value]:
+        """The active task channels, strongest first."""
+        values = self.tasks[boundary][row, column].tolist() if boundary in self.tasks else []
+        found = map(Value, self._channels(boundary)[self.z[boundary].shape[-1] :], values)
+        return sorted((one for one in found if abs(one.z) >= ACTIVE), key=lambda one: -abs(one.z))
 
-    def _particular(
-        self, boundary: int, row: int, position: int, count: int
-    ) -> list[dict[str, Any]]:
-        """The channels that are far from their means, either way, less what the neighbours share.
+    def _particular(self, boundary: int, row: int, position: int, count: int) -> list[Value]:
+        """The `count` channels that most set a token apart, then the strong ones with a meaning.
 
-        By size alone, a channel for a text's start or its topic would lead at every token.
+        By size alone, a channel for a text's start or its topic would lead at every token, so what
+        the neighbours share is taken off. Channels that have a meaning come before the rest.
         """
-        z = self.z[boundary][row, self.mask[row].bool()].float()
+        z, channels = self.z[boundary][row, self.mask[row].bool()].float(), self._channels(boundary)
         own, near = z[position], range(position - NEIGHBOURS, position + NEIGHBOURS + 1)
         others = [p for p in near if p != position and 0 < p < len(z)]
         shared = (z[others].quantile(0.5, 0) * own.sign()).clamp(min=0) if others else 0
         order = (own.abs() - shared).argsort(descending=True, stable=True)
-        active = order[own[order].abs() >= ACTIVE][:count].tolist()
-        return [self._channel(boundary, index, float(own[index])) for index in active]
+        active = order[own[order].abs() >= ACTIVE].tolist()
+        found = [Value(channels[index], float(own[index])) for index in active]
+        found.sort(key=lambda one: not one.direction.meaning)
+        meant = [one for one in found if one.direction.meaning]
+        least = min(STRONG, max((abs(one.z) for one in meant), default=0))
+        return found[:count] + [one for one in meant[count:] if abs(one.z) >= least]
+
+    def _at(self, boundary: int, row: int, column: int) -> dict[str, Any]:
+        values, channels = self.z[boundary][row, column], self._channels(boundary)
+        top = values.topk(min(10, len(values)))
+        found = map(Value, [channels[n] for n in top.indices.tolist()], top.values.tolist())
+        unread = float(self.unread[boundary][row, column]) if self.unread else None
+        active = [one.to_dict() for one in found if one.z >= ACTIVE]
+        fields: dict[str, Any] = {"boundary": boundary, "unread": unread, "active": active}
+        if boundary in self.words:
+            fields["tasks"] = [one.to_dict() for one in self._tasks(boundary, row, column)]
+            fields["words"] = [
+                {"id": int(one.id.partition("w")[2]), "text": one.label, "weight": weight}
+                for one, weight in self._words(boundary, row, column)
+                if one.named
+            ]
+        return fields
 
     def to_dict(self) -> dict[str, Any]:
         tokens = [
-            {
-                "row": row,
-                "position": position,
-                "id": int(self.tokens[row, column]),
-                "text": self._word(int(self.tokens[row, column])),
-                "boundaries": [
-                    {
-                        "boundary": b,
-                        "unread": float(self.unread[b][row, column]) if self.unread else None,
-                        "active": self._highest(b, row, column, 10),
-                        **self._more(b, row, column),
-                    }
-                    for b in self.z
-                ],
-            }
+            {"row": row, "position": position, "id": token, "text": self._word(token)}
+            | {"boundaries": [self._at(b, row, column) for b in self.z]}
             for row, column, position in self._places()
+            for token in [int(self.tokens[row, column])]
         ]
         return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
 
@@ -238,21 +226,23 @@ class Gloss(tables.Shown):
             {"row": row, "position": position, "token": self._word(int(self.tokens[row, column]))}
             for row, column, position in places
         )
-        for b, z in self.z.items():
-            values, rank = self.columns(b)[real].detach().float(), z.shape[-1]
-            channels = [
-                self._channel(b, n, 0) | {"id": name, "kind": "channel" if n < rank else "task"}
-                for n, name in enumerate(parsing.column_names(b, rank, values.shape[1] - rank))
-            ]
+
+        def about(one: Direction) -> dict[str, str | None]:
+            label = one.caption if one.meaning or one.serves else None
+            return {"id": one.id, "kind": one.kind, "label": label, "verdict": one.verdict}
+
+        for b in self.z:
+            each = tokens.assign(boundary=b).merge(
+                tables.frame(map(about, self._channels(b))), "cross"
+            )
+            parts.append(
+                each.assign(value=self.columns(b)[real].detach().float().flatten().numpy())
+            )
             words = [
-                {"at": at, "boundary": b, "id": f"b{b}.w{word}", "kind": "word"}
-                | {"label": self._word(word) if shown else None, "value": weight}
+                {"at": at, "boundary": b, **about(one), "value": weight}
                 for at, (row, column, _) in enumerate(places)
-                for word, weight, shown in self._picks(b, row, column)
+                for one, weight in self._words(b, row, column)
             ]
-            about = tables.frame(channels, ["id", "kind", "label", "verdict"])
-            each = tokens.assign(boundary=b).merge(about, "cross")
-            parts.append(each.assign(value=values.flatten().numpy()))
             if words:
                 parts.append(tokens.join(tables.frame(words).set_index("at"), how="inner"))
         return pd.concat(parts, ignore_index=True)
@@ -265,65 +255,59 @@ class Gloss(tables.Shown):
         boundaries = sorted(self.z, reverse=True)
         words = [self._word(int(self.tokens[row, column])) for column, _ in places]
         grid = [[self._particular(b, row, p, 5) for _, p in places] for b in boundaries]
-        guesses = any(_doubt(cell[0]) for cells in grid for cell in cells if cell)
 
-        def brief(channel: dict[str, Any]) -> list[str]:
-            name = "? " * bool(_doubt(channel)) + (_meaning(channel) or channel["id"])
+        def brief(one: Value) -> list[str]:
+            name = one.caption if one.direction.meaning else one.direction.id
             return textwrap.wrap(tables.visible(name), 13, max_lines=3, placeholder="…")
 
-        def listing(word: str, b: int, channels: list[dict[str, Any]]) -> list[str]:
-            lines = [f"{c['id']}  {c['z']:+.1f} sigmas  {_meaning(c)}{_doubt(c)}" for c in channels]
-            return [f"{word!r} at boundary {b}", *lines]
+        def listing(token: str, b: int, found: list[Value]) -> list[str]:
+            lines = [f"{one.direction.id}  {one.z:+.1f} sigmas  {one.caption}" for one in found]
+            return [f"{token!r} at boundary {b}", *lines]
 
         return plots.heatmap(
-            "The channel that most sets each token apart from its neighbours"
-            + ". A label with ? has not passed its test, and is a guess" * guesses,
-            ("token", [textwrap.wrap(repr(word), 12) for word in words]),
+            "The channel that most sets each token apart from its neighbours",
+            ("token", [textwrap.wrap(repr(token), 12) for token in words]),
             ("boundary (blocks passed)", list(map(str, boundaries))),
             "sigmas from its mean",
-            [[cell[0]["z"] if cell else 0 for cell in cells] for cells in grid],
+            [[cell[0].z if cell else 0 for cell in cells] for cells in grid],
             text=[[brief(cell[0]) if cell else "" for cell in cells] for cells in grid],
             hover=[
-                [listing(word, b, cell) for word, cell in zip(words, cells, strict=True)]
+                [listing(token, b, cell) for token, cell in zip(words, cells, strict=True)]
                 for b, cells in zip(boundaries, grid, strict=True)
             ],
             limits=(-10, 10),
             row_height=50,
         ).update_layout(width=max(700, 170 + 98 * len(places)), xaxis_tickangle=0)
 
+    def _lines(self, b: int, row: int, column: int, position: int) -> list[list[object]]:
+        count = 3 if len(self.z) == 1 else 2 if len(self.z) <= 4 else 1
+        values = self._particular(b, row, position, count) + self._tasks(b, row, column)[:1]
+        lines = [[one.direction.id, f"{one.z:+.1f}", one.caption] for one in values]
+        words = [(one.label, z) for one, z in self._words(b, row, column) if one.named]
+        if signed := [f"{'+' if weight > 0 else '-'}{text!r}" for text, weight in words]:
+            lines.append(["words", "", " ".join(signed)])
+        first, *rest = lines or [["", "", "(nothing stands out)"]]
+        missed = f"{self.unread[b][row, column]:.0%}" if self.unread else ""
+        return [[b, *first, missed], *(["", *line, ""] for line in rest)]
+
     def __rich__(self) -> tables.Group:
         rows: list[list[object]] = []
-        per_boundary = 3 if len(self.z) == 1 else 2 if len(self.z) <= 4 else 1
         places = list(self._places())
         for row, column, position in places[:SHOWN_TOKENS]:
-            word = Text(repr(self._word(int(self.tokens[row, column]))), style="bold")
+            token = Text(repr(self._word(int(self.tokens[row, column]))), style="bold")
             if position == 0:
                 rows.append(
-                    [word, "", "", "", "(first position: a special state, not described)", "", ""]
+                    [token, "", "", "", "(first position: a special state, not described)", ""]
                 )
                 continue
-            lines: list[list[object]] = []
-            for b in self.z:
-                unread = f"{self.unread[b][row, column]:.0%}" if self.unread else ""
-                found = [
-                    [c["id"], f"{c['z']:+.1f}", _meaning(c), c.get("verdict", "")]
-                    for c in self._particular(b, row, position, per_boundary)
-                ] + self._more_lines(b, row, column) or [["", "", "(nothing stands out)", ""]]
-                lines += [[b, *found[0], unread], *(["", *more, ""] for more in found[1:])]
-            rows += [[word, *lines[0]], *(["", *line] for line in lines[1:])]
-        columns = ["token", "boundary", "channel", "z", "what it responds to", "verdict", "unread"]
+            first, *rest = (line for b in self.z for line in self._lines(b, row, column, position))
+            rows += [[token, *first], *(["", *line] for line in rest)]
+        columns = ["token", "boundary", "channel", "z", "what it responds to", "missed"]
         notes = [LEGEND, FULL_LEGEND] if self.words else [LEGEND]
         if len(places) > SHOWN_TOKENS:
             notes.append(f"The first {SHOWN_TOKENS} of {len(places):,} tokens are shown.")
         return tables.stack(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))
 
 
-def _meaning(channel: dict[str, Any]) -> str:
-    """A label describes a channel's high side."""
-    label = channel.get("label", "")
-    return f"less: {label}" if label and channel["z"] < 0 else label
-
-
-def _doubt(channel: dict[str, Any]) -> str:
-    verdict = channel.get("verdict", "named")
-    return "" if verdict == "named" else f" ({verdict})"
+def _bare(ids: list[str]) -> list[Direction]:
+    return [Direction("task" if ".t" in key else "channel", key, "") for key in ids]

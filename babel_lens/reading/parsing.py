@@ -11,22 +11,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens.codec.words import Words
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.tasks import task_id
+from babel_lens.lexicon.direction import column_ids
 
 FORMAT = 1
 MAX_NUMBERS = 20_000_000
 MAX_MB = 300
 MAX_RANK = 65_536
+MAX_COLUMNS = 1_000_000
+AXES = ("channels", "coordinates")  # of a boundary that is named, and of one that is not
 WORD = re.compile("b(0|[1-9][0-9]{0,8})[.]w[0-9]{1,9}")
 
 
-def column_names(boundary: int, channels: int, tasks: int) -> list[str]:
-    own = [f"b{boundary}.{index}" for index in range(channels)]
-    return own + [task_id(boundary, number) for number in range(tasks)]
-
-
 def parse(text: str) -> dict[str, Any]:
-    """The fields of a Gloss."""
+    """The fields of a Gloss, and the `ids` of each boundary's columns."""
     require_short(len(text))
     parser = _Parser()
     for number, line in enumerate(re.split("\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
@@ -59,6 +56,7 @@ class _Parser:
         self.started, self.lexicon = False, ""
         self.ranks: dict[int, int] = {}
         self.tasks: dict[int, int] = {}  # how many, at the boundaries of a full reading
+        self.ids: dict[int, list[str]] = {}
         self.columns: dict[str, int] = {}
         self.rows: list[list[tuple[int, dict[str, float]]]] = []
         self.longest = 0
@@ -79,10 +77,10 @@ class _Parser:
                 raise BabelError(f"a gloss starts with 'babel-lens gloss {FORMAT}'.")
             case ["lexicon", name] if not self.lexicon:
                 self.lexicon = name
-            case ["boundary", boundary, "channels", rank] if not self.rows:
-                self.declare(_whole(boundary), _whole(rank))
-            case ["boundary", boundary, "channels", rank, "tasks", count] if not self.rows:
-                self.declare(_whole(boundary), _whole(rank), _whole(count))
+            case ["boundary", boundary, axes, rank] if axes in AXES and not self.rows:
+                self.declare(_whole(boundary), axes, _whole(rank))
+            case ["boundary", boundary, axes, rank, "tasks", n] if axes in AXES and not self.rows:
+                self.declare(_whole(boundary), axes, _whole(rank), _whole(n))
             case ["row"]:
                 self.rows.append([])
             case ["token", token] if self.rows:
@@ -96,13 +94,14 @@ class _Parser:
                 )
         return None
 
-    def declare(self, boundary: int, rank: int, tasks: int | None = None) -> None:
+    def declare(self, boundary: int, axes: str, rank: int, tasks: int | None = None) -> None:
         if boundary in self.ranks or not 0 < rank <= MAX_RANK - (tasks or 0):
             raise BabelError(f"each boundary is declared once, with 1 to {MAX_RANK} channels.")
-        require_small(len(self.columns) + rank)
+        if len(self.columns) + rank > MAX_COLUMNS:
+            raise BabelError(f"a gloss may declare {MAX_COLUMNS:,} channels at most.")
         self.ranks[boundary] = rank
         self.tasks |= {} if tasks is None else {boundary: tasks}
-        names = column_names(boundary, rank, tasks or 0)
+        names = self.ids[boundary] = column_ids(boundary, rank, tasks or 0, axes == "channels")
         self.columns |= {name: column for column, name in enumerate(names, len(self.columns))}
 
     def take_values(self, words: list[str]) -> None:
@@ -137,6 +136,7 @@ class _Parser:
         parts = values.split(widths, -1)
         tasks = dict(zip(self.ranks, parts[1::2], strict=True))
         return {
+            "ids": self.ids,
             "tokens": tokens.clamp(min=0),
             "mask": tokens >= 0,
             "z": dict(zip(self.ranks, parts[::2], strict=True)),

@@ -1,6 +1,5 @@
 """Reading a text into channels, and writing a reading back."""
 
-from collections.abc import Iterable
 from functools import partial
 
 from torch import Tensor
@@ -16,18 +15,20 @@ from babel_lens.hooks.positions import Place, Positions
 from babel_lens.reading.gloss import Annotations, Gloss
 
 
-def _identities(book: Codebook, boundaries: Iterable[int], full: bool) -> list[str]:
-    """What a reading's numbers mean depends on the lexicon, and on any task channels.
+def _hash(book: Codebook, lexicon: str | None, full: bool) -> str:
+    """What a reading's numbers mean depends on the codec's lexicon, and on any task channels."""
+    own = lexicon or digest([book.codec.hash, None])
+    return digest([own, book.tasks and book.tasks.hash]) if full else own
 
-    A reading has the last of these. One that was made before more was named has an earlier one.
-    """
-    named = book.named
-    if named and set(boundaries) <= set(named.evidence):
-        first = max(map(list(named.evidence).index, boundaries), default=0)
-        own = list(named.hashes.values())[first:]
-    else:
-        own = [digest([book.codec.hash, named and named.hash])]
-    return [digest([one, book.tasks and book.tasks.hash]) for one in own] if full else own
+
+def _is_own(book: Codebook, reading: Gloss) -> bool:
+    """A reading stays good while other boundaries are named."""
+    hashes = book.named.hashes if book.named else {}
+    since = max((n for n, b in enumerate(hashes, 1) if b in reading.z), default=0)
+    lexicons = [None, *hashes.values()][since:]
+    # In version 0.1, a reading with an unnamed boundary wrapped the lexicon's hash.
+    lexicons += [digest([book.codec.hash, lexicon]) for lexicon in lexicons]
+    return reading.lexicon_hash in [_hash(book, one, bool(reading.words)) for one in lexicons]
 
 
 @full_precision()
@@ -39,7 +40,7 @@ def read(
     full: bool = False,
 ) -> Gloss:
     lm, boundaries = book.lm, book.choose(boundary)
-    identity = _identities(book, boundaries, full)[-1]
+    identity = _hash(book, book.named and book.named.hash, full)
     tokens, mask = lm.batch(tokens, mask)
     embedding, states = lm.observe(tokens, mask, max(boundaries))
     z, tasks, words, unread, ids = {}, {}, {}, {}, set(tokens.flatten().tolist())
@@ -55,12 +56,8 @@ def read(
             tasks[b], words[b] = values[..., rank:], Words(*(x.cpu() for x in vars(found).values()))
             ids.update(found.ids[found.shown].tolist())
         unread[b] = (missed.square().sum(-1) / (state - maps.mean).square().sum(-1)).cpu()
-    notes = Annotations(
-        dict(zip(ids, lm.spell(list(ids)), strict=True)),
-        {b: {entry.index: entry for entry in book.entries_at(b, full)} for b in boundaries},
-        unread,
-        {b: axes.families for b in tasks if (axes := book.task_axes(b))},
-    )
+    spelt = dict(zip(ids, lm.spell(list(ids)), strict=True))
+    notes = Annotations({b: book.channels(b, full) for b in boundaries}, spelt, unread)
     return Gloss(tokens.cpu(), mask.cpu(), z, identity, notes, tasks=tasks, words=words)
 
 
@@ -68,7 +65,7 @@ def read(
 def write(book: Codebook, reading: Gloss, positions: Positions, mask: Tensor | None) -> Hooks:
     if not isinstance(reading, Gloss):
         raise BabelError("Give a Gloss: from `read`, `Gloss.from_text` or `Gloss.load`.")
-    if reading.lexicon_hash not in _identities(book, reading.z, bool(reading.words)):
+    if not _is_own(book, reading):
         raise BabelError("This gloss was read with another lexicon. Load that one, or read again.")
     lm, hooks = book.lm, []
     embedding = lm.embed(lm.tokens(reading.tokens))

@@ -9,7 +9,8 @@ import torch
 from babel_lens._display.tables import visible
 from babel_lens._model import LanguageModel
 from babel_lens.lexicon import search
-from babel_lens.lexicon.entries import MECHANICAL, Entry
+from babel_lens.lexicon.direction import MECHANICAL
+from babel_lens.lexicon.entries import Entry
 from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.passages.passage import shipped
 

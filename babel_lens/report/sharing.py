@@ -7,7 +7,7 @@ from textwrap import indent
 from huggingface_hub import ModelCardData
 
 from babel_lens import codebook
-from babel_lens._jobs import hub
+from babel_lens._jobs import hub, storage
 from babel_lens.account.results import Account
 from babel_lens.codebook import Codebook
 
@@ -44,10 +44,11 @@ its text.
 """
 
 
-def push(book: Codebook, name: str, private: bool) -> str:
+def push(book: Codebook, name: str, private: bool | None) -> str:
     with TemporaryDirectory() as scratch:
-        codebook.save(book, folder := Path(scratch))
-        (folder / "README.md").write_text(card(book, folder, name), encoding="utf-8")
+        # Files that the user saved beside the codec may hold their prompts.
+        codebook.save(book, folder := Path(scratch), listed_only=True)
+        (folder / hub.CARD).write_bytes(storage.stamped(card(book, folder, name).encode(), "card"))
         return hub.upload(folder, name, private)
 
 

@@ -1,17 +1,17 @@
 """The five long jobs, when they are killed, rerun, run twice at once, or find damaged steps."""
 
-import gc
-import os
 import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from conftest import BRIDGE, RECIPE, tiny_model, tiny_sae, toy_text
+from kills import Kill, kill_after
 
 import babel_lens as bl
 from babel_lens._jobs import job as jobs
@@ -53,37 +53,6 @@ def reversed_regimes(corpus):
     return replace(corpus, regimes=dict(reversed(corpus.regimes.items())))
 
 
-class Kill(BaseException):
-    pass
-
-
-@pytest.fixture
-def kill_after(monkeypatch):
-    """Runs a job until so many changes to files are done. As after a kill, none follows."""
-
-    def run(count, job):
-        done = []
-
-        def guarded(change):
-            def wrapped(*arguments, **options):
-                if len(done) >= count:
-                    raise Kill
-                done.append(arguments[0])
-                return change(*arguments, **options)
-
-            return wrapped
-
-        with monkeypatch.context() as patch:
-            for name in ("replace", "rename", "rmdir", "unlink", "fsync"):
-                patch.setattr(os, name, guarded(getattr(os, name)))
-            with suppress(Kill):
-                job()
-        gc.collect()  # a dead process holds no lock
-        return len(done)
-
-    return run
-
-
 @pytest.fixture(scope="module", autouse=True)
 def frequent_sums():
     with pytest.MonkeyPatch.context() as patch:
@@ -114,9 +83,7 @@ def clean(job, corpus, tmp_path_factory):
     return out
 
 
-def test_a_job_killed_at_random_moments_ends_as_a_clean_run(
-    job, corpus, clean, kill_after, tmp_path
-):
+def test_a_job_killed_at_random_moments_ends_as_a_clean_run(job, corpus, clean, tmp_path):
     rng, kills = random.Random(0), 0
     while kill_after(count := rng.randint(3, 24), partial(job, corpus, tmp_path)) == count:
         kills += 1
@@ -124,7 +91,7 @@ def test_a_job_killed_at_random_moments_ends_as_a_clean_run(
     assert kills and contents(tmp_path) == contents(clean)
 
 
-def test_a_kill_at_any_moment_of_publication_is_repaired(model, home, corpus, kill_after, tmp_path):
+def test_a_kill_at_any_moment_of_publication_is_repaired(model, home, corpus, tmp_path):
     lens = opened(model, home)
     steps = kill_after(999, partial(lens.save, tmp_path / "clean"))
     for count in range(steps):
@@ -150,14 +117,42 @@ def test_a_rerun_tidies_and_restores_what_a_result_lacks(job, corpus, clean, tmp
     assert contents(out) == contents(clean)
 
 
-def test_steps_for_another_order_of_regimes_are_not_used(job, corpus, clean, kill_after, tmp_path):
+def test_steps_for_another_order_of_regimes_are_not_used_and_stay(job, corpus, clean, tmp_path):
     kill_after(9, partial(job, reversed_regimes(corpus), tmp_path))
-    assert list(tmp_path.glob("partial/*/[!.]*"))
+    assert (steps := list(tmp_path.glob("partial/*/[!.]*")))
     job(corpus, tmp_path)
+    assert all(step.exists() for step in steps)
+    shutil.rmtree(tmp_path / "partial")
     assert contents(tmp_path) == contents(clean)
 
 
-def test_a_damaged_step_is_done_again(job, corpus, clean, kill_after, tmp_path):
+def test_fits_of_several_boundaries_resume_around_one_another(model, corpus, tmp_path):
+    def fit(out, boundaries):
+        return bl.BabelLens.fit(model, corpus, SMALL, out=tmp_path / out, boundaries=boundaries)
+
+    kill_after(6, partial(fit, "k", [1, 2]))
+    kill_after(6, partial(fit, "k", 0))
+    steps = list(tmp_path.glob("k/partial/*/[!.]*"))
+    fit("k", 2)
+    assert steps and all(step.exists() for step in steps)
+    assert fit("k", [1, 2]).codec(1).read.equal(fit("alone", 1).codec(1).read)
+
+    def replace_one(path, target, replace=Path.replace):
+        replace(path, target)
+        if path.parent.name == "committed":
+            raise Kill
+
+    with mock.patch.object(Path, "replace", replace_one), pytest.raises(Kill):
+        fit("k", 0)
+    assert list(opened(model, shutil.copytree(tmp_path / "k", tmp_path / "read")).boundaries) == [
+        0,
+        1,
+        2,
+    ]
+    assert list(fit("k", 0).boundaries) == [0, 1, 2]
+
+
+def test_a_damaged_step_is_done_again(job, corpus, clean, tmp_path):
     kill_after(12, partial(job, corpus, tmp_path))
     for step in (steps := list(tmp_path.glob("partial/*/[!.]*"))):
         data = step.read_bytes()

@@ -10,10 +10,11 @@ from conftest import PAPER_RECIPE, RECIPE, REGIMES, tiny_model
 
 import babel_lens as bl
 from babel_lens._jobs import job, workers
+from babel_lens._model import runner
 from babel_lens.fit import gradients
 
 out, texts, *last_step = sys.argv[1:]
-gradients.rough_dtype = lambda device: torch.float32
+runner.rough_dtype = gradients.rough_dtype = lambda device: torch.float32
 job.SAVE_EVERY = 2
 
 

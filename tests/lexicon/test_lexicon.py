@@ -66,12 +66,10 @@ def test_a_word_that_is_in_no_list_finds_its_neighbours(lens):
 
 def test_search_filter_and_lookup(lens):
     lexicon = lens.lexicon
-    found = lexicon.search(" Ship ")
-    assert 0 < len(found) < len(lexicon)
-    assert all(any("ship" in tokens for tokens in entry.tokens.values()) for entry in found)
-    assert [entry.named for entry in found] == sorted(
-        (entry.named for entry in found), reverse=True
-    )
+    word = lexicon.filter(named=True)[0].tokens["on"][0]
+    found = lexicon.search(f' "{word.upper()}," ')
+    assert 0 < len(found) < len(lexicon) and all(entry.named for entry in found)
+    assert lexicon.search("b1.0")[0].id == "b1.0"
     assert not lexicon.search("zebra") and not lexicon.search("")
     assert {(e.boundary, e.named) for e in lexicon.filter(boundary=1, named=False)} == {(1, False)}
     assert lexicon[found[0].id] == lexicon[found[0].label] == found[0]

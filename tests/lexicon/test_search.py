@@ -25,11 +25,42 @@ def test_a_phrase_finds_its_label_and_a_part_of_it_scores_less(own):
     assert found[:1].to_dict()["scores"] == {"b1.0": found.scores["b1.0"]}
 
 
-def test_a_search_without_a_good_match_says_so(lens):
-    with pytest.warns(UserWarning, match="bl.concept"):
-        found = lens.lexicon.search("<script>[red] zebra")
-    assert not found.good and "<script>[red] zebra" in str(found)
-    assert "<script>" not in found._repr_html_()
+def test_a_search_says_that_no_channel_fits_and_refuses_a_long_query(lens):
+    found = lens.lexicon.search("<b>[red]x zebra")
+    assert not found and not found.good and "No channel fits '<b>[red]x zebra'" in str(found)
+    assert "<b>" not in found._repr_html_() and found.to_frame().empty
+    with pytest.raises(bl.BabelError, match="No channel fits"):
+        found[0]
+    long = " ".join(f"word{n}" for n in range(1000))
+    with pytest.raises(bl.BabelError, match="up to 200 characters"):
+        lens.lexicon.search(long)
+    with pytest.raises(bl.BabelError, match="no channel") as error:
+        lens.lexicon[long]
+    assert len(str(error.value)) < 500
+
+
+def test_a_label_that_failed_its_test_is_never_printed_but_the_users_own_is(own):
+    failed = own.lexicon.filter(boundary=1, named=False)[0]
+    tokens = torch.arange(2, 60)
+    gloss = own.read(tokens, 1)
+    gloss.z[1][0, 5, failed.index] = 9
+    for shown in (failed, own.lexicon.filter(named=False), gloss):
+        assert failed.label not in str(shown).replace("\n", "")
+    assert "(unread)" in str(failed) and failed.label not in gloss.to_text()
+    assert failed.label not in {*gloss.to_frame()["label"], failed.plot().layout.title.text}
+    own.lexicon.relabel({failed.id: "mine"})
+    assert "mine" in str(own.lexicon[failed.id]) and "mine" in own.read(tokens, 1).to_text()
+
+
+def test_a_printed_reading_has_every_strong_channel_with_a_meaning(own):
+    own.lexicon.relabel(lambda entry: f"about {entry.id}." if entry.index < 5 else None)
+    gloss = own.read("w1 w2 w3 w4", [1, 2])
+    gloss.z[1].zero_(), gloss.z[2].zero_()
+    gloss.z[1][0, :, :4] = 5  # the neighbours share them, so they set no token apart
+    gloss.z[1][0, 2, 5:] = 9
+    gloss.z[1][0, :, 4] = 1
+    lines = str(gloss).splitlines()
+    assert [sum(f"about b1.{n}." in line for line in lines) for n in range(5)] == [4, 4, 4, 4, 0]
 
 
 def test_a_mechanical_label_stays_a_key(own):
@@ -62,7 +93,7 @@ def test_examples_read_text_that_is_longer_than_the_context(lens):
     (dull,) = entry.examples(lens, "w1 " * 200, count=1)
     (found,) = entry.examples(lens, "w1 " * 200 + best.token, count=1)
     assert found.token == best.token != dull.token
-    for texts, message in [([], "at least one"), ([" "], "no text"), (None, "No examples ship")]:
+    for texts, message in [([], "at least one"), ([" "], "no text")]:
         with pytest.raises(bl.BabelError, match=message):
             entry.examples(lens, texts)
 
@@ -83,6 +114,5 @@ def test_the_frozen_lexicon_is_labelled_and_admits_what_it_lacks(gpt2):
     assert "past" in lexicon.search("past tense")[0].label
     assert lexicon.search("artillery")[0].id == "b6.112"
     assert all(passage.sigmas >= 2 for passage in lexicon["b6.112"].examples())
-    for word in ("computer", "anger"):
-        with pytest.warns(UserWarning, match="No channel matches"):
-            assert lexicon.search(word)
+    assert not any(map(lexicon.search, ["football", "computer"]))
+    assert not any(re.search(r"\(b\d+\)$", entry.label) for entry in lexicon)

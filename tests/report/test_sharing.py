@@ -43,7 +43,7 @@ def bare(model, corpus):
 def test_a_pushed_lens_comes_back_whole_and_has_a_card(hub, model, folder, corpus):
     lens = bl.BabelLens.from_pretrained(model, folder)
     lens.lexicon.relabel({"b1.0": "boats"})
-    lens.push_to_hub("me/codec", private=True)
+    lens.push_to_hub("me/codec")
     again = bl.BabelLens.from_pretrained(model, "me/codec")
     assert again.read(TOKENS).to_text() == lens.read(TOKENS).to_text()
     assert again.lexicon["boats"].id == "b1.0" and hub.private["me/codec"]
@@ -61,7 +61,7 @@ def test_a_pushed_lens_comes_back_whole_and_has_a_card(hub, model, folder, corpu
 
 
 def test_a_later_push_replaces_the_codec_and_a_revision_finds_the_earlier(hub, model, lens, bare):
-    first = lens.push_to_hub("me/codec")
+    first = lens.push_to_hub("me/codec", private=False)
     hub.commit("me/codec", hub.files("me/codec") | {"notes.json": b"{}"})
     bare.push_to_hub("me/codec")
     files = hub.files("me/codec")
@@ -79,6 +79,17 @@ def test_a_later_push_replaces_the_codec_and_a_revision_finds_the_earlier(hub, m
         bl.BabelLens.from_pretrained(model, "me/codec", revision="v9")
     with pytest.raises(bl.BabelError, match="another checkpoint"):
         bl.BabelLens.from_pretrained(tiny_model(seed=1), "me/codec")
+
+
+def test_a_push_keeps_an_edited_card_and_leaves_the_users_own_files_behind(hub, bare, tmp_path):
+    bare.save("mine")
+    bl.Concept(bare.model, "secret", 1, torch.ones(bare.model.cfg.d_model)).save("mine/idea.json")
+    bl.BabelLens.from_pretrained(bare.model, "mine").push_to_hub("me/codec")
+    files = hub.files("me/codec")
+    assert "idea.json" not in files
+    hub.commit("me/codec", files | {"README.md": files["README.md"] + b"My notes"})
+    bare.push_to_hub("me/codec")
+    assert hub.files("me/codec")["README.md"].endswith(b"My notes")
 
 
 def test_another_kind_of_repository_is_neither_overwritten_nor_downloaded(hub, model, bare):

@@ -25,8 +25,9 @@ from babel_lens.errors import BabelError
 from babel_lens.fit.gradients import find_fisher
 from babel_lens.lexicon.entries import Channel, Entry, channels_of
 from babel_lens.lexicon.lexicon import Entries, Lexicon
-from babel_lens.lexicon.named import Named, lexicon_files, load_named, turned
+from babel_lens.lexicon.named import Named, lexicon_files, load_named, name_codec, turned
 from babel_lens.lexicon.tasks import TaskAxes, Tasks
+from babel_lens.meter.transfer import require_same_stream
 
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
@@ -50,6 +51,7 @@ class Codebook:
         self.fisher = codec.fisher  # until it is needed, an older folder has none
         self.home: Path | None = None  # the folder that it came from, where its results are
         self._maps = {b: maps.to(self.lm.device) for b, maps in codec.boundaries.items()}
+        self.is_borrowed = False  # from a base model, for a fine-tune of it
         self._spent: set[str] = set()  # channels' ids that were given for coordinates
         self.take_tasks(None)
 
@@ -68,6 +70,27 @@ class Codebook:
         wider.named = self.named and self.named.labelled({})
         wider.take_tasks(Tasks(old.codec_hash, [*old.sources, source], axes, named))
         return wider
+
+    def on(self, model: Model) -> "Codebook":
+        """A copy for a fine-tune, with no folder and no claim that the codec is that model's."""
+        moved, lm, tasks = copy.copy(self), LanguageModel(model), self.tasks
+        require_same_stream(self.lm, lm)
+        moved.model, moved.lm, moved.home, moved.is_borrowed = model, lm, None, True
+        moved._maps = {b: maps.to(lm.device) for b, maps in self._maps.items()}  # noqa: SLF001
+        if own := self.named:
+            moved.named = name_codec(lm, self.codec, own.header, own.evidence).labelled(own.labels)
+        if tasks and (own := tasks.named):
+            named = tasks.described(lm, self.codec, own.header, own.evidence)
+            tasks = replace(tasks, named=named.labelled(own.labels))
+        moved.take_tasks(tasks)
+        return moved
+
+    def require_own_model(self) -> None:
+        if self.is_borrowed:
+            raise BabelError(
+                "This lens is a base model's, on a fine-tune, so it writes to no lens's folder. "
+                "Save a result with its own `save`, or fit the fine-tune."
+            )
 
     @property
     def boundaries(self) -> list[int]:
@@ -265,6 +288,7 @@ def codec_for(folder: Path, codec: Codec) -> Codec:
 
 def save(book: Codebook, given: storage.Folder, *, listed_only: bool = False) -> None:
     """Add to the folder all that it lacks. What another lens has saved there meanwhile stays."""
+    book.require_own_model()
     folder = storage.path_of(given)
     with locked(folder):
         codec = codec_for(folder, book.codec)

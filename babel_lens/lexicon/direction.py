@@ -7,6 +7,7 @@ Kind = Literal["channel", "task", "word", "latent", "question", "dark"]
 Verdict = Literal["named", "no gloss", "underpowered", "untested"]
 
 MECHANICAL = "mechanical"  # the source of a label that nobody wrote
+SUMMARIES = (MECHANICAL, "model-labelled")  # these only sum up the tokens that were tested
 UNREAD = "(unread)"
 
 
@@ -33,8 +34,8 @@ class Direction:
 
     @property
     def meaning(self) -> str:
-        """The label if it passed its test or somebody wrote it, and otherwise empty."""
-        return self.label if self.named or self.label_source != MECHANICAL else ""
+        """The label if it passed its test or a person wrote it, and otherwise empty."""
+        return self.label if self.named or self.label_source not in SUMMARIES else ""
 
     @property
     def caption(self) -> str:

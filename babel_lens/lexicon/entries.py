@@ -29,7 +29,7 @@ from babel_lens.lexicon.evidence import (
     paper_verdict,
 )
 from babel_lens.meter.readout import Shifts
-from babel_lens.passages.passage import Passages, shipped, strongest
+from babel_lens.passages import Passages, find_passages, shipped
 
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
@@ -155,21 +155,26 @@ class Channel(Direction):
         return maps.write[:, self.index].to(lm.device, copy=True)
 
     def examples(
-        self, lens: "BabelLens | None" = None, texts: Texts | None = None, *, count: int = 5
+        self,
+        lens: "BabelLens | None" = None,
+        texts: Texts | None = None,
+        *,
+        count: int | None = None,
     ) -> Passages:
         """The `count` passages in which it is highest, of `texts` or else of the builtin text.
 
-        A `lens` must be one that has this channel.
+        By default there are five, or the three that ship with a frozen channel. A `lens` must be
+        one that has this channel.
         """
-        count, (lm, maps) = whole_number(count, "count", least=1), self._home_in(lens)
-        if texts is None:
-            return Passages(self.id, self.caption, shipped()[self.evidence_hash][:count])
-
-        def values(row: Tensor) -> Tensor:
-            state = lm.observe(lm.tokens(row), stop=self.boundary)[1][self.boundary]
-            return maps.encode(state[0].to(maps.mean))[:, self.index]
-
-        return Passages(self.id, self.caption, strongest(lm, values, texts, count))
+        (lm, maps), title = self._home_in(lens), f"{self.id}  {self.caption}"
+        wanted = None if count is None else whole_number(count, "count", least=1)
+        stock = shipped().get(self.evidence_hash, []) if isinstance(self, Entry) else []
+        if texts is None and len(stock) >= (wanted or 1):
+            return Passages(title, stock[:wanted])
+        runner, read = Runner(lm.model), maps.read[self.index]
+        return find_passages(
+            runner, self.boundary, title, read=read, mean=maps.mean, text=texts, count=wanted or 5
+        )
 
     def _home_in(self, lens: "BabelLens | None") -> Home:
         if lens is not None and not hasattr(lens, "codebook"):

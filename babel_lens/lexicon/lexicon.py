@@ -56,7 +56,19 @@ class Entries(tables.Shown):
         if not found and (placed := re.fullmatch(r"(.+) \((b[\d.]+)\)", name)):  # "years (b7)"
             alike = [entry for entry in self if entry.label.casefold() == placed[1]]
             found = [entry for entry in alike if placed[2] in (entry.id, f"b{entry.boundary}")]
-        return found or [entry for entry in self if entry.mechanical_label.casefold() == name]
+        return found or [e for e in self if name in map(str.casefold, self._mechanical(e))]
+
+    def _mechanical(self, entry: Entry) -> tuple[str, str]:
+        """Its mechanical label, and the same with bytes as version 0.1 printed them."""
+        words = entry.mechanical_label.split(" ")
+        if any("<0x" in word for word in words):
+            ids = [token for listed in entry.token_ids.values() for token in listed]
+            spelt = [text.strip(" ") for listed in entry.tokens.values() for text in listed]
+            raw = dict(
+                zip(spelt[::-1], self._lm.tokenizer.convert_ids_to_tokens(ids[::-1]), strict=True)
+            )
+            words = [raw[word] if "<0x" in word and word in raw else word for word in words]
+        return entry.mechanical_label, " ".join(words)
 
     def _part(self, entries: list[Entry]) -> "Entries":
         return Entries(self._lm, entries)
@@ -160,7 +172,7 @@ class Entries(tables.Shown):
         return {
             key: text
             for key, text in read_labels(sheet).items()
-            if text not in ((entry := self[key]).label, entry.mechanical_label.strip())
+            if text not in ((entry := self[key]).label, *self._mechanical(entry))
             and (key in edited or not entry.label_time)
         }
 
@@ -200,9 +212,7 @@ class Matches(Entries):
     def advice(self) -> str:
         """What to do instead, if no entry matches well; otherwise empty."""
         instead = f"To steer by it or detect it, use bl.concept(lens, {self.query!r})."
-        return (
-            "" if self.good else f"No channel fits {self.query!r}{' well' * bool(self)}. {instead}"
-        )
+        return "" if self.good else f"No channel fits {self.query!r}. {instead}"
 
     def _at(self, number: int) -> Entry:
         if not self:

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from babel_lens._model import LanguageModel
-from babel_lens.lexicon.direction import MECHANICAL
 from babel_lens.lexicon.entries import Entry
 
 GOOD = 0.5  # a lower score is no reason to think that a channel is about the query
@@ -21,23 +20,22 @@ FILLERS = {"a", "an", "the", "of", "in", "on", "to", "and", "or", "for", "about"
 
 
 def ranked(lm: LanguageModel, entries: list[Entry], query: str) -> list[tuple[Entry, float]]:
-    """Those that match the query well, or whose label or tested tokens hold it. Best first."""
-    words = _content([word.strip(MARKS) or word for word in query.split()]) or [query]
-    if not query or not entries:
+    """Those that match the query well, then those that mention it. None, unless one is good."""
+    words = _content([word.strip(MARKS) or word for word in query.split()])
+    if not words or not entries:
         return []
     likeness = _likeness(lm, entries, words) or [0.0] * len(entries)
     terms, rows = set(map(_stem, words)), []
     patterns = [re.compile(rf"(?<!\w){re.escape(_stem(w))}(?:e?s)?(?!\w)") for w in words]
     for entry, alike in zip(entries, likeness, strict=True):
-        by_label = 0.0 if entry.label_source == MECHANICAL else _label_match(entry.label, patterns)
+        by_label = 1.0 if entry.id == query.strip() else _label_match(entry.meaning, patterns)
         by_tokens = UNNAMED + (1 - UNNAMED) * alike if entry.named else UNNAMED * alike
         score = 1 - (1 - by_label) * (1 - by_tokens)  # either is enough, and both are better
         listed = {_stem(token) for name in LIST_WEIGHTS for token in entry.tokens[name]}
-        if entry.id == query.strip():
-            rows.append((entry, 1.0))
-        elif score >= GOOD or by_label or (entry.named and terms <= listed):
+        if score >= GOOD or by_label or (entry.named and terms <= listed):
             rows.append((entry, score))
-    return sorted(rows, key=lambda row: (row[1], row[0].score), reverse=True)
+    rows.sort(key=lambda row: (row[1], row[0].score), reverse=True)
+    return rows if rows and rows[0][1] >= GOOD else []
 
 
 def _content(words: list[str]) -> list[str]:
@@ -52,7 +50,7 @@ def _stem(word: str) -> str:
 def _label_match(label: str, patterns: list[re.Pattern[str]]) -> float:
     """The share of the query that the label holds, less a little for what else the label says."""
     found = sum(bool(pattern.search(label.casefold())) for pattern in patterns)
-    length = max(len(_content(label.split())), found)
+    length = max(len(_content(label.split())), found, 1)
     return (found / len(patterns)) ** 2 * (0.5 + 0.4 * found / length)
 
 

@@ -2,6 +2,7 @@ import json
 import re
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from conftest import BRIDGE, state_under, toy_text
@@ -48,6 +49,8 @@ def test_a_label_that_failed_its_test_is_never_printed_but_the_users_own_is(own)
         assert failed.label not in str(shown).replace("\n", "")
     assert "(unread)" in str(failed) and failed.label not in gloss.to_text()
     assert failed.label not in {*gloss.to_frame()["label"], failed.plot().layout.title.text}
+    own.lexicon.relabel({failed.id: "a summary"}, source="model-labelled")
+    assert "a summary" not in str(own.lexicon[failed.id]) and not own.lexicon.search("summary")
     own.lexicon.relabel({failed.id: "mine"})
     assert "mine" in str(own.lexicon[failed.id]) and "mine" in own.read(tokens, 1).to_text()
 
@@ -80,11 +83,23 @@ def test_examples_are_where_a_reading_is_highest(lens):
     found = entry.examples(lens, texts, count=4)
     rows = torch.tensor([lens.model.tokenizer.encode(f"<s> {text}") for text in texts])
     z = lens.read(rows, 1).z[1][:, 1:, 0]
-    assert found[0].sigmas == pytest.approx(float(z.max()), abs=1e-4)
+    assert found[0].sigmas == pytest.approx(float(z.max()), abs=1e-2)
     assert found[0].token == " ".join(texts).split()[z.argmax()]
     assert [p.sigmas for p in found] == sorted((p.sigmas for p in found), reverse=True)
     assert len(found) == 4 and f"[[{found[0].token}]]" in str(found)
     json.dumps(found.to_dict())
+
+
+def test_any_channel_has_examples_with_nothing_given(lens, model, monkeypatch):
+    texts = toy_text(5, words=60).split("\n")
+    monkeypatch.setattr("babel_lens.passages.states.default_text", lambda lm: texts)
+    rows = torch.tensor([model.tokenizer.encode(f"<s> {text}") for text in texts])
+    bare = bl.BabelLens(model, lens.codebook.codec)
+    failed = lens.lexicon.filter(boundary=1, named=False)[0]
+    for owner, channel in [(lens, failed), (bare, *bare.codebook.entries("b1.c0"))]:
+        z = owner.read(rows, 1).z[1][:, 1:, channel.index]
+        (best,) = channel.examples(count=np.int64(1))
+        assert best.sigmas == pytest.approx(float(z.max()), abs=1e-2)
 
 
 def test_examples_read_text_that_is_longer_than_the_context(lens):

@@ -1,6 +1,7 @@
 """The front door. It documents each call, and hands it to the layer that does the work."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -26,6 +27,7 @@ from babel_lens.explain.questions import Answer
 from babel_lens.fit.fit import fit_codec
 from babel_lens.hooks.positions import Positions
 from babel_lens.lexicon.lexicon import Lexicon
+from babel_lens.meter.transfer import Transfer, measure_transfer
 from babel_lens.naming.naming import name_channels, name_tasks
 from babel_lens.paper.account import pricing_of
 from babel_lens.paper.codec import PaperCodec, Part, construction_of
@@ -49,6 +51,7 @@ class BabelLens:
 
     def __init__(self, model: Model, codec: Codec) -> None:
         self.codebook = Codebook(model, codec)
+        self.transfer: Transfer | None = None  # of a lens that `on` made
 
     @classmethod
     def from_pretrained(
@@ -85,15 +88,33 @@ class BabelLens:
         codec = fit(model, corpus, settings, out, boundaries)
         return cls(model, codec) if out is None else cls.from_pretrained(model, Path(out))
 
+    def on(self, model: Model, text: Prompts | None = None) -> "BabelLens":
+        """This lens on `model`, a fine-tune of its own.
+
+        The new lens's `transfer` says what that costs in nats, on `text` or else on a little that
+        the fine-tune writes.
+        """
+        moved, book = copy.copy(self), self.codebook
+        moved.codebook = book.on(model)
+        tuned, base = (
+            (one.codebook.lm, {b: one.substitute(b) for b in one.boundaries})
+            for one in (moved, self)
+        )
+        is_base = book.codec.header.identity.matches(book.lm)  # an adapter changes it in place
+        moved.transfer = measure_transfer(tuned, base if is_base else None, text)
+        warnings.warn(f"{moved.transfer.headline()} See its `transfer`.", stacklevel=2)
+        return moved
+
     def save(self, folder: Folder) -> None:
         """Write the codec to `folder`, with any lexicon and labels, and the results that are in
         the folder that it came from. Another codec is never replaced."""
         save(self.codebook, folder)
 
-    def push_to_hub(self, repo_id: str, *, private: bool = False) -> str:
+    def push_to_hub(self, repo_id: str, *, private: bool | None = None) -> str:
         """Upload what `save` writes, with a card, to `repo_id`, and return the new revision.
 
-        A repository that does not exist is made, and is public unless `private`.
+        A new repository is private unless `private` is False. With True, one that is already
+        public is refused.
         """
         return push(self.codebook, repo_id, private)
 
@@ -340,6 +361,8 @@ class BabelLens:
         With a folder `out` it is saved and can resume. A folder keeps one account for each text,
         to which a later call adds boundaries.
         """
+        if out is not None:
+            self.codebook.require_own_model()
         return draw_up(self.codebook, corpus, out, boundaries, pricing_of(self.codebook.codec))
 
     def name(
@@ -354,7 +377,7 @@ class BabelLens:
 
         Only the [naming] section of `recipe` is used; by default it is the codec's own. With a
         folder `out` it is saved and can resume. `boundaries` are by default all. Any that were
-        named before, with the same text and recipe, stay as they are.
+        named before keep their channels, ids and labels; on other text they are described afresh.
         """
         return name_channels(self.codebook, corpus, recipe, out, boundaries)
 
@@ -366,6 +389,8 @@ class BabelLens:
         Only the [speak] section of `recipe` is used; by default it is the codec's own. With a
         folder `out` it is saved and can resume.
         """
+        if out is not None:
+            self.codebook.require_own_model()
         return run_speak_test(self.codebook, corpus, recipe, out)
 
     def report(

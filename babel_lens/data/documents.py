@@ -135,8 +135,9 @@ def _document(row: object, columns: Columns, where: str) -> str:
             raise _no_column(where, columns, f"Its columns are {list(row)}.")
         name = next((name for name in names if not is_empty(row[name])), names[0])
         row = row[name]
-        if isinstance(row, str) and (CHAT_CELL.match(row) or (name, row[:2]) == ("messages", "[{")):
-            row = textfiles.list_in(row, where)
+        if isinstance(row, str) and name not in ("text", "content"):
+            is_chat = CHAT_CELL.match(row) or (name == "messages" and row.startswith("[{"))
+            row = textfiles.list_in(row, where) if is_chat else row
     if is_empty(row):
         return ""
     if isinstance(row, str):

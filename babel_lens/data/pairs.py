@@ -20,7 +20,7 @@ from babel_lens.errors import BabelError
 
 UNNAMED = "pairs"
 CHOICE = re.compile(r"<(.*?)\|(.*?)>")
-SET_CELL = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*$""")
+SET_CELL = re.compile(r"""\s*[\[{]\s*(["'].+["']|[^,]+,.+)\s*[\]}]\s*$""")
 SAVED = re.compile(
     rb'{"prompt": .*"family": ".*"}\r?\n|\xef\xbb\xbfprompt,other_prompt,.*,family\s'
 )

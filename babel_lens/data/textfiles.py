@@ -200,7 +200,9 @@ def _is_title(lines: list[str], delimiter: str, width: int) -> bool:
 
 def write_table(path: Path, frame: pd.DataFrame) -> None:
     """A CSV file that a spreadsheet opens as UTF-8, and in which it finds no formula."""
-    guarded = frame.replace(f"^(?={FORMULA})", "'", regex=True)
+    guarded = frame.astype(object).map(
+        lambda cell: f"'{cell}" if isinstance(cell, str) and re.match(FORMULA, cell) else cell
+    )
     text = guarded.to_csv(index=False, lineterminator="\r\n")
     storage.write_bytes(path, text.encode("utf-8-sig", "backslashreplace"))
 

@@ -136,6 +136,7 @@ def test_plain_pairs_have_the_digest_that_task_channels_store():
         ("a.csv", f"{HEADER}\nFrom 1732 to 17,From 1701 to 17,33,02", r'as \["33"\]'),
         ("a.csv", f'{HEADER}\n"Come," he said,b,c,d', "line 2.*quotes"),
         ("a.csv", f"{HEADER}\nIt costs,Il coûte,$,£".replace(",", ", "), "its space"),
+        ("a.csv", f'{HEADER}\na,b,"[32, 33]",d', "a list of texts"),
         ("a.xlsx", "", "not a .csv"),
     ],
 )

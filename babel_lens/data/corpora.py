@@ -133,6 +133,7 @@ class OwnText(Text):
 
     @classmethod
     def of(cls, name: str, read: Iterator[str], seen: set[str], seed: int) -> "OwnText":
+        """The regime `name`: what is `read` and not yet `seen`, sampled by `seed` if it is huge."""
         kept, repeats = documents.keep(name, read, seen, seed)
         text = "\n\n".join(one for one in kept if not isinstance(one, documents.ChatJson))
         chats: list[str] = [one for one in kept if isinstance(one, documents.ChatJson)]

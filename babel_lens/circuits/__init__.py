@@ -1,0 +1,1 @@
+"""Tracing a behaviour to the heads and MLPs that carry it."""

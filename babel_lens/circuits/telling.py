@@ -1,0 +1,178 @@
+"""What was measured, as a verdict, as a few steps in plain sentences, and as a picture."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from babel_lens._display import plots
+from babel_lens._maths.stats import Estimate
+from babel_lens.circuits.graph import INTO, Edge, Node
+from babel_lens.explain.questions import Position
+
+Verdict = Literal["found", "no small circuit", "no behaviour"]
+
+BAR, MARGIN = 0.8, 0.3  # the faithfulness of a circuit, and its lead over random nodes
+MOST_STEPS, LEAST_STEP = 7, 0.05  # the latter is a share of the largest step's effect
+NAMED = 4  # nodes in a sentence
+INPUTS = {"q": "queries", "k": "keys", "v": "values", "mlp": "MLPs"}
+
+
+@dataclass(frozen=True)
+class Check:
+    """Real runs with a circuit of `size` nodes, on so many `pairs`, which may be `unseen`.
+
+    `kept` is its faithfulness, and `lost` the share of the gap that goes when it alone is ablated.
+    `random_kept` and `random_lost` are the same for as many random nodes.
+    """
+
+    size: int
+    pairs: int
+    unseen: bool
+    kept: Estimate
+    lost: Estimate
+    random_kept: float
+    random_lost: float
+
+    @property
+    def passed(self) -> bool:
+        """Whether `kept` reaches 0.8, and exceeds `random_kept` by 0.3."""
+        return self.kept.mean >= max(BAR, self.random_kept + MARGIN)
+
+    def __str__(self) -> str:
+        pairs = f"{self.pairs} pairs" if self.pairs > 1 else "pair"
+        where = (
+            f"{pairs} that did not choose them" if self.unseen else f"the {pairs} that chose them"
+        )
+        return (
+            f"On {where}, their faithfulness is {figure(self.kept)}, and without them the model "
+            f"loses {figure(self.lost)} of the gap. For as many random nodes, those figures are "
+            f"{self.random_kept:z.2f} and {self.random_lost:z.2f}."
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    """`nodes` that do one job, the sum of their effects as `effect`, and a `sentence` on them."""
+
+    nodes: list[Node]
+    effect: float
+    sentence: str
+
+
+def figure(value: Estimate) -> str:
+    spread = "" if value.low is None else f" [{value.low:z.2f}, {value.high:z.2f}]"
+    return f"{value.mean:z.2f}{spread}"
+
+
+def steps(nodes: Sequence[Node], edges: Sequence[Edge], positions: list[Position]) -> list[Step]:
+    """Nodes of one kind do one job if they share a position, a sign and what they attend to."""
+    jobs = defaultdict(list)
+    for node in sorted(nodes, key=lambda node: -abs(node.effect.mean)):
+        looks = node.attends and node.attends.index
+        jobs[node.position, node.head is None, looks, node.effect.mean > 0].append(node)
+    largest = sorted(jobs.values(), key=lambda job: -abs(_total(job)))[:MOST_STEPS]
+    chosen = [job for job in largest if abs(_total(job)) > LEAST_STEP * abs(_total(largest[0]))]
+
+    def when(job: list[Node]) -> tuple[int, float]:
+        depth = sum((node.block + (node.head is None) / 2) * node.effect.mean for node in job)
+        return positions.index(job[0].position), depth / _total(job)
+
+    found, earlier = [], dict[Node, int]()
+    for number, job in enumerate(sorted(chosen, key=when), 1):
+        reads = Counter[tuple[int, str]]()
+        for edge in edges:
+            if edge.source in earlier and edge.target in job:
+                reads[earlier[edge.source], edge.into] += edge.effect.mean / _total(job)
+        found.append(Step(job, _total(job), _sentence(job, reads)))
+        earlier |= dict.fromkeys(job, number)
+    return found
+
+
+def _total(job: Sequence[Node]) -> float:
+    return sum(node.effect.mean for node in job)
+
+
+def _sentence(job: list[Node], reads: Counter[tuple[int, str]]) -> str:
+    first, total = job[0], _total(job)
+    s, their = ("", "their") if len(job) > 1 else ("s", "its")
+    names = [node.name.split()[1] for node in job[:NAMED]]
+    names += [f"{len(job) - NAMED} more"] * (len(job) > NAMED)
+    does = (
+        [f"attend{s} to {first.attends.token!r} ({first.attends.index})"] if first.attends else []
+    )
+    sources = [
+        f"step {step}" + ("" if into == "mlp" else f" through {their} {INPUTS[into]}")
+        for (step, into), share in reads.most_common(2)
+        if share >= 0.2
+    ]
+    does += [f"read{s} {_listed(sources)}"] * bool(sources)
+    words = next((node.words for node in job[:NAMED] if node.words), [])
+    written = [
+        *map(repr, words),
+        *(f"{c.id} ({c.meaning})" for c in first.channels[:1] if c.meaning),
+    ]
+    does += [f"write{s} {', '.join(written)}"] * bool(written)
+    if sum(node.direct.mean for node in job if node.direct) / total > 0.5:
+        does.append(f"{'raise' if total > 0 else 'lower'}{s} the score directly")
+    elif total < 0 or not does:
+        does.append(f"work{s} {'for' if total > 0 else 'against'} the answer")
+    subject = f"{first.name.split()[0]}{'' if s else 's'} {_listed(names)}"
+    place = f"At {first.token!r} ({first.position})"
+    return f"{place}, {subject} {_listed(does, ', and ')} ({total:+.2f} nats)."
+
+
+def _listed(parts: Sequence[str], last: str = " and ") -> str:
+    return last.join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def picture(
+    title: str, nodes: Sequence[Node], edges: Sequence[Edge], columns: Mapping[Position, str]
+) -> plots.Figure:
+    """Positions run across and blocks upwards. An MLP is a square, above its block's heads."""
+    used = [position for position in columns if any(n.position == position for n in nodes)]
+    levels = defaultdict(list)
+    for node in sorted(nodes, key=lambda node: node.head or 0):
+        levels[used.index(node.position), node.block + (node.head is None) / 2].append(node)
+    places = {
+        node: (x + 0.9 * ((n + 1) / (len(level) + 1) - 0.5), y)
+        for (x, y), level in levels.items()
+        for n, node in enumerate(level)
+    }
+    figure, colours = plots.Figure(), dict(zip(INTO, plots.SERIES[::2], strict=True))
+    shown = [e for e in edges if e.source in places and e.target in places][: 2 * len(nodes)]
+    for number, edge in enumerate(shown):
+        x, y = zip(places[edge.source], places[edge.target], strict=True)
+        width = 0.3 + 5 * abs(edge.effect.mean / shown[0].effect.mean)
+        figure.add_scatter(
+            x=x,
+            y=y,
+            mode="lines",
+            line={"color": colours[edge.into], "width": width},
+            opacity=0.5,
+            name=f"into {INPUTS[edge.into]}",
+            legendgroup=edge.into,
+            showlegend=all(other.into != edge.into for other in shown[:number]),
+            hoverinfo="skip",
+        )
+    largest = max((abs(node.effect.mean) for node in nodes), default=0) or 1
+    figure.add_scatter(
+        x=[places[node][0] for node in nodes],
+        y=[places[node][1] for node in nodes],
+        mode="markers+text",
+        text=["" if node.head is None else node.name.split()[1] for node in nodes],
+        textposition="top center",
+        textfont_size=9,
+        hovertext=[plots.label([str(n), f"effect {n.effect}", *map(repr, n.words)]) for n in nodes],
+        hoverinfo="text",
+        marker={
+            "size": [6 + 16 * (abs(node.effect.mean) / largest) ** 0.5 for node in nodes],
+            "color": [plots.MORE if node.effect.mean > 0 else plots.LESS for node in nodes],
+            "symbol": ["square" if node.head is None else "circle" for node in nodes],
+            "opacity": 1,
+        },
+        showlegend=False,
+    )
+    ticks = [plots.label([repr(columns[position]), str(position)]) for position in used]
+    figure.update_xaxes(title="token", tickvals=list(range(len(used))), ticktext=ticks)
+    return plots.styled(figure.update_yaxes(title="block", dtick=1), title, height=640)

@@ -1,0 +1,301 @@
+"""From a question to a checked circuit."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from heapq import nlargest
+from itertools import chain
+from statistics import fmean
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from babel_lens._jobs.progress import track
+from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import Estimate, generator, whole_number
+from babel_lens._model import Identity, Model, Prompts, Runner, require_finite
+from babel_lens.circuits import graph, ranking
+from babel_lens.circuits.circuit import Circuit
+from babel_lens.circuits.graph import INTO, Edge, Node, Wiring, Written
+from babel_lens.circuits.ranking import Mean
+from babel_lens.circuits.runs import Cell, Grid, Runs, faithfulness, shape_of, shares
+from babel_lens.circuits.telling import Check, Verdict
+from babel_lens.codebook import Codebook, codebook_in, lm_of
+from babel_lens.data.pairs import Pairs
+from babel_lens.errors import BabelError
+from babel_lens.explain.questions import Answer, Layout, Question, ask, batches, remarks
+from babel_lens.lexicon.direction import Direction, labelling
+
+ENOUGH = 12  # pairs, from which a third are set aside to check the circuit
+MOST_UNSEEN = 96
+POOL, POOL_TOKENS = 32, 2048  # the most pairs, and their tokens, that gates and edges are found on
+ROWS, BATCH_TOKENS = 8, 512
+LEAST_GAP = 0.5  # nats
+AIM = 0.9  # the faithfulness at which a circuit stops growing; above BAR, as unseen pairs do worse
+SIZES = (1, 2, 5, 10, 20, 30, 50, 100, 200)
+DRAWS = 3  # sets of random nodes
+MOST_NODES, WIRED, MOST_EDGES = 5000, 50, 500
+PATCHED_NODES, PATCHED_EDGES = 12, 16  # whose estimates are most in doubt
+CHANNELS, LEAST_PART = 3, 0.1  # listed for a node, and the least part of its effect that each has
+
+
+@torch.no_grad()
+@full_precision()
+def trace(
+    model: Model,
+    prompt: Prompts | Pairs,
+    answer: Answer | None = None,
+    *,
+    against: Answer | None = None,
+    baseline: Prompts | None = None,
+    rounds: int = ranking.ROUNDS,
+) -> Circuit:
+    """Find the heads and MLPs that make `model`, or a lens's model, give `answer` to `prompt`.
+
+    The score is log p(`answer`), less log p(`against`) if that is given. What is traced is the gap
+    between the scores on `prompt` and on `baseline`, a like prompt that lacks the cue. `prompt`
+    may instead be `Pairs`, which hold all four. `rounds` is how long the order of the nodes is
+    refined; with 0 they are ranked by integrated gradients alone.
+    """
+    lm, rounds = lm_of(model), whole_number(rounds, "rounds", most=10_000)
+    questions = ask(lm, prompt, answer, against, baseline)
+    if questions[0].baseline is None:
+        raise BabelError(
+            "Tracing compares two prompts. Give baseline=, a like prompt on which the answer "
+            "would not follow, or give Pairs."
+        )
+    tracer = Tracer(Runner(lm.model), questions)
+    order, scores = tracer.rank()
+    score, baseline_score, gap = (Mean([x]).estimate() for x in (*scores, scores[0] - scores[1]))
+    is_steady = (gap.low or 0) > 0 or bool((scores[0] > scores[1]).all())
+    verdict: Verdict = "no behaviour"
+    curve, check = dict[int, Estimate](), None
+    if is_steady and gap.mean >= LEAST_GAP:
+        order = tracer.refine(order, rounds)
+        curve, check = tracer.check(order)
+        verdict = "found" if check.passed else "no small circuit"
+    size = check.size if check else 0
+    nodes, edges = tracer.describe(order, max(WIRED, size), codebook_in(model))
+    example = questions[tracer.example]
+    return Circuit(
+        verdict=verdict,
+        size=size,
+        check=check,
+        curve=curve,
+        score=score,
+        baseline_score=baseline_score,
+        gap=gap,
+        right=int((scores[0] > 0).sum()) if example.against else None,
+        nodes=nodes,
+        edges=edges,
+        example=tracer.example,
+        tokens=lm.spell(example.tokens),
+        baseline_tokens=lm.spell(example.baseline or []),
+        answer=lm.spell(example.answer),
+        against=lm.spell(example.against),
+        remarks=remarks(lm, example),
+        questions=questions,
+        unseen=tracer.unseen,
+        layout=tracer.layout,
+        rounds=rounds,
+        model_name=lm.name,
+        shape=list(tracer.shape),
+        identity=Identity.of(lm),
+    ).on(lm.model)
+
+
+class Tracer:
+    """The pairs that are `unseen` only ever check a circuit. A `pool` of the others refines it."""
+
+    def __init__(self, runner: Runner, questions: list[Question]) -> None:
+        runner.require_stepwise()
+        self.runner, self.questions, self.layout = runner, questions, Layout.of(questions)
+        self.shape = shape_of(runner.lm, self.layout)
+        self.seen, self.unseen = _split(questions)
+        longest = max(len(question.tokens) for question in questions)
+        self.tokens = min(BATCH_TOKENS, ROWS * longest)
+        self.pooled = sorted(self.seen[: min(POOL, max(4, POOL_TOKENS // longest))])
+        self.pool = self._runs(self.pooled)
+        self.along, self.near = Mean(), Mean()  # the nodes' effects, as `ranking.effects` has them
+
+    def _runs(self, numbers: Sequence[int], *, rough: bool = False) -> list[Runs]:
+        chosen, blocks = [self.questions[n] for n in numbers], rough and self.runner.rough_replica
+        groups = batches(self.runner.lm, chosen, self.tokens)
+        return [Runs(self.runner, batch, self.layout, blocks or None) for batch in groups]
+
+    def _each(self, numbers: Sequence[int], label: str) -> Iterator[Runs]:
+        """One batch at a time, so that none is kept."""
+        groups = batches(self.runner.lm, [self.questions[n] for n in numbers], BATCH_TOKENS)
+        for batch in track(list(groups) if numbers else [], label):
+            yield Runs(self.runner, batch, self.layout)
+
+    def rank(self) -> tuple[Int[Tensor, "node"], Float[Tensor, "2 pair"]]:
+        """The nodes that can differ, by the size of their effects, and each pair's two scores."""
+        along, near, scores = self.along, self.near, []
+        for runs in chain(self.pool, self._each(self.seen[len(self.pooled) :], "Ranking nodes")):
+            for mean, values in zip((along, near), ranking.effects(runs), strict=True):
+                mean.add(values)
+            scores.append(torch.stack([runs.scores, runs.baseline_scores]))
+        for runs in self._each(self.unseen, "Scoring"):
+            scores.append(torch.stack([runs.scores, runs.baseline_scores]))
+        require_finite(along.value, "on these prompts")
+        live = self._live().expand(self.shape).flatten().nonzero()[:, 0]
+        order = along.value.flatten()[live].abs().argsort(descending=True, stable=True)
+        return live[order], torch.cat(scores, 1)
+
+    def _live(self) -> Bool[Tensor, "position 1 1"]:
+        """Before the first token that changes, nothing differs from the baseline."""
+        first = min(self.layout.slots(q)[q.changed.index(True)] for q in self.questions)
+        return torch.arange(self.shape[0])[:, None, None] >= first
+
+    def refine(self, order: Tensor, rounds: int) -> Tensor:
+        """A few short pairs are repeated, so that each round tries several sizes."""
+        if not rounds:
+            return order
+        tokens = sum(len(self.questions[n].tokens) for n in self.pooled)
+        copies = max(1, min(ROWS // len(self.pooled), 128 // tokens))
+        return ranking.learn_order(self._runs(self.pooled * copies, rough=True), order, rounds)
+
+    def _gates(self, nodes: Int[Tensor, "node"]) -> Grid:
+        return torch.zeros(self.shape.numel()).index_fill(0, nodes, 1).view(self.shape)
+
+    def check(self, order: Tensor) -> tuple[dict[int, Estimate], Check]:
+        """Choose the least size that reaches the aim, or else the best, and measure it."""
+
+        @cache
+        def kept(size: int) -> Estimate:
+            return faithfulness(shares(self.pool, [self._gates(order[:size])])[0])
+
+        most = max(1, min(SIZES[-1], len(order) // 2))
+        sizes = sorted({min(size, most) for size in SIZES})
+        size = max(track(sizes, "Choosing a size"), key=lambda n: min(AIM, kept(n).mean))
+        if kept(size).mean >= AIM:
+            least = 1 + max((n for n in sizes if n < size), default=0)
+            size = bisect_left(range(size), AIM, least, key=lambda n: kept(n).mean)
+        sizes = sorted({*sizes, size})
+
+        draws = [torch.randperm(len(order), generator=generator("nodes", n)) for n in range(DRAWS)]
+        sets = [self._gates(nodes[:size]) for nodes in (order, *(order[draw] for draw in draws))]
+        gates = [*sets[1:], *(1 - one for one in sets)]
+        if self.unseen:
+            gates += [self._gates(order[:n]) for n in sizes]
+        found = shares(self._each(self.unseen, "Checking") if self.unseen else self.pool, gates)
+        random, (left, *random_left) = found[:DRAWS], found[DRAWS : 2 * DRAWS + 1]
+        measured = map(faithfulness, found[2 * DRAWS + 1 :]) if self.unseen else map(kept, sizes)
+        curve = dict(zip(sizes, measured, strict=True))
+        return curve, Check(
+            size=size,
+            pairs=len(self.unseen or self.pooled),
+            unseen=bool(self.unseen),
+            kept=curve[size],
+            lost=Estimate(*(x if x is None else 1 - x for x in (left.mean, left.high, left.low))),
+            random_kept=fmean(faithfulness(share).mean for share in random),
+            random_lost=1 - fmean(share.mean for share in random_left),
+        )
+
+    @cached_property
+    def _shown(self) -> tuple[Runs, int]:
+        """The first pair that fills most positions, among those that have the behaviour well."""
+        gaps = [runs.scores - runs.baseline_scores for runs in self.pool]
+        usual = float(torch.cat(gaps).mean())
+        merits = {
+            (runs, row): (
+                gap >= usual / 2,
+                runs.scores[row] > 0,
+                len({*self.layout.slots(question)}),
+            )
+            for runs, some in zip(self.pool, gaps, strict=True)
+            for row, (gap, question) in enumerate(zip(some, runs.batch.questions, strict=True))
+        }
+        return max(merits, key=merits.__getitem__)
+
+    @property
+    def example(self) -> int:
+        runs, row = self._shown
+        return self.pooled[runs.batch.numbers[row]]
+
+    def describe(
+        self, order: Tensor, wired: int, book: Codebook | None
+    ) -> tuple[list[Node], list[Edge]]:
+        """A gradient misjudges a large change. That shows as a gradient that varies on the line."""
+        cells = _indices(order[:MOST_NODES], self.shape)
+        nodes, cells = self._nodes(cells), cells[:wired]
+        doubt = (self.along.value - self.near.value).abs().flatten()[order[:wired]]
+        for n in doubt.argsort(descending=True)[:PATCHED_NODES].tolist():
+            real = Mean(runs.node_patch(cells[n]) for runs in self.pool)
+            nodes[n] = replace(nodes[n], effect=real.estimate(), patched=True)
+        links = self._wire(nodes, cells, book)
+        sizes = links.value.abs()
+        best = sizes.flatten().topk(min(MOST_EDGES, int(sizes.count_nonzero()))).indices
+        found = {index: links.estimate(*index) for index in _indices(best, sizes.shape)}
+        doubted = nlargest(PATCHED_EDGES, [*found][:WIRED], lambda i: doubt[i[0]] * sizes[i])
+        for source, target, into in doubted:
+            real = Mean(r.edge_patch(cells[source], cells[target], INTO[into]) for r in self.pool)
+            found[source, target, into] = real.estimate()
+        edges = [
+            Edge(
+                nodes[source], nodes[target], INTO[into], effect, (source, target, into) in doubted
+            )
+            for (source, target, into), effect in found.items()
+        ]
+        return nodes, sorted(edges, key=lambda edge: -abs(edge.effect.mean))
+
+    def _nodes(self, cells: list[Cell]) -> list[Node]:
+        lm, example, spans = self.runner.lm, self.questions[self.example], defaultdict(list)
+        for index, slot in enumerate(self.layout.slots(example)):
+            spans[slot].append(index)
+        attends, spelt = graph.attention(lm, example.tokens), lm.spell(example.tokens)
+
+        def node(slot: int, block: int, unit: int) -> Node:
+            head, span = None if unit == self.shape[2] - 1 else unit, spans[slot]
+            looks = attends(span[-1], block, head) if span and head is not None else None
+            effect, text = self.near.estimate(slot, block, unit), "".join(spelt[n] for n in span)
+            return Node(block, head, self.layout.positions[slot], effect, text, looks)
+
+        return [node(*cell) for cell in cells]
+
+    def _wire(self, nodes: list[Node], cells: list[Cell], book: Codebook | None) -> Mean:
+        """Add to the first nodes what they write, and give the effects of the edges among them."""
+        links, direct, channels = Mean(), Mean(), defaultdict[int, Mean](Mean)
+        own = book.boundaries if book else []
+        after = [min((b for b in own if b > block), default=None) for _, block, _ in cells]
+        for runs in track(self.pool, "Finding edges"):
+            wiring = Wiring(runs, cells)
+            links.add(wiring.edges())
+            direct.add(wiring.through(wiring.slopes[self.shape[1], "in"]))
+            for n, boundary in enumerate(after):
+                if book and boundary:
+                    channels[n].add(wiring.channels(book, n, boundary))
+            if runs is self._shown[0]:
+                words = graph.words(self.runner, wiring.by_node(wiring.writes)[self._shown[1]])
+        for n, b in enumerate(after):
+            written = _written(book.channels(b, True), channels[n], nodes[n]) if book and b else []
+            nodes[n] = replace(
+                nodes[n], direct=direct.estimate(n), words=words[n], channels=written
+            )
+        return links
+
+
+def _indices(flat: Int[Tensor, "n"], shape: torch.Size) -> list[Cell]:
+    return list(map(tuple, torch.stack(torch.unravel_index(flat, shape), 1).tolist()))
+
+
+def _written(channels: Sequence[Direction], parts: Mean, node: Node) -> list[Written]:
+    best = parts.value.abs().argsort(descending=True)[:CHANNELS].tolist()
+    found = [Written(**labelling(channels[n]), effect=parts.estimate(n)) for n in best]
+    return [one for one in found if abs(one.effect.mean) > LEAST_PART * abs(node.effect.mean)]
+
+
+def _split(questions: Sequence[Question]) -> tuple[list[int], list[int]]:
+    """Shuffled numbers of the seen pairs, and the unseen. A pair and its mirror stay together."""
+    groups = defaultdict(list)
+    for number, question in enumerate(questions):
+        groups[frozenset(map(tuple, (question.tokens, question.baseline or [])))].append(number)
+    alike = list(groups.values())
+    shuffled = [alike[n] for n in torch.randperm(len(alike), generator=generator("split"))]
+    cut = min(MOST_UNSEEN, len(alike) // 3) if len(alike) >= ENOUGH else 0
+    seen, unseen = ([*chain.from_iterable(part)] for part in (shuffled[cut:], shuffled[:cut]))
+    return seen, sorted(unseen)

@@ -5,6 +5,8 @@ from ._maths.stats import Estimate as Estimate
 from ._model import Hooks as Hooks
 from ._model import load_model as load_model
 from ._model.generation import generate as generate
+from .circuits.circuit import Circuit as Circuit
+from .circuits.tracing import trace as trace
 from .codec.boundary import BoundaryCodec as BoundaryCodec
 from .data.corpora import Corpus as Corpus
 from .data.pairs import Pairs as Pairs

@@ -94,6 +94,7 @@ def draw_up(
 ) -> Account:
     """Price cells under the codec's own recipe. A stored account gains those that it lacks."""
     codec, splits, wanted = book.codec, book.splits(corpus), sorted(book.choose(boundaries))
+    codec.require_may_store(book.lm, out)
     provenance = Provenance.of(book.lm, book.recipe(), corpus.name, splits)
     for regime in codec.unseen_holdouts(splits):
         book.reconstruction(wanted[0], regime)  # refuses a regime that it lacks, before any work

@@ -104,6 +104,12 @@ class Codec:
         advice = "Load that model or fit this one. For a fine-tune, see lens.on(model)"
         self.header.identity.require(lm, "This codec", self.header.provenance.model, advice)
 
+    def require_may_store(self, lm: LanguageModel, out: storage.Folder | None) -> None:
+        """A job's folder holds results of the codec's own checkpoint, and of no changed one."""
+        if out is not None:
+            advice = "Leave out `out`, and keep the result with its own `save`"
+            self.header.identity.require(lm, "This codec", self.header.provenance.model, advice)
+
     def unseen_holdouts(self, splits: dict[str, Splits]) -> dict[str, Tensor]:
         bos, seen = int(self.header.prepend_bos), self.header.seen_blocks
         length = self.header.provenance.recipe["splits"]["block"] - bos

@@ -187,6 +187,7 @@ class SpeakTest(tables.Shown, storage.Stored):
 def run_speak_test(
     book: Codebook, corpus: Corpus, source: RecipeSource | None, out: Folder | None
 ) -> SpeakTest:
+    book.codec.require_may_store(book.lm, out)
     runner, named = Runner(book.model), book.require_named()
     lexicon_hash, boundaries = named.hash, sorted(named.evidence)
     recipe, splits = book.recipe("speak", source), book.splits(corpus)
@@ -223,7 +224,9 @@ def run_speak_test(
 
 def stored_account(book: Codebook, wanted: Provenance, boundaries: list[int]) -> Account | None:
     """The account that came with the lens, if it is on this text. Floors are slow to measure."""
-    for path in book.home.glob("account-*.json") if book.home else []:
+    if not (book.home and book.codec.header.identity.matches(book.lm)):
+        return None
+    for path in book.home.glob("account-*.json"):
         account = Account.load(path)
         same_text = list(account.provenance.splits.items()) == list(wanted.splits.items())
         is_enough = set(boundaries) <= set(account.boundaries)

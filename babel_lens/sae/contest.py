@@ -266,6 +266,8 @@ def compare(
     if len(models) != 1:
         raise BabelError("Give a BabelLens, or several of one model by name.")
     sample = whole_number(sample, "sample")
+    for book in books.values():
+        book.codec.require_may_store(book.lm, out)
     contest = Contest(books, sae, corpus, Recipe.load(recipe), sample, pairs)
     key = contest.inputs(sample)
 

@@ -1,10 +1,11 @@
 """Lenses of some boundaries: fitted, priced and named a few at a time, and used before naming."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
-from conftest import RECIPE, random_tokens, reference_kl, state_under
+from conftest import RECIPE, random_tokens, reference_kl, state_under, tiny_model, tiny_sae
 
 import babel_lens as bl
 from babel_lens._model import Runner
@@ -85,6 +86,20 @@ def test_adding_a_boundary_keeps_all_that_was_made_before(model, corpus, copy):
     before.save(copy)  # the smaller lens takes nothing away
     assert len(bl.BabelLens.from_pretrained(model, copy).lexicon) == len(lens.lexicon)
     assert bl.verify(copy, model=model, corpus=corpus).passed
+
+
+def test_a_model_changed_in_place_gets_no_stored_result_and_leaves_none(corpus, copy):
+    lens = bl.BabelLens.from_pretrained(tiny_model(), copy)
+    stored, files = lens.account(corpus, out=copy), sorted(copy.iterdir())
+    lens.model.blocks[2].mlp.W_out.data.mul_(3)
+    for job in (lens.account, lens.speak, partial(bl.compare, lens, tiny_sae())):
+        with pytest.raises(bl.BabelError, match=r"another checkpoint.*Leave out `out`"):
+            job(corpus, out=copy)
+    cell = lens.account(corpus).cells[0]
+    holdout, hooks = lens.splits(corpus)[cell.regime].holdout, lens.substitute(2, full=False)
+    expected = reference_kl(lens.model, holdout, hooks).mean().item()
+    assert stored.cells[0].kl.mean != pytest.approx(expected, rel=0.1)
+    assert cell.kl.mean == pytest.approx(expected, rel=1e-3) and sorted(copy.iterdir()) == files
 
 
 def test_saving_a_grown_lens_over_its_earlier_self(model, corpus, one, copy, tmp_path):

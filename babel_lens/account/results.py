@@ -197,5 +197,5 @@ def joined(accounts: list[Account], only: Container[int] | None = None) -> Accou
         found = {(cell.regime, cell.boundary): value for some in pairs for cell, value in some}
         return [found[key] for key in keys]
 
-    lists = {name: merged(name) for name in accounts[-1]._by_cell}  # noqa: SLF001
+    lists: dict[str, Any] = {name: merged(name) for name in accounts[-1]._by_cell}  # noqa: SLF001
     return replace(accounts[-1], noise=[noise[b] for b in kept], **lists)

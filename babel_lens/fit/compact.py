@@ -23,11 +23,10 @@ from babel_lens.codec.provenance import Header, Provenance
 from babel_lens.codec.reconstruction import substitute
 from babel_lens.data.corpora import Splits, spread
 from babel_lens.data.recipe import RankSettings, Recipe
-from babel_lens.fit.basis import Family, gather_moments, solve_basis
+from babel_lens.fit.basis import Family, Pool, Refiner, gather_moments, solve_basis
 from babel_lens.fit.gradients import RoughGradients
 from babel_lens.fit.mix import Source, draw_pieces, gather_sources, text_seen
 from babel_lens.fit.planning import following, plan_for
-from babel_lens.fit.refine import Pool, Refiner
 from babel_lens.meter.floors import NoiseMeter
 from babel_lens.meter.meter import Meter
 

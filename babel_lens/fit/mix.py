@@ -3,6 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -53,7 +54,8 @@ def gather_sources(
         bos = int(bool(recipe.splits.bos))
         held = [rows[:, bos:] for s in splits.values() for rows in (s.validation, s.holdout)]
         for name, part in [("prose", 0.25), ("code", 0.75)]:
-            text = Text(builtin[name].text).split(lm, BUILTIN_SPLITS).fit
+            plain = Text(cast(Text, builtin[name]).text)  # without the model's own samples
+            text = plain.split(lm, BUILTIN_SPLITS).fit
             rows = apart_from(held, into_blocks(text, min(LONGEST_BLOCK, lm.n_ctx) - bos))
             rows = after_bos(lm, rows) if bos else rows
             sources += [Source(rows, mix.builtin * part)] if len(rows) else []

@@ -144,9 +144,9 @@ class Costs:
         sums, pool = 8 * (1 + 3 * count) * d**2, recipe.refine.steps * recipe.refine.tokens
         graph = 60 * max(TOKENS, recipe.splits.block) * (t.layers - first) * d
         states = 4 * d * (4 * pool + regimes * tokens * (count + 5))
-        drafts = t.has_copies * (self._block_bytes * (1.5 - first / t.layers) + self._head_bytes)
+        copies = t.has_copies * (self._block_bytes * (1.5 - first / t.layers) + self._head_bytes)
         codec = sum(8 * rank * d + 3 * d**2 for rank in self.ranks.values())
-        return Cost(stages, sums + drafts + states + max(graph, 120 * d**2), codec, sums + codec)
+        return Cost(stages, sums + copies + states + max(graph, 120 * d**2), codec, sums + codec)
 
     def account(self) -> Cost:
         t, recipe, count = self.trial, self.recipe, len(self.ranks)
@@ -239,12 +239,13 @@ class Plan(tables.Shown):
         """The three figures, as data that `json.dumps` takes."""
         return {"seconds": self.seconds, "memory": self.memory, "disk": self.disk}
 
-    def __rich__(self) -> tables.Group:
+    def _view(self) -> tables.View:
         parts = ", ".join(f"{job} {_duration(time)}" for job, time in self.seconds.items())
         memory, disk = (tqdm.format_sizeof(size, "B") for size in (self.memory, self.disk))
         whole = f"{_duration(sum(self.seconds.values()))} ({parts})"
         time = whole if len(self.seconds) > 1 else parts
-        return tables.stack(f"Estimate: {time}, {memory} of memory and {disk} of disk.")
+        note = f"Estimate: {time}, {memory} of memory and {disk} of disk."
+        return tables.View("", [self.to_dict()], notes=[note], most=0)
 
 
 def _duration(seconds: float) -> str:

@@ -216,8 +216,8 @@ def run_speak_test(
             raise BabelError(f"{path} is about another lexicon. Choose a new folder.")
         return found.lexicon_hash == lexicon_hash and same_inputs(provenance, found.provenance)
 
-    account = stored_account(book, provenance, boundaries)
-    account = account or draw_up(book, corpus, out, boundaries, pricing_of(book.codec))
+    stored = stored_account(book, provenance, boundaries)
+    account = stored or draw_up(book, corpus, out, boundaries, pricing_of(book.codec))
     inputs = lexicon_hash, job_key(book.lm), provenance
     return result_job("speak", corpus.name, inputs, compute, SpeakTest, is_same).run(out)
 

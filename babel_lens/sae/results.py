@@ -114,12 +114,12 @@ class Comparison(tables.Shown, storage.Stored):
 
     def _view(self) -> tables.View:
         regime = next(iter(self.floors))
-        prices = [
+        prices: list[dict[str, object]] = [
             {"": c.name, "active": f"{c.active[regime]:.1f}", "parameters": f"{c.parameters:,}"}
             | {f"KL on {name}": kl for name, kl in c.kl.items()}
             for c in self.contenders
         ]
-        prices.append({"": "floor"} | {f"KL on {name}": kl for name, kl in self.floors.items()})
+        prices.append({"": "floor", **{f"KL on {name}": kl for name, kl in self.floors.items()}})
         tested = [{"": c.name, **c.tested.summary()} for c in self.contenders if c.tested]
         wins = [f"The SAE has {win}." for win in self.sae_wins()] or ["The SAE wins on no measure."]
         notes = [
@@ -140,5 +140,5 @@ class Comparison(tables.Shown, storage.Stored):
                 "that have no gloss. See `.nearest`."
             )
         sample = tables.View("A random sample of each one's directions", tested)
-        more = [sample, *filter(None, [self.kept])]
+        more: list[tables.RenderableType] = [sample, self.kept] if self.kept else [sample]
         return tables.View(f"{self.model} at {self.site}", prices, notes=notes, more=more)

@@ -61,7 +61,7 @@ def fresh(lens):
 
 def left_out(lens, part="test", *channels):
     book, boundaries, pairs = codebook_of(lens), [8, 10], some(part, 12)
-    every, rows = widening.contrasts_of(book, some("fit", 48), boundaries), []
+    every, rows = widening.states_of(book, some("fit", 48), boundaries), []
     for number, family in enumerate(every.families):
         others = replace(every, weight=every.weight * (every.family != number))
         rows.append([family])

@@ -1,172 +1,212 @@
-"""Why the model gave an answer: the change from a baseline, split up and weighed."""
+"""Why the model gave an answer: the change from a baseline, split into items and weighed."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
+import pandas as pd
+import scipy.stats
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
 from torch import Tensor
 
-from babel_lens._maths.kernels import full_precision
+from babel_lens._jobs.progress import track
+from babel_lens._maths.kernels import full_precision, linear
+from babel_lens._maths.stats import LEVEL, generator, whole_number
 from babel_lens._model import Boundaries, Prompts, Runner
 from babel_lens.codebook import Codebook
-from babel_lens.data.pairs import spaced
-from babel_lens.data.texts import ORDINARY
+from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.explain.explanation import TOP, Explanation, balance_of, onto_baseline
-from babel_lens.explain.items import Ledger, codec_parts, latent_parts
-from babel_lens.explain.paths import Path, Tails, integrate
-from babel_lens.explain.single import Answer, Question, ask, next_logits, one_row, partners
-from babel_lens.sae.splice import Sae, SplicedSae
+from babel_lens.explain import items
+from babel_lens.explain.explanation import Balance, Explanation
+from babel_lens.explain.items import FOLDS, TOP, Axes, Dictionary, Ledger, Parts, Reader
+from babel_lens.explain.paths import BATCH_TOKENS, Contrast
+from babel_lens.explain.questions import Answer, Layout, Question, ask, batches, is_right, remarks
+from babel_lens.lexicon.direction import Direction, labelling
 
-LENGTH = 24  # tokens of each ordinary text
-
-
-def average_states(runner: Runner, length: int) -> Float[Tensor, "site length d_model"]:
-    """The baseline when none is given: ordinary text's embedding, and then each boundary.
-
-    The codec's mean would not do. A text's first few states are far from it, whatever they say.
-    Later positions get the mean of the last ones.
-    """
-
-    def measure() -> Tensor:
-        # Each text runs on into the next, so that all are long enough.
-        texts = map(" ".join, zip(ORDINARY, ORDINARY[1:] + ORDINARY[:1], strict=True))
-        recording = runner.record(torch.cat([runner.lm.tokens(text)[:, :LENGTH] for text in texts]))
-        return torch.stack([states.mean(0) for states in [recording.embedding, *recording.states]])
-
-    early = runner.once("average states", measure)
-    late = early[:, LENGTH // 2 :].mean(1, keepdim=True).expand(-1, length, -1)
-    return torch.cat([early, late], 1)[:, :length]
-
-
-class Run:
-    """A prompt's clean pass: its states, and its score's slope at every boundary from `first`."""
-
-    def __init__(self, runner: Runner, question: Question, first: int) -> None:
-        recording = runner.record(question.tokens)
-        self.tokens, self.tails = question.tokens, Tails(runner, question)
-        self.embedding = recording.embedding[0].float()
-        self.states = [state[0] for state in recording.states]
-        (self.points,) = self.tails.points([(first, self.states[first])])
-        self.score = self.points[first].score
-
-
-class Contrast:
-    """A prompt's run, and what each of its tokens is set against: its partner in any baseline's
-    run, or else an average state."""
-
-    def __init__(self, book: Codebook, run: Run, base: Run | None) -> None:
-        self.book, self.run, self.base = book, run, base
-        self.partner, here = None, torch.arange(len(run.tokens))
-        if base is None:
-            embedding, *self.starts = average_states(run.tails.runner, len(here))
-            same = here == 0  # the first state is unlike any other, and is left as it is
-        else:
-            self.partner = partner = partners(run.tokens, base.tokens)
-            embedding, self.starts = base.embedding[partner], [s[partner] for s in base.states]
-            same = (run.tokens == base.tokens[partner]).cpu() & (partner == here)
-        # Up to the first difference, any change is only rounding.
-        self.moved = 1 - same.cumprod(0)[:, None].to(embedding)
-        self.embedding_change = book.lm.centre(run.embedding - embedding) * self.moved
-
-    def path(self, b: int) -> Path:
-        state, centre = self.run.states[b], self.book.lm.centre
-        path = Path(state, (centre(state) - centre(self.starts[b])) * self.moved)
-        path.points[1] = self.run.points[b]
-        if self.base and len(self.base.tokens) == len(state):
-            path.points[0] = self.base.points[b]
-        return path
-
-    def ledger(self, b: int, path: Path, splice: SplicedSae | None, full: bool) -> Ledger:
-        if splice:
-            parts = latent_parts(splice, path.state, self.starts[b], self.moved)
-        else:
-            parts = codec_parts(self.book, b, path, self.run.tokens, self.embedding_change, full)
-        return Ledger(b, parts, path.change, path.slope)
-
-    def moved_by(self, vectors: dict[int, Tensor]) -> list[float]:
-        """How far the score really moves when each is put into the baseline, or taken out."""
-        run, base, partner = self.run, self.base, self.partner
-        if base is None or partner is None:
-            starts = [(b, (run.states[b] - v).to(run.states[b])) for b, v in vectors.items()]
-            return [run.score - score for score in run.tails.scores(starts)]
-        added = {b: onto_baseline(v, partner) for b, v in vectors.items()}
-        starts = [(b, (base.states[b] + v).to(base.states[b])) for b, v in added.items()]
-        return [score - base.score for score in base.tails.scores(starts)]
-
-
-def contrast_of(
-    book: Codebook,
-    prompt: Prompts,
-    answer: Answer | None,
-    against: Answer | None,
-    baseline: Prompts | None,
-    first: int,
-) -> Contrast:
-    runner, lm = Runner(book.model), book.lm
-    runner.require_stepwise()
-    if answer is None:
-        final = runner.record(one_row(lm, prompt)).states[-1][:, -1]
-        answer = int(next_logits(runner, final).argmax())
-    question = ask(lm, prompt, answer, against)
-    if baseline is None:
-        if len(question.tokens) == 1:
-            raise BabelError("A prompt of one token needs a baseline. Give one, or more text.")
-        return Contrast(book, Run(runner, question, first), None)
-    other = replace(question, tokens=ask(lm, baseline, answer, against).tokens)
-    if torch.equal(other.tokens, question.tokens):
-        raise BabelError("The baseline is the prompt itself. Give one that differs, or none.")
-    return Contrast(book, Run(runner, question, first), Run(runner, other, first))
+SAMPLE, SAMPLE_TOKENS = 64, 2048  # the most pairs that are held at once, unless they are under 8
+NEAR = 0.3  # the least cosine of a channel that is listed as near
+KEY = ["slot", "id"]
 
 
 @full_precision()
 @torch.no_grad()
 def explain(
     book: Codebook,
-    prompt: Prompts,
+    prompt: Prompts | Pairs,
     answer: Answer | None,
     against: Answer | None,
     baseline: Prompts | None,
     boundary: Boundaries,
     full: bool,
-    sae: Sae | None,
+    sae: Dictionary | None,
     steps: int,
 ) -> Explanation:
+    """A sample of the questions is held, to find directions and to check them. The rest stream."""
     lm, boundaries = book.lm, sorted(book.choose(boundary))
-    if not isinstance(steps, int) or not 1 <= steps <= 1000:
-        raise BabelError(f"steps must be a whole number from 1 to 1000, not {steps!r}.")
-    if splice := None if sae is None else SplicedSae(lm, sae):
-        if splice.inside or (boundary is not None and boundaries != [splice.boundary]):
-            raise BabelError(f"This SAE reads {splice.site}, and explains no other boundary.")
-        boundaries = [splice.boundary]
-    contrast = contrast_of(book, prompt, answer, against, baseline, boundaries[0])
-    run, base, question = contrast.run, contrast.base, contrast.run.tails.question
-    paths = {b: contrast.path(b) for b in boundaries}
-    integrate(run.tails, paths, steps)
-    ledgers = {b: contrast.ledger(b, path, splice, full) for b, path in paths.items()}
-    patches = contrast.moved_by({b: own.vector(own.top(TOP)) for b, own in ledgers.items()})
-    balances = {}
-    for (b, path), patched in zip(paths.items(), patches, strict=True):
-        start = path.points[0].score
-        unpaired = start - base.score if base else 0
-        balances[b] = balance_of(ledgers[b], run.score - start + unpaired, unpaired, patched)
+    steps = whole_number(steps, "steps", least=1, most=1000)
+    if sae:
+        if sae.inside or (boundary is not None and boundaries != [sae.boundary]):
+            raise BabelError(f"This SAE reads {sae.site}, and explains no other boundary.")
+        boundaries = [sae.boundary]
+    runner = Runner(book.model)
+    runner.require_stepwise()
+    questions = ask(lm, prompt, answer, against, baseline)
+    if questions[0].baseline is None and len(questions[0].tokens) == 1:
+        raise BabelError("A prompt of one token needs a baseline. Give one, or more text.")
+    layout, (sample, rest) = Layout.of(questions), _sample(questions)
 
-    notes = [
-        f"{text!r} has no leading space, so it continues the prompt's last word."
-        for text in (answer, against)
-        if isinstance(prompt, str) and isinstance(text, str) and spaced(prompt, text) != text
-    ]
-    if isinstance(answer, str) and len(lm.encode(answer)) > 1:
-        notes.append(f"{answer!r} has several tokens, of which one is explained.")
+    def contrasts(some: list[Question]) -> Iterable[Contrast]:
+        found = list(batches(lm, some, BATCH_TOKENS))
+        for batch in track(found, "pairs") if len(found) > 1 else found:
+            contrast = Contrast(runner, batch, layout, boundaries, steps)
+            contrast.integrals  # noqa: B018 (the long work, under the progress bar)
+            yield contrast
+
+    held = sorted(contrasts(sample), key=lambda contrast: contrast.batch.numbers[0])
+    for contrast in held:
+        contrast.folds = contrast.rows.new_tensor(contrast.batch.numbers)[contrast.rows] % FOLDS
+    tallies = {b: Tally(b, _reader(book, full, sae, held, b), held) for b in boundaries}
+    scores = [contrast.scores for contrast in held]
+    for contrast in contrasts(rest):
+        scores.append(contrast.scores)
+        for tally in tallies.values():
+            tally.add(contrast)
+    checks = [c.moved_by({b: tally.top_vector(c) for b, tally in tallies.items()}) for c in held]
+
+    ours, theirs = torch.cat(scores, 1).cpu()
+    ledgers = {b: tally.ledger(book, len(questions)) for b, tally in tallies.items()}
+    balances = {
+        b: Balance.of(ledger, ours - theirs, patched)
+        for (b, ledger), patched in zip(ledgers.items(), torch.cat(checks, 1).cpu(), strict=True)
+    }
     return Explanation(
-        tokens=lm.spell(run.tokens.tolist()),
-        baseline=lm.spell(base.tokens.tolist()) if base else None,
-        answer=lm.spell([question.answer])[0],
-        against=None if question.against is None else lm.spell([question.against])[0],
-        score=run.score,
+        questions=questions,
+        score=float(ours.mean()),
+        right=int(is_right(ours, theirs).sum()),
         balances=balances,
-        notes=notes,
+        notes=remarks(lm, questions[0]),
+        options={"boundary": boundaries, "full": bool(full), "steps": steps}
+        | ({"sae": sae.site} if sae else {}),
         _lm=lm,
         _ledgers=ledgers,
-        _partner=contrast.partner,
+    )
+
+
+def _sample(questions: list[Question]) -> tuple[list[Question], list[Question]]:
+    """The first question, which the others are shown by, and a random draw of the rest."""
+    order = 1 + torch.randperm(len(questions) - 1, generator=generator("explained sample"))
+    shuffled = [questions[n] for n in [0, *order.tolist()]]
+    longest = max(len(question.tokens) for question in questions)
+    count = min(SAMPLE, max(FOLDS, SAMPLE_TOKENS // longest))
+    return shuffled[:count], shuffled[count:]
+
+
+def _reader(
+    book: Codebook, full: bool, sae: Dictionary | None, held: list[Contrast], b: int
+) -> Reader:
+    if sae:
+        return partial(items.read_dictionary, sae)
+    if not full:
+        return partial(items.read_channels, book)
+    return partial(items.read_fully, book) if _is_single(held) else Axes.of(held, b)
+
+
+def _is_single(held: list[Contrast]) -> bool:
+    return sum(len(contrast.batch) for contrast in held) == 1
+
+
+class Tally:
+    """Each item's sums over the questions so far, at one boundary."""
+
+    def __init__(self, b: int, reader: Reader, held: list[Contrast]) -> None:
+        self.b, self.reader = b, reader
+        self.directions = {items.UNPAIRED.id: items.UNPAIRED}
+        self.sums: pd.DataFrame | None = None
+        # One question keeps its parts. They are small, and its hooks then need no further run.
+        self.own = self._parts(held[0]) if _is_single(held) else None
+        self.by_fold = pd.concat(map(self.add, held)).groupby(["fold", *KEY]).effect.sum()
+
+    def _parts(self, contrast: Contrast) -> Parts:
+        return items.with_dark(self.reader(contrast, self.b), contrast.change(self.b))
+
+    def add(self, contrast: Contrast) -> pd.DataFrame:
+        """Count a batch in, and return each of its questions' items."""
+        parts, integral = self.own or self._parts(contrast), contrast.integrals[self.b]
+        self.directions |= {d.id: Direction(**labelling(d)) for d in parts.directions}
+        token, part = parts.amounts.nonzero().T
+        change = parts.amounts[token, part]
+        effect = change * linear(integral.slope, parts.vectors)[token, part]
+        ids = pd.Series([direction.id for direction in parts.directions]).array[part.cpu().numpy()]
+        found = _entries(contrast, token, ids, effect, change)
+        if not contrast.is_aligned:  # then the line does not start at the baseline's own score
+            last = contrast.rows.bincount().cumsum(0) - 1
+            missed = integral.score - contrast.scores[1]
+            found = pd.concat(
+                [found, _entries(contrast, last, items.UNPAIRED.id, missed, missed.sign())]
+            )
+        found = found.groupby(["fold", "row", *KEY]).sum()
+        found = found.astype(float).assign(square=lambda f: f.effect**2)
+        sums = (found if self.own else found.assign(change=found.change.abs())).groupby(KEY).sum()
+        self.sums = sums if self.sums is None else self.sums.add(sums, fill_value=0)
+        return found
+
+    def top_vector(self, contrast: Contrast) -> Tensor:
+        """What the top items make up. Of several pairs, a fold has no say in which are its top."""
+        assert self.sums is not None
+        parts, vectors = self.own or self.reader(contrast, self.b), []
+        for fold in contrast.folds.unique().tolist():
+            effects = self.sums.effect
+            if not self.own and fold in self.by_fold:
+                effects = effects.sub(self.by_fold[fold], fill_value=0)
+            readable = effects.drop([items.DARK.id, items.UNPAIRED.id], level="id", errors="ignore")
+            vector = parts.only(readable.abs().nlargest(TOP).index.tolist(), contrast.slots)
+            vectors.append(vector * (contrast.folds == fold)[:, None])
+        return torch.stack(vectors).sum(0)
+
+    def ledger(self, book: Codebook, count: int) -> Ledger:
+        assert self.sums is not None
+        rows = (self.sums / count).sort_values("effect", key=abs, ascending=False, kind="stable")
+        variance = (rows.pop("square") - rows.effect**2).clip(lower=0)
+        if count > 1:
+            rows["margin"] = (
+                scipy.stats.t.isf(LEVEL / 2, count - 1) * (variance / (count - 1)) ** 0.5
+            )
+        ledger = Ledger(rows.reset_index(), self.directions, self.reader, self.own)
+        return _told(book, self.b, ledger) if isinstance(self.reader, Axes) else ledger
+
+
+def _entries(
+    contrast: Contrast, token: Tensor, ids: object, effect: Tensor, change: Tensor
+) -> pd.DataFrame:
+    places = {"fold": contrast.folds, "row": contrast.rows, "slot": contrast.slots}
+    columns = {k: v[token] for k, v in places.items()} | {"effect": effect, "change": change}
+    return pd.DataFrame({k: v.cpu().numpy() for k, v in columns.items()}).assign(id=ids)
+
+
+def _told(book: Codebook, b: int, ledger: Ledger) -> Ledger:
+    """With the top axes labelled by the words that beat chance, and their nearest channels."""
+    assert isinstance(ledger.reader, Axes)
+    ids = [name for name in ledger.top(TOP).id if ledger.directions[name].kind == "question"]
+    reader, vectors = book.full(b).whole_words, book.widened(b).write.T
+    axes = ledger.reader.vectors[-1, [int(name.rpartition("q")[2]) for name in ids]].to(vectors)
+    words, channels = reader.read(axes, strict=True), book.channels(b, True)
+    cosines = linear(*(F.normalize(linear(v, reader.into)) for v in (axes, vectors)))
+    cosines *= cosines.new_tensor([bool(channel.meaning) for channel in channels])
+    directions, near = dict(ledger.directions), {}
+    for n, name in enumerate(ids):
+        texts = book.lm.spell(words.ids[n][words.shown[n]].tolist())
+        signed = [
+            f"{'+-'[w < 0]}{t!r}" for t, w in zip(texts, words.weights[n].tolist(), strict=False)
+        ]
+        if signed:
+            directions[name] = replace(
+                directions[name], label=" ".join(signed[:4]), verdict="named"
+            )
+        sizes, nearest = cosines[n].abs().topk(2)
+        near[name] = [channels[k] for k in nearest[sizes > NEAR].tolist()]
+    return replace(
+        ledger,
+        directions=directions,
+        near={k: [f"{c.id} {c.caption}" for c in v] for k, v in near.items()},
     )

@@ -1,41 +1,58 @@
-"""An explanation: its items, its hooks, its table and its picture."""
+"""An explanation: its items, its hooks, its file, its table and its picture."""
 
+import base64
 import textwrap
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from jaxtyping import Int
-from rich.text import Text
+import pandas as pd
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from babel_lens._display import plots, tables
-from babel_lens._jobs.storage import plain
-from babel_lens._model import Hooks, LanguageModel
+from babel_lens._display import plots, tables, visible
+from babel_lens._jobs import storage
+from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import Estimate, block_mean, ratio_of_sums, whole_number
+from babel_lens._model import Hooks, LanguageModel, Runner
+from babel_lens.codebook import lm_of
+from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.explain.items import TOKEN_TERM, Item, Ledger
-from babel_lens.explain.paths import State
+from babel_lens.explain.items import TOP, UNPAIRED, Axes, Item, Ledger, Parts
+from babel_lens.explain.paths import BATCH_TOKENS, Contrast
+from babel_lens.explain.questions import Layout, Position, Question, ask_pairs, batches
 from babel_lens.hooks.core import at_positions, edit
+from babel_lens.lexicon.direction import Direction
 
-TOP = 20
+LEAST_DIFFERENCE = 0.25  # nats; a share of less would mostly show how small it is
 PLOTTED_TOKENS = 24
-LEGEND = f"""\
-boundary  how many of the model's blocks the tokens have passed through
-effect    what an item adds to the score; a label with ? has not passed its test, and is a guess
-dark      the effect of all that was not read; with the others and the error, it is the difference
-patch     the share of the difference that the top {TOP} items made when they were really"""
+SUMS = {"question": "directions", "channel": "channels", "latent": "channels"}
+SUMS |= {"task": "tasks", "word": "words", "dark": "dark"}
+LEGEND = [
+    "boundary  how many of the model's blocks the tokens have passed through",
+    "effect    what an item adds to the score; why.passages(item) shows what an unread one is like",
+    "dark      the effect of all that was not read; with the rest and the error, it is the difference",
+    f"patch     the share of the difference that the top {TOP} items made in a real run",
+]
 
 
 @dataclass(frozen=True)
 class Balance:
-    """One boundary's sums: difference = channels + tasks + words + dark + error.
+    """One boundary's sums: `difference` = `directions` + `channels` + `tasks` + `words` + `dark` +
+    `error`. `unpaired` is the part of `dark` that is due to the prompts' different lengths.
 
     `patched` is how far the score moved in a real run with the top 20 items restored to the
-    baseline or, without a baseline, removed from the prompt. `unpaired` is the part of `dark` that
-    is due to the two prompts' different lengths.
+    baseline or, without a baseline, removed from the prompt. `share` is that over the difference,
+    and is None if the difference is too small. Over several pairs, each is patched with items that
+    were found and chosen without it.
     """
 
     difference: float
+    directions: float
     channels: float
     tasks: float
     words: float
@@ -43,119 +60,299 @@ class Balance:
     error: float
     patched: float
     unpaired: float
+    share: Estimate | None
+
+    @classmethod
+    def of(cls, ledger: Ledger, differences: Tensor, patched: Tensor) -> "Balance":
+        """From each question's difference, and how far the patch moved the first few."""
+        kinds = ledger.rows.id.map({k: SUMS[d.kind] for k, d in ledger.directions.items()})
+        sums = {name: float(ledger.rows.effect[kinds == name].sum()) for name in SUMS.values()}
+        unpaired = float(ledger.rows.effect[ledger.rows.id == UNPAIRED.id].sum())
+        total, checked = float(differences.mean()), differences[: len(patched)]
+        gap = block_mean(checked)
+        is_clear = abs(gap.mean) >= LEAST_DIFFERENCE and (gap.low or 1) * (gap.high or 1) > 0
+        share = ratio_of_sums(patched, checked) if is_clear else None
+        rest = {"error": total - sum(sums.values()), "patched": float(patched.mean())}
+        return cls(difference=total, unpaired=unpaired, share=share, **sums, **rest)
 
     @property
     def closed(self) -> float | None:
-        """The share of the difference that the patch made, if there is a difference."""
-        return self.patched / self.difference if abs(self.difference) > 1e-4 else None
+        """The `share`, without its interval."""
+        return self.share.mean if self.share else None
 
 
-def balance_of(ledger: Ledger, difference: float, unpaired: float, patched: float) -> Balance:
-    read = ledger.total("channel"), ledger.total("task"), ledger.total("word")
-    dark = ledger.total("dark") + unpaired
-    return Balance(difference, *read, dark, difference - sum(read) - dark, patched, unpaired)
-
-
-def onto_baseline(vector: State, partner: Int[Tensor, "pos"]) -> State:
-    """A change by position of the baseline. Where tokens share a partner, the last one counts."""
-    placed = vector.new_zeros(int(partner[-1]) + 1, vector.shape[1])
-    last = partner != partner.roll(-1)
-    last[-1] = True
-    placed[partner[last]] = vector[last]
-    return placed
+@dataclass(frozen=True)
+class _File:
+    model: str
+    fields: dict[str, Any]
+    questions: list[Question]
+    balances: dict[int, Balance]
+    rows: dict[int, dict[str, list[Any]]]
+    directions: dict[int, list[Direction]]
+    columns: dict[int, list[str]]
+    near: dict[int, dict[str, list[str]]]
+    tensors: str  # safetensors, in base 64
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation(tables.Shown):
     """What made the `score`: log p(answer), less log p(against) if there is one, in nats.
 
-    Each boundary is a whole account of the same prediction, so add effects up within one boundary
-    and never across them. `balances[boundary]` has the sums.
+    Over several `questions` each figure is a mean, and the model gets `right` of them right. Each
+    boundary is a whole account of the same difference, so never add effects across boundaries.
+    `balances[boundary]` has the sums, `notes` any doubts about the answer's tokens, and `options`
+    the call's other arguments.
     """
 
-    tokens: list[str]
-    baseline: list[str] | None
-    answer: str
-    against: str | None
+    questions: list[Question]
     score: float
+    right: int
     balances: dict[int, Balance]
     notes: list[str]
+    options: dict[str, Any]
     _lm: LanguageModel
     _ledgers: dict[int, Ledger]
-    _partner: Int[Tensor, "pos"] | None
 
     def __repr__(self) -> str:
         return f"<Explanation of {self.answer!r} at boundaries {list(self.balances)}>"
 
     @cached_property
+    def tokens(self) -> list[str]:
+        """The prompt's tokens. Of several pairs, this and the next three are the first pair's."""
+        return self._lm.spell(self.questions[0].tokens)
+
+    @property
+    def baseline(self) -> list[str] | None:
+        """The baseline's tokens."""
+        return None if (ids := self.questions[0].baseline) is None else self._lm.spell(ids)
+
+    @property
+    def answer(self) -> str:
+        """The token that is scored, or those of a set with "|" between them."""
+        return "|".join(self._lm.spell(self.questions[0].answer))
+
+    @property
+    def against(self) -> str | None:
+        """What the answer is scored against, in the same form."""
+        return "|".join(self._lm.spell(self.questions[0].against)) or None
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self.questions)
+
+    @property
+    def positions(self) -> list[Position]:
+        """The tokens' indices or, if the prompts differ in length, their roles."""
+        return self._layout.positions
+
+    @cached_property
     def items(self) -> list[Item]:
         """Every item that changed, dark ones included, by the size of its effect."""
-        found = [item for ledger in self._ledgers.values() for item in ledger.items()]
-        label, last = "the prompts' different lengths", len(self.tokens) - 1
-        found += [
-            Item("dark", label, b, last, balance.unpaired, 1, None, False)
-            for b, balance in self.balances.items()
-            if balance.unpaired
-        ]
+        found = [item for b, own in self._ledgers.items() for item in self._items(b, own.rows)]
         return sorted(found, key=lambda item: -abs(item.effect))
 
     def top(self, boundary: int, count: int | None = TOP) -> list[Item]:
         """The `count` strongest items at `boundary` that are not dark, or with None all of them."""
-        ledger = self._ledger(boundary)
-        return ledger.items(ledger.top(count))
+        return self._items(boundary, self._top(boundary, count))
 
     def by_position(self, boundary: int) -> list[float]:
-        """The whole effect of each token's state at `boundary`, its dark part included."""
-        return self._ledger(boundary).effects.sum(1).tolist()
-
-    def restore(self, boundary: int, top: int | None = TOP, *, mask: Tensor | None = None) -> Hooks:
-        """Hooks for a run on the baseline, which put in the `top` items of `boundary`.
-
-        Without a baseline they are for a run on the prompt, and take out all but those items.
-        `mask` is the batch's attention mask.
-        """
-        ledger = self._ledger(boundary)
-        vector = ledger.vector(ledger.top(top))
-        if self._partner is None:
-            return self._add(boundary, vector - ledger.change, mask)
-        return self._add(boundary, onto_baseline(vector, self._partner), mask)
-
-    def remove(self, boundary: int, top: int | None = TOP, *, mask: Tensor | None = None) -> Hooks:
-        """Hooks for a run on the prompt, which take out the `top` items of `boundary`.
-
-        `mask` is the batch's attention mask.
-        """
-        ledger = self._ledger(boundary)
-        return self._add(boundary, -ledger.vector(ledger.top(top)), mask)
-
-    def _add(self, boundary: int, vector: State, mask: Tensor | None) -> Hooks:
-        return edit(
-            self._lm, boundary, lambda _, at: at_positions(vector[None], at.index), None, mask
-        )
+        """The whole effect of the state at each of the `positions`, at `boundary`."""
+        rows = self._ledger(boundary).rows
+        totals = rows[rows.id != UNPAIRED.id].groupby("slot").effect.sum()
+        return totals.reindex(range(len(self.positions)), fill_value=0).tolist()
 
     def _ledger(self, boundary: int) -> Ledger:
         if self._lm.boundary(boundary) not in self._ledgers:
             raise BabelError(f"Boundary {boundary} was not explained: only {list(self._ledgers)}.")
         return self._ledgers[int(boundary)]
 
-    def to_dict(self) -> dict[str, Any]:
-        """The sums, and each boundary's top items, as data that `json.dumps` takes."""
-        boundaries = [
-            {"boundary": b, **plain(balance), "closed": balance.closed}
-            | {"by_position": self.by_position(b), "items": plain(self.top(b))}
-            for b, balance in self.balances.items()
-        ]
-        names = "tokens", "baseline", "answer", "against", "score", "notes"
-        return {name: getattr(self, name) for name in names} | {"boundaries": boundaries}
+    def _top(self, boundary: int, count: int | None) -> pd.DataFrame:
+        return self._ledger(boundary).top(None if count is None else whole_number(count, "top"))
+
+    def _items(self, boundary: int, rows: pd.DataFrame) -> list[Item]:
+        return self._ledger(boundary).items(rows, int(boundary), self.positions)
+
+    def restore(
+        self,
+        boundary: int,
+        top: int | None = TOP,
+        *,
+        pairs: Pairs | None = None,
+        mask: Tensor | None = None,
+    ) -> Hooks:
+        """Hooks for a run on the baseline, which put in the `top` items of `boundary`.
+
+        With `pairs`, the run is on their baselines, as one batch, and each gets as much of those
+        items as its own prompt has. Without any baseline, the hooks are for a run on the prompt,
+        and take out all but those items. `mask` is the batch's attention mask.
+        """
+        if pairs is None and self.baseline is None:
+            rest = self._ledger(boundary).rows.drop(self._top(boundary, top).index)
+            return self._add(boundary, -self._vectors(boundary, rest, None, False), mask)
+        vectors = self._vectors(boundary, self._top(boundary, top), pairs, True)
+        return self._add(boundary, vectors, mask)
+
+    def remove(
+        self,
+        boundary: int,
+        top: int | None = TOP,
+        *,
+        pairs: Pairs | None = None,
+        mask: Tensor | None = None,
+    ) -> Hooks:
+        """Hooks for a run on the prompt, which take out the `top` items of `boundary`.
+
+        With `pairs`, the run is on their prompts, as one batch. `mask` is its attention mask.
+        """
+        vectors = self._vectors(boundary, self._top(boundary, top), pairs, False)
+        return self._add(boundary, -vectors, mask)
+
+    def _add(self, boundary: int, vectors: Tensor, mask: Tensor | None) -> Hooks:
+        return edit(self._lm, boundary, lambda _, at: at_positions(vectors, at.index), None, mask)
+
+    @full_precision()
+    @torch.no_grad()
+    def _vectors(
+        self, boundary: int, rows: pd.DataFrame, pairs: Pairs | None, onto_baseline: bool
+    ) -> Float[Tensor, "question pos d_model"]:
+        """The change that some items make up, by position of each prompt or of its baseline."""
+        ledger, b, lm = self._ledger(boundary), int(boundary), self._lm
+        keys = list(zip(rows.slot, rows.id, strict=True))
+        if pairs is None and ledger.own:
+            (batch,) = batches(lm, self.questions)
+            first = len(self.tokens) - len(ledger.own.amounts)
+            vector = ledger.own.only(keys, torch.arange(first, len(self.tokens)))
+            vector = F.pad(vector, (0, 0, first, 0))[None].to(lm.device)
+            return batch.onto_baseline(vector) if onto_baseline else vector
+        if ledger.reader is None:
+            raise BabelError("The file holds no lens or SAE to read pairs with. Explain again.")
+        (runner := Runner(lm.model)).require_stepwise()
+        found: dict[int, Tensor] = {}
+        questions = self.questions if pairs is None else ask_pairs(lm, pairs)
+        for batch in batches(lm, questions, BATCH_TOKENS):
+            contrast = Contrast(runner, batch, self._layout, [b], self.options["steps"])
+            vectors = contrast.spread(ledger.reader(contrast, b).only(keys, contrast.slots))
+            vectors = batch.onto_baseline(vectors) if onto_baseline else vectors
+            found |= dict(zip(batch.numbers, vectors, strict=True))
+        return pad_sequence([found[number] for number in sorted(found)], batch_first=True)
+
+    def save(self, path: storage.Folder) -> None:
+        """Write it as JSON to the file `path`, for `load` to open. No other kind is replaced."""
+        ledgers = self._ledgers.items()
+        tensors = {
+            b: {k: v for k, v in vars(source).items() if isinstance(v, Tensor)}
+            for b, ledger in ledgers
+            if isinstance(source := ledger.own or ledger.reader, Parts | Axes)
+        }
+        file = _File(
+            self._lm.name,
+            {name: getattr(self, name) for name in ("score", "right", "notes", "options")},
+            self.questions,
+            self.balances,
+            {b: ledger.rows.to_dict("list") for b, ledger in ledgers},
+            {b: list(ledger.directions.values()) for b, ledger in ledgers},
+            {b: [d.id for d in ledger.own.directions] for b, ledger in ledgers if ledger.own},
+            {b: ledger.near for b, ledger in ledgers},
+            base64.b64encode(storage.tensor_bytes(storage.by_boundary(tensors))).decode(),
+        )
+        storage.save_json(path, "explanation", file)
+
+    @classmethod
+    def load(cls, path: storage.Folder, model: Any) -> "Explanation":
+        """Open the file `path`, for the `model` that it explains, or a lens on that model."""
+        lm, path = lm_of(model), storage.path_of(path)
+        file = storage.read_json(path, "explanation", _File)
+        try:
+            tensors, ledgers = safetensors.torch.load(base64.b64decode(file.tensors)), {}
+            for b in file.balances:
+                own, known = storage.group(tensors, f"b{b}"), {d.id: d for d in file.directions[b]}
+                parts = Parts([known[k] for k in file.columns[b]], **own) if file.columns else None
+                axes = Axes(**own) if own and not parts else None
+                ledgers[b] = Ledger(pd.DataFrame(file.rows[b]), known, axes, parts, file.near[b])
+            kept = {"questions": file.questions, "balances": file.balances}
+            return cls(**file.fields, **kept, _lm=lm, _ledgers=ledgers)
+        except (*storage.NOT_OURS, safetensors.SafetensorError) as error:
+            raise storage.damaged(path, "its parts do not fit one another") from error
 
     @property
-    def _question(self) -> str:
-        return f"Why {self.answer!r}" + ("" if self.against is None else f", not {self.against!r}")
+    def verdict(self) -> str:
+        """What was found, and how far a real run bears it out, in plain sentences."""
+        count, difference = len(self.questions), next(iter(self.balances.values())).difference
+        said = [f"The model gets {self.right} of the {count} pairs right."] * (count > 1)
+        other = "a blank prompt" if self.baseline is None else "the baseline"
+        said.append(f"The score differs by {difference:+.2f} nats from that after {other}.")
+        shares = {b: balance.share for b, balance in self.balances.items() if balance.share}
+        if not shares:
+            return " ".join([*said, "That is too small a difference to be shared out."])
+        b = min(shares, key=lambda b: abs(1 - shares[b].mean))
+        where = max(zip(self.by_position(b), self.positions, strict=True), key=lambda x: abs(x[0]))
+        done = "taken out of the prompt" if self.baseline is None else "put into the baseline"
+        done += "s of pairs that did not choose them" * (count > 1)
+        said += [
+            f"At boundary {b}, the state that matters most is at {self._place(where[1])}, and the "
+            f"top {TOP} items make {_percent(shares[b])} of the difference when they are {done}."
+        ]
+        if abs(1 - shares[b].mean) > 0.5:
+            said.append("So they do not explain it.")
+        if len(means := sorted(share.mean for share in shares.values())) > 1:
+            said.append(
+                f"Over all the boundaries, that share is {means[0]:.0%} to {means[-1]:.0%}."
+            )
+        return " ".join(said)
+
+    def _place(self, position: Position) -> str:
+        """Of several pairs, the first one's token stands for the others'."""
+        slots, slot = self._layout.slots(self.questions[0]), self.positions.index(position)
+        text = "".join(token for token, at in zip(self.tokens, slots, strict=True) if at == slot)
+        return f"{text[-30:]!r} ({position})"
+
+    @property
+    def _heading(self) -> str:
+        answer, against = (textwrap.shorten(repr(a), 60) for a in (self.answer, self.against))
+        return f"Why {answer}" + f", not {against}" * bool(self.against)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that a page about it needs, as data that `json.dumps` takes.
+
+        `tokens`, `baseline`, `answer` and `against` are the first question's, as they were scored.
+        `given` has every question as it was asked, [prompt, baseline, answer, against], and
+        `options` the call's other arguments. Each of the `boundaries` has its balance, the effect
+        at each of the `positions`, and its top `items`, each with the `place` and `phrase` to print.
+        """
+        boundaries = [
+            {"boundary": b, **storage.plain(balance), "closed": balance.closed}
+            | {"by_position": self.by_position(b), "items": list(map(self._record, self.top(b)))}
+            for b, balance in self.balances.items()
+        ]
+        names = [
+            "tokens",
+            "baseline",
+            "answer",
+            "against",
+            "score",
+            "right",
+            "verdict",
+            "notes",
+            "options",
+            "positions",
+        ]
+        return {name: getattr(self, name) for name in names} | {
+            "model": self._lm.name,
+            "given": [question.given for question in self.questions],
+            "boundaries": boundaries,
+        }
+
+    def _record(self, item: Item) -> dict[str, Any]:
+        return storage.plain(item) | {"place": self._place(item.position), "phrase": _phrase(item)}
 
     def to_frame(self) -> tables.Frame:
         """A DataFrame with a row for each of its `items`, with the token at its position."""
-        found = tables.frame(self.items, list(Item.__annotations__))
-        return found.assign(token=[self.tokens[item.position] for item in self.items])
+        frames = [
+            ledger.frame(ledger.rows, b, self.positions) for b, ledger in self._ledgers.items()
+        ]
+        found = pd.concat(frames).sort_values("effect", key=abs, ascending=False, kind="stable")
+        tokens = found.position.map(dict(enumerate(self.tokens)))
+        return found.assign(token=tokens.fillna(found.position)).reset_index(drop=True)
 
     def plot(self) -> plots.Figure:
         """Boundaries by tokens: each state's whole effect, labelled with its strongest item.
@@ -163,27 +360,26 @@ class Explanation(tables.Shown):
         Of a long prompt, the 24 tokens that matter most are shown.
         """
         rows = sorted(self._ledgers, reverse=True)
-        totals = [self.by_position(b) for b in rows]
+        totals, places = list(map(self.by_position, rows)), list(map(self._place, self.positions))
         weight = [max(map(abs, column)) for column in zip(*totals, strict=True)]
         columns = sorted(sorted(range(len(weight)), key=lambda p: -weight[p])[:PLOTTED_TOKENS])
         columns, limit = [p for p in columns if weight[p]] or columns, max(weight) or 1
         text, hover = [], []
         for b, total in zip(rows, totals, strict=True):
-            ledger = self._ledgers[b]
-            places = ledger.top(None)
-            cells = {p: ledger.items(places[places[:, 0] == p][:5]) for p in columns}
+            best = self._items(b, self._top(b, None).groupby("slot").head(5))
+            cells = {p: [i for i in best if i.position == self.positions[p]] for p in columns}
             labelled = [found[: abs(total[p]) > 0.1 * limit] for p, found in cells.items()]
             text.append([_brief(found[0]) if found else "" for found in labelled])
             hover.append(
                 [
-                    [f"{self.tokens[p]!r} at boundary {b}: {total[p]:+.2f}"]
-                    + [f"{item.effect:+.2f}  {_phrase(item)}" for item in found]
+                    [f"{places[p]} at boundary {b}: {total[p]:+.2f}"]
+                    + [f"{item.effect:+.2f}  {item.id}  {_phrase(item)}" for item in found]
                     for p, found in cells.items()
                 ]
             )
-        return plots.heatmap(
-            f"{self._question}? Each token's effect, and its strongest item. Hover for more",
-            ("token", [textwrap.wrap(repr(self.tokens[p]), 12) for p in columns]),
+        figure = plots.heatmap(
+            f"{self._heading}? Each token's effect, and its strongest item. Hover for more",
+            ("token", [textwrap.wrap(places[p], 12) for p in columns]),
             ("boundary", list(map(str, rows))),
             "effect, in nats",
             [[total[p] for p in columns] for total in totals],
@@ -192,47 +388,51 @@ class Explanation(tables.Shown):
             limits=(-limit, limit),
             row_height=46,
         ).update_layout(width=max(700, 170 + 110 * len(columns)), xaxis_tickangle=0)
+        return plots.sourced(figure, f"After {self._prompts(300)}")
 
-    def __rich__(self) -> tables.Group:
-        other = "an average state" if self.baseline is None else repr("".join(self.baseline))
-        score = f"log p({self.answer!r})" + f" - log p({self.against!r})" * (
-            self.against is not None
-        )
-        opening = [
-            f"{self._question}, after {''.join(self.tokens)!r}?",
-            f"The score, {score}, is {self.score:.2f}. It is compared with that for {other}.",
-            *self.notes,
-        ]
+    def _prompts(self, characters: int) -> str:
+        first, more = self.questions[0], len(self.questions) - 1
+        texts = [self._lm.decode(ids) for ids in (first.tokens, first.baseline) if ids]
+        ends = [repr("…" * (len(text) > characters) + text[-characters:]) for text in texts]
+        return ", and not ".join(ends) + f", and in {more} more pairs" * bool(more)
+
+    def _view(self) -> tables.View:
         count = max(2, TOP // len(self.balances))
+        shown = [item for b in self.balances for item in self.top(b, count)]
         items = [
-            [b, f"{self.tokens[i.position]!r} ({i.position})", i.id or i.kind, _phrase(i), i.effect]
-            for b in self.balances
-            for i in self.top(b, count)
+            {"boundary": i.boundary, "at": self._place(i.position), "item": i.id}
+            | {"what": "; near ".join([_phrase(i), *i.channels[:1]])}
+            | {"effect": i.effect if i.low is None else Estimate(i.effect, i.low, i.high)}
+            for i in shown
         ]
+        names = {name: name for name in ["difference", *SUMS.values(), "error"]}
+        names = {k: v for k, v in names.items() if any(vars(s)[k] for s in self.balances.values())}
         sums = [
-            [b, *list(vars(s).values())[:6], "" if s.closed is None else f"{s.closed:.0%}"]
-            for b, s in self.balances.items()
+            {"boundary": b, **{name: vars(balance)[name] for name in names}}
+            | {"patch": balance.share and _percent(balance.share)}
+            for b, balance in self.balances.items()
         ]
-        kinds = ["difference", "channels", "task channels", "words", "dark", "error"]
-        patch = "taken out of the prompt" if self.baseline is None else "put into the baseline"
-        return tables.stack(
-            "\n".join(map(tables.visible, opening)) + "\n",
-            tables.table(
-                "The strongest items", ["boundary", "at", "item", "what", "effect"], items
-            ),
-            tables.table("How they add up", ["boundary", *kinds, "patch"], sums),
-            Text(f"{LEGEND} {patch}", style="dim"),
-        )
+        more = [tables.View("The strongest items", items), tables.View("How they add up", sums)]
+        score = "log p(answer)" + " - log p(against)" * bool(self.against)
+        opening = [f"{self._heading}, after {self._prompts(2000)}?", *self.notes]
+        opening += [f"The score, {score}, is {self.score:.2f}. {self.verdict}", ""]
+        return tables.View("", [], notes=LEGEND, more=[tables.stack(*map(visible, opening)), *more])
 
 
-def _phrase(item: Item) -> str:
-    if item.id == TOKEN_TERM:
-        return item.label
-    what = f"of the word {item.label!r}" if item.kind == "word" else item.label
-    return (
-        f"{'more' if item.change > 0 else 'less'}{':' * bool(item.id)} {what}{' ?' * item.doubtful}"
+def _percent(share: Estimate) -> str:
+    return f"{share.mean:.0%}" + (
+        "" if share.low is None else f" [{share.low:.0%}, {share.high:.0%}]"
     )
 
 
+def _phrase(item: Item) -> str:
+    """A change that is a mean size has no sign, and nor has one along each token's own vector."""
+    if item.low is not None or not item.id.startswith(("b", "latent")):
+        return item.caption
+    what = f" of the word {item.label!r}" if item.kind == "word" else f": {item.caption}"
+    return ("more" if item.change > 0 else "less") + what
+
+
 def _brief(item: Item) -> list[str]:
-    return textwrap.wrap(tables.visible(_phrase(item)), 16, max_lines=3, placeholder="…")
+    text = _phrase(item) if item.meaning or item.serves else item.id
+    return textwrap.wrap(visible(text), 16, max_lines=3, placeholder="…")

@@ -1,198 +1,252 @@
-"""The change between two states, split into items that have names, and each item's effect."""
+"""The kinds of item. A reader splits a change of state into parts; what it leaves is dark.
 
-from dataclasses import dataclass
-from functools import cached_property
-from numbers import Integral
-from typing import Literal, NamedTuple
+To add a kind, write a function that returns its `Parts`, and add them in a reader.
+"""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Protocol
+
+import pandas as pd
 import torch
-from jaxtyping import Float, Int
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens._maths.kernels import linear
-from babel_lens._model import LanguageModel
+from babel_lens._model import Hooks
 from babel_lens.codebook import Codebook
-from babel_lens.codec.words import WordReader
-from babel_lens.errors import BabelError
-from babel_lens.explain.paths import Path, State
-from babel_lens.lexicon.tasks import task_id, task_label
-from babel_lens.sae.splice import PER_TOKEN_NORMS, SplicedSae
+from babel_lens.codec.words import WordReader, token_directions
+from babel_lens.explain.paths import Contrast
+from babel_lens.explain.questions import Position
+from babel_lens.lexicon.direction import Direction, word
 
-Kind = Literal["channel", "task", "word", "dark"]
-TOKEN_TERM = "token"  # the id of the word that is the token's own identity
-WORDY_TOKENS = 10  # words are dear to find, so only the tokens that can matter most get any
+TOP = 20
+WORDY_TOKENS = 10  # words are dear to find, so only a prompt's tokens that matter most get any
+AXES, AXIS_POSITIONS = 12, 16  # a question's directions at a position, and the positions with any
+FOLDS = 8
+NEGLIGIBLE = 1e-3  # of the strongest axis, or of a vector's length
+
+TOKEN = Direction("word", "token", "the token itself", verdict="named")
+ANSWER = Direction("word", "answer", "the answer's own word", verdict="named")
+DARK = Direction("dark", "dark", "not read", verdict="named")
+UNPAIRED = Direction("dark", "length", "the prompts' different lengths", verdict="named")
 
 
-class Name(NamedTuple):
-    kind: Kind
-    label: str
-    id: str | None = None  # of a channel or a latent
-    doubtful: bool = False  # whether the label failed its test, or had none
+@dataclass(frozen=True)
+class Item(Direction):
+    """One direction of the state, at one `boundary` and `position`, with its `effect` on the score.
+
+    `change` is how much more of it the prompt has than the baseline: in standard deviations for a
+    channel. Over several pairs, `change` is its mean size, `effect` is a mean with a 95% interval
+    from `low` to `high`, and a question's direction lists its nearest named `channels`.
+    """
+
+    boundary: int
+    position: Position
+    effect: float
+    change: float
+    low: float | None = None
+    high: float | None = None
+    channels: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Parts:
-    """The change at a position is the sum of its amounts times their directions."""
+    """A token's change is the sum of its amounts times their vectors.
 
-    names: list[Name]
-    amounts: Float[Tensor, "pos part"]
-    directions: Float[Tensor, "part d_model"]
+    Parts with one id are one item, whose vector differs from token to token.
+    """
+
+    directions: list[Direction]
+    amounts: Float[Tensor, "token part"]
+    vectors: Float[Tensor, "part d_model"]
+
+    @classmethod
+    def each(cls, direction: Direction, amounts: Tensor, vectors: Tensor) -> "Parts":
+        """One item, with an amount and a vector for each token."""
+        used = amounts != 0
+        return cls([direction] * int(used.sum()), amounts.diag()[:, used], vectors[used])
 
     def __add__(self, more: "Parts") -> "Parts":
         amounts = torch.cat([self.amounts, more.amounts], 1)
-        return Parts(
-            self.names + more.names, amounts, torch.cat([self.directions, more.directions])
-        )
+        vectors = torch.cat([self.vectors, more.vectors])
+        return Parts(self.directions + more.directions, amounts, vectors)
 
     @property
-    def change(self) -> Float[Tensor, "pos d_model"]:
-        return linear(self.amounts, self.directions.T)
+    def change(self) -> Float[Tensor, "token d_model"]:
+        return self.amounts @ self.vectors
+
+    def only(self, keys: list[tuple[int, str]], slots: Tensor) -> Float[Tensor, "token d_model"]:
+        """The change that some items make up. A key is a position's slot and a direction's id."""
+        columns: dict[str, list[int]] = {}
+        for column, direction in enumerate(self.directions):
+            columns.setdefault(direction.id, []).append(column)
+        slots = slots.cpu()
+        chosen = torch.zeros(int(slots.max()) + 1, len(self.directions), dtype=torch.bool)
+        for slot, name in keys:
+            chosen[slot : slot + 1, columns.get(name, [])] = True
+        return (self.amounts * chosen[slots].to(self.amounts)) @ self.vectors
 
 
-def _channel_names(book: Codebook, b: int, full: bool) -> list[Name]:
-    rank, axes = book.rank(b), book.task_axes(b) if full else None
-    entries = {entry.index: entry for entry in book.entries_at(b, full)}
-    named = {index for index, entry in entries.items() if entry.named}
-    channels = [
-        Name(
-            "channel",
-            entries[n].label if entries.get(n) else "unnamed",
-            f"b{b}.{n}",
-            n not in named,
-        )
-        for n in range(rank)
-    ]
-    return channels + [
-        Name("task", task_label(family, entries.get(n)), task_id(b, n - rank), n not in named)
-        for n, family in enumerate(axes.families if axes else [], rank)
-    ]
+Reader = Callable[[Contrast, int], Parts]  # of a contrast at a boundary
 
 
-def codec_parts(
-    book: Codebook,
-    boundary: int,
-    path: Path,
-    tokens: Int[Tensor, "pos"],
-    embedding_change: Float[Tensor, "pos d_model"],
-    full: bool,
-) -> Parts:
-    """Channels alone or, if `full`, words, then channels and task channels, then the token term.
+@dataclass(frozen=True)
+class Ledger:
+    """One boundary's items, strongest first, and the means to rebuild the change that they make."""
+
+    rows: pd.DataFrame  # slot, id, effect, change and, of several questions, the effect's margin
+    directions: dict[str, Direction]
+    reader: Reader | None  # a file keeps only `Axes`
+    own: Parts | None  # of a single question
+    near: dict[str, list[str]] = field(default_factory=dict)  # the channels nearest to each axis
+
+    def top(self, count: int | None) -> pd.DataFrame:
+        """The strongest rows that are not dark, or all of them."""
+        return self.rows[~self.rows.id.isin([DARK.id, UNPAIRED.id])][:count]
+
+    def frame(self, rows: pd.DataFrame, boundary: int, positions: list[Position]) -> pd.DataFrame:
+        """The fields of their items. A label that failed its test gives way to the caption."""
+        named = [self.directions[name] for name in rows.id.unique()]
+        labels = [vars(d) | {"label": d.meaning or d.caption} for d in named]
+        found = rows.merge(pd.DataFrame(labels, columns=[*vars(DARK)]), "left", "id")
+        found = found.assign(boundary=boundary, position=found.slot.map(dict(enumerate(positions))))
+        if "margin" in found:
+            found = found.assign(low=found.effect - found.margin, high=found.effect + found.margin)
+        return found[[one.name for one in fields(Item) if one.name in found]]
+
+    def items(self, rows: pd.DataFrame, boundary: int, positions: list[Position]) -> list[Item]:
+        records = self.frame(rows, boundary, positions).to_dict("records")
+        return [Item(**record, channels=self.near.get(record["id"], [])) for record in records]
+
+
+def with_dark(parts: Parts, change: Float[Tensor, "token d_model"]) -> Parts:
+    rest = change - parts.change
+    return parts + Parts.each(DARK, rest.any(1).to(rest), rest)
+
+
+class Dictionary(Protocol):
+    """Another reading of the stream at one `boundary`, or `inside` the block before it: an SAE."""
+
+    site: str
+    boundary: int
+    inside: bool
+
+    def changes(self, state: Tensor, start: Tensor) -> tuple[list[Direction], Tensor, Tensor]:
+        """The fields of the `Parts` by which its reconstruction of `state` differs from `start`'s."""
+
+    def hooks(self) -> Hooks:
+        """Hooks that replace the stream by its reconstruction."""
+
+
+def read_dictionary(dictionary: Dictionary, contrast: Contrast, b: int) -> Parts:
+    state, start = contrast.run.states[b], contrast.batch.aligned(contrast.base.states[b])
+    directions, *values = dictionary.changes(state[contrast.moved], start[contrast.moved])
+    return Parts(directions, *(value.to(state.device, torch.float32) for value in values))
+
+
+def read_channels(book: Codebook, contrast: Contrast, b: int) -> Parts:
+    maps = book.maps(b)
+    return Parts([*book.channels(b, False)], linear(contrast.change(b), maps.read), maps.write.T)
+
+
+def read_fully(book: Codebook, contrast: Contrast, b: int) -> Parts:
+    """Words, then channels and task channels, then the codec's guess from the token itself.
 
     Words come first because one word would otherwise be spread thinly over hundreds of channels.
     They are sought in the dark part, where they stand out most, and then in the whole change.
     """
-    maps, change = book.widened(boundary) if full else book.maps(boundary), path.change
-
-    def channels(change: Tensor) -> Parts:
-        return Parts(_channel_names(book, boundary, full), linear(change, maps.read), maps.write.T)
-
-    if not full:
-        return channels(change)
-    codec = book.full(boundary)
-    words = _word_parts([codec.words, codec.whole_words], path, book.lm)
-    rest = change - words.change
+    codec, maps = book.full(b), book.widened(b)
+    words = _words([codec.words, codec.whole_words], contrast, b)
+    rest = contrast.change(b) - words.change
+    channels = Parts([*book.channels(b, True)], linear(rest, maps.read), maps.write.T)
     # The words may have taken some of the token term already, so its amount is fitted to the rest.
-    guess = linear(linear(embedding_change, maps.token_weight), codec.words.dark)
+    embedding = contrast.difference(contrast.run.embedding, contrast.base.embedding)
+    guess = linear(linear(embedding, maps.token_weight), codec.words.dark)
     ours, wanted = linear(guess, codec.words.into), linear(rest, codec.words.into)
     amounts = (ours * wanted).sum(1) / ours.square().sum(1).clamp(min=1e-12)
-    texts = book.lm.spell(tokens.tolist())
-    names = [Name("word", f"the token {text!r} itself", TOKEN_TERM) for text in texts]
-    return channels(rest) + words + Parts(names, amounts.diag(), guess)
+    return channels + words + Parts.each(TOKEN, amounts, guess)
 
 
-def _word_parts(readers: list[WordReader], path: Path, lm: LanguageModel) -> Parts:
+def _words(readers: list[WordReader], contrast: Contrast, b: int) -> Parts:
     """The words that each reader shows in what the ones before it leave, with whole directions."""
-    directions, change = readers[0].directions, path.change
-    stakes = change.norm(dim=1) * path.slope.norm(dim=1)
-    moved = stakes.argsort(descending=True)[: min(WORDY_TOKENS, int(stakes.count_nonzero()))]
-    left, found = change[moved], []
+    vectors, change = readers[0].directions, contrast.change(b)
+    stakes = change.norm(dim=1) * contrast.integrals[b].slope.norm(dim=1)
+    count = min(WORDY_TOKENS * len(contrast.batch), int(stakes.count_nonzero()))
+    wordy = stakes.argsort(descending=True)[:count]
+    left, found = change[wordy], []
     for reader in readers:
         words = reader.read(left, strict=True)
-        left = left - (words.weights[:, None] @ directions[words.ids])[:, 0]
-        rows = moved[words.shown.nonzero()[:, 0]]
+        left = left - (words.weights[:, None] @ vectors[words.ids])[:, 0]
+        rows = wordy[words.shown.nonzero()[:, 0]]
         found.append((rows, words.ids[words.shown], words.weights[words.shown]))
     rows, ids, weights = map(torch.cat, zip(*found, strict=True))
     ids, columns = ids.unique(return_inverse=True)
     amounts = change.new_zeros(len(change), len(ids))
     amounts.index_put_((rows, columns), weights, accumulate=True)
-    return Parts([Name("word", text) for text in lm.spell(ids.tolist())], amounts, directions[ids])
+    spelt = zip(ids.tolist(), contrast.runner.lm.spell(ids.tolist()), strict=True)
+    return Parts([word(b, token, text) for token, text in spelt], amounts, vectors[ids])
 
 
-def latent_parts(
-    splice: SplicedSae,
-    state: Float[Tensor, "pos d_model"],
-    start: Float[Tensor, "pos d_model"],
-    moved: Float[Tensor, "pos 1"],
-) -> Parts:
-    """The change in an SAE's latents from the state `start`, where `moved` is 1."""
+@dataclass(frozen=True)
+class Axes:
+    """A question's own directions at one boundary: the principal axes of its changes of state.
 
-    def latents(state: Tensor) -> Tensor:
-        scale = state.float().std(1, keepdim=True) if splice.norm in PER_TOKEN_NORMS else 1
-        return splice.latents(state).float().to(state.device) * scale
-
-    amounts = (latents(state) - latents(start)) * moved
-    used = amounts.any(0).nonzero()[:, 0].tolist()
-    names = [Name("channel", f"latent {n}", f"latent {n}") for n in used]
-    directions = splice.lm.centre(splice.sae.W_dec.detach()[used]).to(amounts)
-    return Parts(names, amounts[:, used], directions)
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    """One part of the state, at one token and boundary, and what it does to the answer's score.
-
-    `change` is how much more of it the prompt has than the baseline: in standard deviations for a
-    channel. `id` is a channel's or a latent's. A `doubtful` label has not passed the gloss test.
+    Axes would fit their own pairs trivially. So each fold of those pairs is read by axes that were
+    found without it, and other pairs by the last set, which was found with all.
     """
 
-    kind: Kind
-    label: str
-    boundary: int
-    position: int
-    effect: float
-    change: float
-    id: str | None
-    doubtful: bool
+    slots: Int[Tensor, "axis"]
+    vectors: Float[Tensor, "fold axis d_model"]
+
+    @classmethod
+    def of(cls, contrasts: list[Contrast], b: int) -> "Axes":
+        rows = [(c.change(b), c.integrals[b].slope, c.slots, c.folds) for c in contrasts]
+        change, slope, slots, folds = map(torch.cat, zip(*rows, strict=True))
+        stakes = slots.cpu().bincount((change * slope).sum(1).abs().cpu())
+        change, slots, folds = change.cpu(), slots.cpu(), folds.cpu()
+        chosen = slots.unique()[stakes[slots.unique()].argsort(descending=True)[:AXIS_POSITIONS]]
+        found = [_axes(change[slots == slot], folds[slots == slot]) for slot in chosen]
+        counts = torch.tensor([axes.shape[1] for axes in found])
+        return cls(chosen.repeat_interleave(counts), torch.cat(found, 1))
+
+    def __call__(self, contrast: Contrast, b: int) -> Parts:
+        """After the axes come two directions that are each pair's own, since no fixed direction
+        can carry a word that differs from pair to pair: the changed token's, and the answer's."""
+        change = contrast.change(b)
+        folds, fold = contrast.folds.unique(return_inverse=True)
+        vectors, slots = self.vectors[folds.cpu()].to(change), self.slots.to(change.device)
+        own = F.one_hot(fold)[:, :, None] * (contrast.slots[:, None] == slots)[:, None]
+        own, vectors = own.flatten(1).bool(), vectors.flatten(0, 1)
+        directions = [Direction("question", f"b{b}.q{n}", "") for n in range(len(slots))]
+        parts = Parts(directions * len(folds), change @ vectors.T * own, vectors)
+        token = _beside(contrast.alone[b], vectors, own)
+        answer = _answers(contrast)
+        answer = _beside(answer - (answer * token).sum(1, keepdim=True) * token, vectors, own)
+        for direction, unit in [(TOKEN, token), (ANSWER, answer)]:
+            parts += Parts.each(direction, (change * unit).sum(1), unit)
+        return parts
 
 
-class Ledger:
-    """What the parts leave of the change is dark, so the effects add up to slope . change."""
+def _axes(change: Float[Tensor, "row d_model"], folds: Int[Tensor, "row"]) -> Tensor:
+    """Each fold's axes are turned, within their span, to lie as near as they can to the last."""
+    kept = torch.stack([folds != fold for fold in range(FOLDS + 1)])[..., None] * change
+    _, sizes, axes = torch.linalg.svd(kept, full_matrices=False)
+    is_real = sizes[:, :AXES] > NEGLIGIBLE * sizes[:, :1]
+    axes = (axes[:, :AXES] * is_real[..., None])[:, is_real[-1]]
+    axes[-1] *= torch.where(axes[-1] @ change[:1].T < 0, -1, 1)  # the first prompt has more of it
+    left, _, right = torch.linalg.svd(axes[-1] @ axes.mT)
+    return left @ right @ axes
 
-    def __init__(self, boundary: int, parts: Parts, change: State, slope: State) -> None:
-        rest = change - parts.change
-        dark = Parts([Name("dark", "not read")] * len(rest), rest.any(1).to(rest).diag(), rest)
-        self.boundary, self.change, self.parts = boundary, change, parts + dark
-        self.readable = len(parts.names)
-        self.effects = (self.parts.amounts * linear(slope, self.parts.directions)).cpu()
 
-    @cached_property
-    def _order(self) -> Int[Tensor, "item 2"]:
-        """The position and the part of each item, strongest first."""
-        places = self.parts.amounts.cpu().nonzero()
-        return places[self.effects[*places.T].abs().argsort(descending=True, stable=True)]
+def _beside(wanted: Tensor, axes: Tensor, own: Bool[Tensor, "token axis"]) -> Tensor:
+    """For each token, the unit vector along what its own axes leave of the `wanted` one."""
+    rest = wanted - (wanted @ axes.T * own) @ axes
+    return F.normalize(rest) * (rest.norm(dim=1) > NEGLIGIBLE * wanted.norm(dim=1))[:, None]
 
-    def top(self, count: int | None) -> Int[Tensor, "item 2"]:
-        """The strongest that are not dark, or all of them."""
-        if count is not None and (not isinstance(count, Integral) or count < 0):
-            raise BabelError(f"top must be a whole number from 0, or None for all, not {count!r}.")
-        return self._order[self._order[:, 1] < self.readable][:count]
 
-    def items(self, places: Int[Tensor, "item 2"] | None = None) -> list[Item]:
-        places = self._order if places is None else places
-        numbers = (
-            values[*places.T].tolist() for values in (self.effects, self.parts.amounts.cpu())
-        )
-        return [
-            Item(kind, label, self.boundary, position, effect, amount, id, doubtful)
-            for (position, part), effect, amount in zip(places.tolist(), *numbers, strict=True)
-            for kind, label, id, doubtful in [self.parts.names[part]]
-        ]
-
-    def vector(self, places: Int[Tensor, "item 2"]) -> Float[Tensor, "pos d_model"]:
-        """The change that these items make up."""
-        amounts = torch.zeros_like(self.parts.amounts)
-        amounts[*places.T] = self.parts.amounts[*places.T]
-        return linear(amounts, self.parts.directions.T)
-
-    def total(self, kind: Kind) -> float:
-        return float(self.effects[:, [name.kind == kind for name in self.parts.names]].sum())
+def _answers(contrast: Contrast) -> Float[Tensor, "token d_model"]:
+    words = token_directions(contrast.runner)
+    leads = [words[q.answer].mean(0) - words[q.against].mean(0) for q in contrast.batch.questions]
+    return torch.stack(leads).float()[contrast.rows]

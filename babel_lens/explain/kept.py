@@ -1,9 +1,9 @@
 """The share of each behaviour that survives when a state is replaced by a reconstruction."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from rich.table import Table
@@ -15,23 +15,20 @@ from babel_lens._jobs.progress import track
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, ratio_of_sums
 from babel_lens._model import Boundaries, Hooks, Runner
-from babel_lens.codebook import Codebook, codebook_in, codebook_of
+from babel_lens.codebook import Codebook, codebook_in
 from babel_lens.codec.reconstruction import reconstruct
 from babel_lens.data.corpora import Corpus
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.explain.single import ask_pairs, batches, is_right, score
+from babel_lens.explain.items import Dictionary
+from babel_lens.explain.questions import ask_pairs, batches, is_right
 from babel_lens.hooks.directions import keep
 from babel_lens.meter.baselines import principal_axes
 from babel_lens.reading.reading import substitute_full
-from babel_lens.sae.splice import Sae, SplicedSae
-
-if TYPE_CHECKING:
-    from babel_lens.lens import BabelLens
 
 PAGE = 7  # boundaries per table
 
-Beside: TypeAlias = Mapping[str, "BabelLens | Corpus | Sae"]
+Beside: TypeAlias = Mapping[str, Any]  # lenses, corpora or dictionaries
 Edits = dict[int, tuple[int | None, Hooks]]  # by boundary: the numbers read per token, and hooks
 
 
@@ -152,17 +149,19 @@ def pca_edits(book: Codebook, found: dict[str, Tensor], like: Edits) -> Edits:
     }
 
 
-def sae_edits(splice: SplicedSae) -> Edits:
-    return {splice.boundary: (None, splice.hooks(None, None, special_tokens=False))}
+def sae_edits(dictionary: Dictionary) -> Edits:
+    return {dictionary.boundary: (None, dictionary.hooks())}
 
 
-def _other_edits(book: Codebook, other: "BabelLens | Corpus | Sae", own: Edits) -> Edits:
+def _other_edits(
+    book: Codebook, other: Any, own: Edits, splice: Callable[[Any], Dictionary]
+) -> Edits:
     if isinstance(other, Corpus):
         found = principal_axes(Runner(book.model), book.splits(other), list(own))
         return pca_edits(book, found, own)
-    if not codebook_in(other):
-        return sae_edits(SplicedSae(book.lm, other))
-    if (theirs := codebook_of(other)).model is not book.model:
+    if (theirs := codebook_in(other)) is None:
+        return sae_edits(splice(other))
+    if theirs.model is not book.model:
         raise BabelError("A lens in beside= must be loaded for the same model object.")
     return codec_edits(theirs, theirs.choose(list(own)), full=False)
 
@@ -175,12 +174,14 @@ def measure_kept(
     full: bool,
     together: bool,
     beside: Beside | None,
+    splice: Callable[[Any], Dictionary] = lambda dictionary: dictionary,
 ) -> Kept:
+    """`splice` opens whatever is `beside` the lens and is no lens or corpus."""
     own = codec_edits(book, book.choose(boundary), full)
     methods = {"full reading" if full else "channels": own}
     if not isinstance(beside := beside or {}, Mapping) or set(beside) & set(methods):
         raise BabelError("beside= maps new names to lenses, corpora or SAEs: {'PCA': corpus}.")
-    methods |= {str(name): _other_edits(book, other, own) for name, other in beside.items()}
+    methods |= {str(name): _other_edits(book, other, own, splice) for name, other in beside.items()}
     return kept_under(book, pairs, methods, together)
 
 
@@ -193,12 +194,15 @@ def kept_under(book: Codebook, pairs: Pairs, methods: dict[str, Edits], together
         apart = [(name, b, rank, hooks) for b, (rank, hooks) in edits.items()]
         runs += [(name, None, None, [h for run in apart for h in run[3]])] if together else apart
 
-    scores = torch.zeros(1 + len(runs), len(questions))
-    for numbers, tokens in track(list(batches(questions)), "pairs"):
-        recording, scored = runner.record(tokens), [questions[n] for n in numbers]
-        for row, hooks in zip(scores, [[], *(run[3] for run in runs)], strict=True):
-            row[numbers] = score(runner, runner.resume(recording, hooks)[:, -1], scored).cpu()
-    right, (clean, *edited) = is_right(scores[0]), scores[:, 0::2] - scores[:, 1::2]
+    scores = torch.zeros(1 + len(runs), 2, len(questions))
+    for batch in track(list(batches(book.lm, questions)), "pairs"):
+        for side, own in enumerate([batch, batch.baseline]):
+            recording = runner.record(own.tokens)
+            for row, hooks in zip(scores, [[], *(run[3] for run in runs)], strict=True):
+                row[side, own.numbers] = own.score(
+                    runner.head, runner.resume(recording, hooks)
+                ).cpu()
+    right, (clean, *edited) = is_right(*scores[0]), scores[:, 0] - scores[:, 1]
     if not right.any():
         raise BabelError(
             "The model gets none of these pairs right, so there is nothing to keep. "

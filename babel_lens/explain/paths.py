@@ -1,118 +1,217 @@
-"""Integrated gradients along a straight line of states, at several boundaries side by side."""
+"""Integrated gradients: the score's mean slope on the straight line from a baseline's states."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from babel_lens._model import Runner
-from babel_lens.explain.single import Question, score
+from babel_lens._model import CHUNK_TOKENS, Runner, require_finite
+from babel_lens.data.texts import ORDINARY
+from babel_lens.explain.questions import Batch, Layout
 
+BEND = 0.3  # of the mean slope; Simpson's rule then misses an effect by about 1% of the strongest
 TOLERANCE = 0.02  # of the difference to be explained, or of MINOR if that is larger
 MINOR = 0.5  # nats
-MOST_POINTS = 24
-BATCH_TOKENS = 1024
+MOST_POINTS = 96
+ORDINARY_TOKENS = 256
+BATCH_TOKENS = 384  # every point of every boundary's line is held for one batch
 
-State = Float[Tensor, "pos d_model"]
-
-
-@dataclass(frozen=True)
-class Point:
-    score: float
-    slope: State
-
-
-class Tails:
-    """Runs one prompt on from given states. A row joins the batch when its boundary is reached."""
-
-    def __init__(self, runner: Runner, question: Question) -> None:
-        self.runner, self.question = runner, question
-        self.recording = cache(lambda rows: runner.start(question.tokens.expand(rows, -1)))
-
-    def _run(self, starts: list[tuple[int, State]]) -> tuple[Tensor, dict[int, Tensor]]:
-        """The scores, and the batch at each boundary. `starts` are in order of boundary."""
-        last, batches, rows = self.runner.lm.n_layers, {}, list[Tensor]()
-        for b in range(starts[0][0], last + 1):
-            rows += [state[None].detach().requires_grad_() for at, state in starts if at == b]
-            batches[b] = batch = torch.cat(rows)
-            rows = [self.runner.block(b, batch, self.recording(len(batch)))] if b < last else []
-        return score(self.runner, batch[:, -1], [self.question] * len(batch)), batches
-
-    def _groups(self, starts: list[tuple[int, State]]) -> Iterator[list[tuple[int, State]]]:
-        size = max(1, BATCH_TOKENS // len(self.question.tokens))
-        return (starts[n : n + size] for n in range(0, len(starts), size))
-
-    @torch.no_grad()
-    def scores(self, starts: list[tuple[int, State]]) -> list[float]:
-        return [value for group in self._groups(starts) for value in self._run(group)[0].tolist()]
-
-    @torch.enable_grad()
-    def points(self, starts: list[tuple[int, State]]) -> list[dict[int, Point]]:
-        """For each start, its score with its slope at its own boundary and at each later one."""
-        found = []
-        for group in self._groups(starts):
-            scores, batches = self._run(group)
-            slopes = torch.autograd.grad(scores.sum(), list(batches.values()))
-            found += [
-                {
-                    b: Point(value, self.runner.lm.centre(slope[row]))
-                    for b, slope in zip(batches, slopes, strict=True)
-                    if row < len(slope)
-                }
-                for row, value in enumerate(scores.tolist())
-            ]
-        return found
-
-
-class Path:
-    """The line that reaches a prompt's state, at 1, from that state less `change`, at 0."""
-
-    def __init__(self, state: State, change: State) -> None:
-        self.state, self.change, self.points = state, change, dict[float, Point]()
-
-    def at(self, where: float) -> State:
-        return (self.state - (1 - where) * self.change).to(self.state)
-
-    def _stretches(self) -> Iterator[tuple[float, State, float]]:
-        """Between neighbouring points: the middle, the slope's integral, and the rise it misses.
-
-        The slopes at the two ends are mixed in the proportion that best gives the measured rise.
-        """
-        for (start, one), (end, other) in pairwise(sorted(self.points.items())):
-            rise, width = other.score - one.score, end - start
-            low, high = (width * float((p.slope * self.change).sum()) for p in (one, other))
-            mix = min(1, max(0, (rise - low) / (high - low))) if high != low else 0.5
-            missed = rise - low - mix * (high - low)
-            yield (start + end) / 2, width * one.slope.lerp(other.slope, mix), abs(missed)
-
-    @property
-    def slope(self) -> State:
-        """The mean slope. Its product with any part of the change is that part's effect."""
-        return torch.stack([integral for _, integral, _ in self._stretches()]).sum(0)
-
-    def wanted(self, steps: int) -> list[float]:
-        """Where to look next: at even steps, and then wherever the rise is not accounted for."""
-        if even := [n / steps for n in range(steps + 1) if n / steps not in self.points]:
-            return even
-        misses = {middle: missed for middle, _, missed in self._stretches()}
-        allowed = TOLERANCE * max(abs(self.points[1].score - self.points[0].score), MINOR)
-        if sum(misses.values()) <= allowed or len(self.points) >= steps + MOST_POINTS:
-            return []
-        return [max(misses, key=misses.__getitem__)]
-
-
-def integrate(tails: Tails, paths: dict[int, Path], steps: int) -> None:
-    """Add points to the paths, which are in order of boundary, until none wants more."""
-    while wanted := [(b, where) for b, path in paths.items() for where in path.wanted(steps)]:
-        found = tails.points([(b, paths[b].at(where)) for b, where in wanted])
-        for (b, where), points in zip(wanted, found, strict=True):
-            paths[b].points[where] = points[b]
+State = Float[Tensor, "batch pos d_model"]
+Starts = list[tuple[int, State]]  # each with its boundary, and in order of boundary
 
 
 def mean_along(measure: Callable[[float], Tensor], steps: int) -> Tensor:
     """The mean of `measure` from 0 to 1, from the middles of that many even `steps`."""
-    return sum(measure((n + 0.5) / steps) for n in range(steps)) / steps
+    return torch.stack([measure((n + 0.5) / steps) for n in range(steps)]).mean(0)
+
+
+@dataclass(frozen=True)
+class Point:
+    score: Float[Tensor, "batch"]
+    slope: State
+
+
+class Run:
+    """A batch's states at some boundaries, and passes that go on from edited states.
+
+    In a `blank` run, every token but the first is replaced by the average of ordinary tokens.
+    """
+
+    def __init__(self, runner: Runner, batch: Batch, boundaries: list[int], blank: bool = False):
+        self.runner, self.batch, self.states = runner, batch, dict[int, State]()
+        self._recording = cache(lambda copies: runner.start(batch.tokens.repeat(copies, 1)))
+        state, self.embedding = self._recording(1).states[0], self._recording(1).embedding
+        if blank:
+            ordinary = runner.lm.encode(" ".join(ORDINARY))[:ORDINARY_TOKENS, None]
+            usual, own = runner.start(ordinary), runner.start(batch.tokens.view(-1, 1))
+            shift = (usual.states[0].mean(0) - own.states[0]).view_as(state)
+            state = state + F.pad(shift[:, 1:], (0, 0, 1, 0))
+            self.embedding = usual.embedding.mean(0).expand_as(state)
+        for b in range(boundaries[-1] + 1):
+            state = runner.block(b - 1, state, self._recording(1)) if b else state
+            if b in boundaries:
+                require_finite(state, f"at {runner.lm.site(b)}")
+                self.states[b] = state
+
+    @cached_property
+    def ends(self) -> dict[int, Point]:
+        """Its own score, with the slope at each of its boundaries."""
+        return next(self.points([min(self.states.items())]))
+
+    def _run(self, starts: Starts) -> tuple[Float[Tensor, "start batch"], dict[int, State]]:
+        """The scores, and all the states at each boundary. A start joins at its own boundary."""
+        last, joined, rows = self.runner.lm.n_layers, {}, list[Tensor]()
+        for b in range(starts[0][0], last + 1):
+            rows += [state.detach().requires_grad_() for at, state in starts if at == b]
+            joined[b] = states = torch.cat(rows)
+            recording = self._recording(len(states) // len(self.batch))
+            rows = [self.runner.block(b, states, recording)] if b < last else []
+        scores = self.batch.score(self.runner.head, states).view(len(starts), -1)
+        return scores, {b: joined[b] for b in self.states if b in joined}
+
+    def _groups(self, starts: Starts) -> Iterator[Starts]:
+        size = max(1, CHUNK_TOKENS // self.batch.tokens.numel())
+        return (starts[n : n + size] for n in range(0, len(starts), size))
+
+    def scores(self, starts: Starts) -> Float[Tensor, "start batch"]:
+        return torch.cat([self._run(group)[0] for group in self._groups(starts)])
+
+    def points(self, starts: Starts) -> Iterator[dict[int, Point]]:
+        """For each start, its score with its slope at its own boundary and at each later one."""
+        for group in self._groups(starts):
+            with torch.enable_grad():
+                scores, states = self._run(group)
+                slopes = torch.autograd.grad(scores.sum(), list(states.values()))
+            own = [self.runner.lm.centre(slope).float().split(len(self.batch)) for slope in slopes]
+            for n, score in enumerate(scores.detach()):
+                yield {
+                    b: Point(score, s[n]) for b, s in zip(states, own, strict=True) if n < len(s)
+                }
+
+
+class Path:
+    """Simpson's rule on a line from 0 to 1, along which the state moves by `change`.
+
+    A sum can be right while its terms are wrong, so the slope itself must have converged too.
+    """
+
+    def __init__(self, change: State, steps: int) -> None:
+        self.change, self.points, self.most = change, dict[float, Point](), steps + MOST_POINTS
+        cells = (steps + 1) // 2
+        self.edges = [n / cells for n in range(cells + 1)]
+
+    def _cell(self, start: float, end: float) -> tuple[State, State, Tensor]:
+        """The slope's integral, what a straight line would miss of it, and the rise it misses."""
+        first, middle, last = (self.points[where] for where in (start, (start + end) / 2, end))
+        straight = (end - start) * (first.slope + last.slope) / 2
+        integral = straight.lerp((end - start) * middle.slope, 2 / 3)
+        missed = last.score - first.score - (integral * self.change).sum((1, 2))
+        return integral, integral - straight, missed
+
+    @property
+    def slope(self) -> State:
+        """The mean slope. Its product with any part of the change is that part's effect."""
+        return torch.stack([self._cell(*cell)[0] for cell in pairwise(self.edges)]).sum(0)
+
+    def wanted(self) -> list[float]:
+        """Where to look next. The cells that are furthest from converging are halved."""
+        middles = [(start + end) / 2 for start, end in pairwise(self.edges)]
+        if lacking := [where for where in self.edges + middles if where not in self.points]:
+            return lacking
+        integrals, bends, misses = zip(*(self._cell(*c) for c in pairwise(self.edges)), strict=True)
+        weight = self.change.norm(dim=2, keepdim=True)  # a token's items grow with its change
+        size = (torch.stack(integrals).sum(0) * weight).norm().clamp(min=1e-6)
+        rise = (self.points[1].score - self.points[0].score).abs().clamp(min=MINOR).sum()
+        bent = torch.stack([(bend * weight).norm() for bend in bends]) / (BEND * size)
+        missed = torch.stack(misses).abs().sum(1) / (TOLERANCE * rise)
+        if max(bent.sum(), missed.sum()) <= 1 or len(self.points) >= self.most:
+            return []
+        errors = torch.maximum(bent, missed).tolist()
+        halved = [at for at, error in zip(middles, errors, strict=True) if error >= max(errors) / 2]
+        self.edges = sorted(self.edges + halved)
+        return self.wanted() if halved else []
+
+
+class Contrast:
+    """A batch's prompts against their baselines or, if they have none, against a blank run.
+
+    Only tokens from the first difference on can have changed. What is said of each `token` is said
+    of those, one row after another.
+    """
+
+    def __init__(
+        self, runner: Runner, batch: Batch, layout: Layout, boundaries: list[int], steps: int
+    ) -> None:
+        self.runner, self.batch, self.boundaries, self.steps = runner, batch, boundaries, steps
+        self.is_blank = batch.questions[0].baseline is None
+        self.is_aligned = all(question.is_aligned for question in batch.questions)
+        self.run = Run(runner, batch, boundaries)
+        self.base = Run(
+            runner, batch if self.is_blank else batch.baseline, boundaries, self.is_blank
+        )
+        moved = batch.mask.cumsum(1) > 1 if self.is_blank else batch.changed.cumsum(1) > 0
+        self.moved = moved & batch.mask
+        self.rows: Int[Tensor, "token"] = self.moved.nonzero()[:, 0]
+        self.slots: Int[Tensor, "token"] = batch.slots(layout)[self.moved]
+        self.folds = torch.full_like(self.rows, -1)  # of tokens that help to find directions
+
+    def difference(self, ours: Tensor, theirs: Tensor) -> Float[Tensor, "token d_model"]:
+        return self.runner.lm.centre(ours - self.batch.aligned(theirs))[self.moved].float()
+
+    def change(self, b: int) -> Float[Tensor, "token d_model"]:
+        return self.difference(self.run.states[b], self.base.states[b])
+
+    def spread(self, vectors: Float[Tensor, "token d_model"]) -> State:
+        return vectors.new_zeros(*self.moved.shape, vectors.shape[1]).index_put(
+            (self.moved,), vectors
+        )
+
+    @cached_property
+    def integrals(self) -> dict[int, Point]:
+        """By boundary, the score at which the line starts, and each token's mean slope."""
+        paths = {b: Path(self.spread(self.change(b)), self.steps) for b in self.boundaries}
+        for b, path in paths.items():
+            path.points = {1: self.run.ends[b]} | (
+                {0: self.base.ends[b]} if self.is_aligned else {}
+            )
+        going = paths
+        while wanted := [(b, where) for b, path in going.items() for where in path.wanted()]:
+            starts = [(b, self.run.states[b] - (1 - at) * paths[b].change) for b, at in wanted]
+            for (b, where), points in zip(wanted, self.run.points(starts), strict=True):
+                paths[b].points[where] = Point(points[b].score, points[b].slope.clone())
+            going = {b: paths[b] for b, _ in wanted}
+        return {b: Point(p.points[0].score, p.slope[self.moved]) for b, p in paths.items()}
+
+    @property
+    def scores(self) -> Float[Tensor, "2 batch"]:
+        """The prompts' and the baselines'."""
+        return torch.stack([run.ends[self.boundaries[0]].score for run in (self.run, self.base)])
+
+    def moved_by(self, vectors: dict[int, Tensor]) -> Float[Tensor, "boundary batch"]:
+        """How far the score really moves when each is put into the baselines, or taken out."""
+        if self.is_blank:
+            starts = [(b, self.run.states[b] - self.spread(v)) for b, v in vectors.items()]
+            return self.scores[0] - self.run.scores(starts)
+        added = {b: self.batch.onto_baseline(self.spread(v)) for b, v in vectors.items()}
+        starts = [(b, self.base.states[b] + vector) for b, vector in added.items()]
+        return self.base.scores(starts) - self.scores[1]
+
+    @cached_property
+    def alone(self) -> dict[int, Float[Tensor, "token d_model"]]:
+        """By boundary, the change that each replaced token makes with no context but the first."""
+        ours, theirs = self.batch.tokens, self.batch.aligned(self.base.batch.tokens)
+        first, own, other = (t.expand_as(ours)[self.moved] for t in (ours[:, :1], ours, theirs))
+        rows = torch.stack([first.repeat(2), torch.cat([own, other])], 1)
+        differs = own != other
+        found = {b: torch.zeros_like(self.change(b)) for b in self.boundaries}
+        if differs.any():
+            recording = self.runner.record(rows[differs.repeat(2)], stop=self.boundaries[-1])
+            for b, change in found.items():
+                one, two = self.runner.lm.centre(recording.states[b][:, 1]).float().chunk(2)
+                change[differs] = one - two
+        return found

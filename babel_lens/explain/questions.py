@@ -51,6 +51,11 @@ class Question:
             )
         ]
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether each token's partner has the same index."""
+        return self.partner == list(range(len(self.baseline or self.tokens)))
+
     def roles(self, changes: int) -> list[str]:
         """Each token's role. Stretches of changed tokens after that many count as the last one."""
         roles, count = [], 0
@@ -115,10 +120,11 @@ class Batch:
         self.tokens, self.mask = self._padded([q.tokens for q in self.questions])
         self.last: Int[Tensor, "batch"] = self.mask.sum(1) - 1
         self.partner, _ = self._padded([q.partner for q in self.questions])
+        self.changed = self._padded([q.changed for q in self.questions])[0].bool()
         self._answer = self._padded([q.answer for q in self.questions])
         self._against = self._padded([q.against for q in self.questions])
 
-    def _padded(self, rows: list[list[int]]) -> tuple[Int[Tensor, "batch n"], Bool[Tensor, "..."]]:
+    def _padded(self, rows: list[Any]) -> tuple[Int[Tensor, "batch n"], Bool[Tensor, "..."]]:
         ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, -1)
         return ids.clamp(min=0).to(self.device), (ids >= 0).to(self.device)
 
@@ -170,7 +176,8 @@ def batches(
             yield Batch(questions, sorted(group), lm.device)
             group = []
         group.append(number)
-    yield Batch(questions, sorted(group), lm.device)
+    if group:
+        yield Batch(questions, sorted(group), lm.device)
 
 
 def is_right(scores: Float[Tensor, "pair"], baseline_scores: Float[Tensor, "pair"]) -> Tensor:

@@ -10,13 +10,14 @@ from torch import Tensor
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._maths.kernels import full_precision, gram, linear
+from babel_lens._maths.stats import whole_number
 from babel_lens._model import Runner
 from babel_lens.codebook import Codebook, fisher_of
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.words import whitener_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.explain.single import ask_pairs, batches, is_right, partners, score
+from babel_lens.explain.questions import ask_pairs, batches, is_right
 from babel_lens.lexicon.tasks import TaskAxes, Tasks
 
 FEWEST = 2  # a gloss is tested against random mixes of a boundary's task channels
@@ -25,7 +26,7 @@ ROTATION_STEPS = 200
 
 
 @dataclass(frozen=True)
-class Contrasts:
+class PairStates:
     """One row for each token of both prompts of each pair."""
 
     boundaries: list[int]
@@ -40,42 +41,43 @@ class Contrasts:
     slopes: Float[Tensor, "row boundary d_model"]  # of the score
 
 
-def contrasts_of(book: Codebook, pairs: Pairs, boundaries: list[int]) -> Contrasts:
+def states_of(book: Codebook, pairs: Pairs, boundaries: list[int]) -> PairStates:
     runner, lm = Runner(book.model), book.lm
     runner.require_stepwise()
-    questions = ask_pairs(lm, pairs)
+    questions = [side for one in ask_pairs(lm, pairs) for side in (one, one.swapped())]
     lengths = torch.tensor([len(question.tokens) for question in questions])
     starts, owner = lengths.cumsum(0) - lengths, torch.repeat_interleave(lengths)
     scores, shape = torch.zeros(len(questions)), (len(owner), len(boundaries), lm.d_model)
     tables = torch.zeros(len(owner), lm.d_model), torch.zeros(shape), torch.zeros(shape)
-    for numbers, tokens in track(list(batches(questions)), "pairs"):
-        recording = runner.record(tokens, stop=min(boundaries))
+    for batch in track(list(batches(lm, questions)), "pairs"):
+        recording = runner.record(batch.tokens, stop=min(boundaries))
         with torch.enable_grad():
             every = runner.differentiable(recording)
-            found = score(runner, every[lm.n_layers][:, -1], [questions[n] for n in numbers])
-            states = [every[b] for b in boundaries]
+            found, states = (
+                batch.score(runner.head, every[lm.n_layers]),
+                [every[b] for b in boundaries],
+            )
             slopes = torch.autograd.grad(found.sum(), states)
-        scores[numbers] = found.detach().cpu()
+        scores[batch.numbers] = found.detach().cpu()
+        row, position = batch.mask.cpu().nonzero().T
         parts = recording.embedding, torch.stack(states, 2).detach(), torch.stack(slopes, 2)
         for table, part in zip(tables, parts, strict=True):
-            table[starts[numbers, None] + torch.arange(tokens.shape[1])] = lm.centre(part).cpu()
+            table[starts[batch.numbers][row] + position] = lm.centre(part[batch.mask]).float().cpu()
 
-    gaps = (scores[0::2] - scores[1::2]) * is_right(scores)
-    family = torch.tensor([pairs.families.index(pair.family) for pair in pairs])
+    gaps = (scores[0::2] - scores[1::2]) * is_right(scores[0::2], scores[1::2])
+    numbers = {family: number for number, family in enumerate(pairs.families)}
+    family = torch.tensor([numbers[pair.family] for pair in pairs])
     weight = torch.where(gaps > 0, 1 / family.bincount(gaps)[family], 0)[owner // 2]
     weight = (weight * (1 - 2 * (owner % 2))).index_fill(0, starts, 0)
     if not weight.any():
         raise BabelError("The model gets none of these pairs right, or they are single tokens.")
-    partner = [
-        starts[n ^ 1] + partners(question.tokens, questions[n ^ 1].tokens)
-        for n, question in enumerate(questions)
-    ]
+    partner = [starts[n ^ 1] + torch.tensor(one.partner) for n, one in enumerate(questions)]
     rows = family[owner // 2], weight, torch.cat(partner), *tables
-    return Contrasts(boundaries, pairs.families, *rows)
+    return PairStates(boundaries, list(numbers), *rows)
 
 
 def fit_axes(
-    maps: BoundaryCodec, fisher: Tensor, rows: Contrasts, boundary: int, count: int, paired: bool
+    maps: BoundaryCodec, fisher: Tensor, rows: PairStates, boundary: int, count: int, paired: bool
 ) -> TaskAxes:
     """With g a score's slope and e the dark part, a score loses g . e, to first order.
 
@@ -95,8 +97,9 @@ def fit_axes(
     axes = axes[:, worth.abs().argsort(descending=True)[:count]].float()
 
     slope, dark = linear(slope, axes.T @ back.T), linear(dark, axes.T @ into)
-    members = [rows.family == n for n in range(len(rows.families))]
-    by_family = torch.stack([slope[own].T @ dark[own] for own in members])
+    order, sizes = rows.family.argsort(stable=True), rows.family.bincount().tolist()
+    members = zip(slope[order].split(sizes), dark[order].split(sizes), strict=True)
+    by_family = torch.stack([slopes.T @ parts for slopes, parts in members])
     rotation, shares = one_behaviour_each((by_family + by_family.mT) / 2)
     strength, family = shares.abs().max(0)
     order = sorted(range(count), key=lambda n: (family[n], -strength[n]))
@@ -137,25 +140,24 @@ def one_behaviour_each(
 
 @full_precision()
 def widen(book: Codebook, pairs: Pairs, count: int, afresh: bool) -> Codebook:
-    if not isinstance(count, int) or count < FEWEST:
-        raise BabelError(f"channels must be a whole number, at least {FEWEST}.")
-    contrasts = contrasts_of(book, pairs, book.boundaries)
-    return with_channels(book, contrasts, count, afresh, storage.digest([list(pairs), count]))
+    count = whole_number(count, "channels", least=FEWEST)
+    rows = states_of(book, pairs, book.boundaries)
+    return with_channels(book, rows, count, afresh, storage.digest([list(pairs), count]))
 
 
 def with_channels(
-    book: Codebook, contrasts: Contrasts, count: int, afresh: bool, source: str
+    book: Codebook, rows: PairStates, count: int, afresh: bool, source: str
 ) -> Codebook:
     old = book.tasks if book.tasks and not afresh else Tasks(book.codec.hash, [], {})
     axes = {}
-    for b in contrasts.boundaries:
+    for b in rows.boundaries:
         maps = (book.widened(b) if b in old.axes else book.maps(b)).to("cpu")
         fisher = fisher_of(book, b)
-        new = fit_axes(maps, fisher, contrasts, b, count - count // 4, paired=True)
+        new = fit_axes(maps, fisher, rows, b, count - count // 4, paired=True)
         # Most channels carry what differs within a pair. Losing what its prompts share can still
         # make the model overreact to that difference, so the last quarter make up for it.
         if count // 4:
-            new += fit_axes(new.beside(maps), fisher, contrasts, b, count // 4, paired=False)
+            new += fit_axes(new.beside(maps), fisher, rows, b, count // 4, paired=False)
         axes[b] = old.axes[b] + new if b in old.axes else new
     wider = copy.copy(book)
     wider.take_tasks(replace(old, sources=[*old.sources, source], axes=axes))

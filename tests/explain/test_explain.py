@@ -2,13 +2,16 @@ import json
 import shutil
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 from conftest import (
     BRIDGE,
+    CONTEXT,
     LAYERS,
     RECIPE,
     VOCAB,
@@ -25,15 +28,14 @@ from typer.testing import CliRunner
 import babel_lens as bl
 from babel_lens._jobs.storage import plain
 from babel_lens._maths.algebra import random_axes
-from babel_lens._model import LanguageModel
+from babel_lens._model import LanguageModel, Runner
 from babel_lens.cli import app
 from babel_lens.codebook import codebook_of
 from babel_lens.codec.codec import load_codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.reconstruction import substitute
 from babel_lens.codec.words import WordReader
-from babel_lens.explain.items import WORDY_TOKENS, Name, codec_parts
-from babel_lens.explain.single import ask, partners
+from babel_lens.explain import attribution, items, paths
 from babel_lens.explain.widening import one_behaviour_each
 from babel_lens.fit.gradients import measure_fisher
 from babel_lens.lexicon.tasks import Tasks
@@ -294,29 +296,6 @@ def test_task_channels_are_saved_with_their_labels(model, lens, wide, pairs, tmp
         _ = lens.tasks
 
 
-def test_answers_are_compared_where_they_first_differ(model):
-    lm = LanguageModel(model)
-    question = ask(lm, "w1", " w2 w3 w9", " w2 w4")
-    assert question.tokens.tolist() == lm.tokens("w1 w2")[0].tolist()
-    assert lm.spell([question.answer, question.against]) == ["w3", "w4"]
-    with pytest.raises(bl.BabelError, match="part ways"):
-        ask(lm, "w1", " w2 w3", " w2")
-
-
-def test_an_answer_may_be_an_id_as_argmax_gives_it(model):
-    for answer in (torch.tensor(7), torch.tensor([7]), torch.tensor([7]).numpy()[0]):
-        assert ask(LanguageModel(model), "w1", answer, None).answer == 7
-    for answer in (torch.tensor([7, 8]), torch.tensor(7.5)):
-        with pytest.raises(bl.BabelError, match="a token id"):
-            ask(LanguageModel(model), "w1", answer, None)
-
-
-def test_tokens_are_paired_from_both_ends():
-    long, short = torch.tensor([0, 1, 7, 8, 3, 4]), torch.tensor([0, 1, 2, 3, 4])
-    assert partners(long, short).tolist() == [0, 1, 2, 2, 3, 4]
-    assert partners(short, long).tolist() == [0, 1, 3, 4, 5]
-
-
 @pytest.mark.parametrize("baseline", [BASELINE, "w1 w2 w30 w31 w4 w5 [red]", "w9 [red]"])
 @pytest.mark.parametrize("against", [" w8", None])
 def test_effects_add_up_and_the_patch_is_a_real_one(model, wide, baseline, against):
@@ -344,25 +323,177 @@ def test_a_planted_cause_is_found_and_an_idle_token_is_not(model, lens):
 
 
 def test_a_planted_word_is_one_item_at_the_tokens_that_matter_most(model, lens):
-    book, count = codebook_of(lens), WORDY_TOKENS + 2
+    book, count = codebook_of(lens), items.WORDY_TOKENS + 2
     change = 3 * book.full(1).words.directions[7].expand(count, -1)
-    path = SimpleNamespace(change=change, slope=torch.arange(1.0, count + 1)[:, None] * change)
-    parts = codec_parts(book, 1, path, torch.arange(count), torch.zeros(count, D), full=True)
-    word = parts.amounts[:, parts.names.index(Name("word", LanguageModel(model).spell([7])[0]))]
-    assert word.tolist() == pytest.approx([0, 0, *[3] * WORDY_TOKENS], abs=1e-2)
+    slope = torch.arange(1.0, count + 1)[:, None] * change
+    contrast = mock.MagicMock(runner=Runner(model), batch=[0], change=lambda b: change)
+    contrast.integrals[1].slope, contrast.difference.return_value = slope, torch.zeros(count, D)
+    parts = items.read_fully(book, contrast, 1)
+    word = parts.amounts[:, [direction.id for direction in parts.directions].index("b1.w7")]
+    assert word.tolist() == pytest.approx([0, 0, *[3] * items.WORDY_TOKENS], abs=1e-2)
     channels = parts.amounts[:, : lens.rank(1)].norm(dim=1)
     assert channels[2:].max() < 0.01 * channels[:2].min()
 
 
-def test_effects_are_those_of_many_steps(wide):
-    few, many = (
-        wide.explain(PROMPT, " w7", baseline=BASELINE, boundary=1, steps=n) for n in (2, 32)
+@pytest.mark.parametrize("b", [0, 1])
+def test_each_effect_is_that_of_a_fine_integral_through_the_model(model, lens, b):
+    lm, count = LanguageModel(model), 200
+    prompt, baseline = lm.tokens(PROMPT), lm.tokens("w9 w8 w30 w7 w6 w11")
+    end, start = (state_under(model, tokens, b) for tokens in (prompt, baseline))
+    line = start.lerp(end, (torch.arange(count)[:, None, None] + 0.5) / count).requires_grad_()
+    hooks = [(lm.site(b), lambda state, hook: line)]
+    logits = model.run_with_hooks(prompt.expand(count, -1), fwd_hooks=hooks)[:, -1]
+    slope = torch.autograd.grad(logits.log_softmax(-1)[:, VOCAB.index("w7")].mean(), line)[0].sum(0)
+    maps = lens.codec(b)
+    expected = (lm.centre(end - start)[0] @ maps.read.T) * (slope @ maps.write)
+    why = lens.explain(prompt, " w7", baseline=baseline, boundary=b, full=False, steps=np.int64(2))
+    misses = [i.effect - expected[i.position, int(i.id[3:])] for i in why.top(b, None)]
+    assert torch.stack(misses).abs().max() < 0.02 * expected.abs().max()
+
+
+def test_a_difference_that_is_nothing_gets_no_share(model, lens):
+    start = score(model, PROMPT, " w7")
+    others = {f"w{n} {PROMPT[3:]}" for n in range(20, 40)}
+    others = sorted(others, key=lambda other: abs(score(model, other, " w7") - start))
+    slight, clear = (
+        lens.explain(PROMPT, " w7", baseline=other, boundary=1) for other in (others[0], "w9 w30")
     )
+    assert 1e-4 < abs(slight.balances[1].difference) < 0.1
+    assert slight.balances[1].closed is None and "too small" in slight.verdict
+    assert clear.balances[1].closed and "too small" not in clear.verdict
+
+
+def test_without_a_baseline_every_boundary_explains_one_difference(model, lens):
+    why = lens.explain(PROMPT, " w7")
+    blank = [score(model, PROMPT, " w7", None, why.restore(b, top=0)) for b in why.balances]
+    assert blank == pytest.approx([blank[0]] * len(blank), abs=1e-3)
+    for b, balance in why.balances.items():
+        assert balance.difference == pytest.approx(why.score - blank[0], abs=1e-3)
+        assert sum(why.by_position(b)) == pytest.approx(balance.difference, rel=0.03, abs=0.02)
+
+
+def test_the_packages_own_sentences_need_not_fit_the_context(lens, monkeypatch):
+    monkeypatch.setattr(paths, "ORDINARY", ["w1 w2 w3 " * CONTEXT])
+    assert lens.explain("w1 w2", boundary=1).top(1)
+
+
+def contrasted(model, words, start=0):
+    """A pair for each two words, with the answers whose order they change most."""
+    lm, rows = LanguageModel(model), []
+    for n, two in enumerate(words, start):
+        prompts = [f"w{n} " * (1 + n % 2) + f"w{word} w{n + 3}" for word in two]
+        with torch.no_grad():
+            lead = (model(lm.tokens(prompts))[:, -1, 2:]).diff(dim=0)[0]
+        rows.append((*prompts, *(f" {VOCAB[k + 2]}" for k in (lead.argmin(), lead.argmax()))))
+    return bl.Pairs(rows)
+
+
+@torch.no_grad()
+def mean_score(model, pairs, side, hooks=()):
+    tokens, mask = LanguageModel(model).batch([pair[side] for pair in pairs])
+    logits = model.run_with_hooks(tokens, attention_mask=mask.long(), fwd_hooks=hooks)[:, -1]
+    ids = torch.tensor([[VOCAB.index(answer.strip()) for answer in pair[2:4]] for pair in pairs])
+    return -float(logits.gather(1, ids).diff().mean())
+
+
+def test_a_direction_that_pairs_share_is_found_and_carries_over_to_other_pairs(model, lens):
+    seen, unseen = (contrasted(model, [(40, 41), (41, 40)] * 4, start) for start in (0, 50))
+    why = lens.explain(seen, boundary=[0, 1])
+    best = why.top(0)[0]
+    assert (best.kind, best.position) == ("question", "change 1")
+    assert best.low < why.balances[0].difference < best.high
+    end, start = mean_score(model, unseen, 0), mean_score(model, unseen, 1)
+    restored = [mean_score(model, unseen, 1, why.restore(0, top, pairs=unseen)) for top in (0, 1)]
+    assert restored == pytest.approx([start, end], abs=1e-3)
+    assert mean_score(model, unseen, 0, why.remove(0, 1, pairs=unseen)) == pytest.approx(
+        start, abs=1e-3
+    )
+    share = (mean_score(model, unseen, 1, why.restore(1, pairs=unseen)) - start) / (end - start)
+    assert share == pytest.approx(1, abs=0.15)
+    assert why.balances[1].closed == pytest.approx(1, abs=0.15)
+
+
+def test_directions_get_no_credit_for_fitting_their_own_pairs(model, lens):
+    """Each pair has its own two words, so no direction serves another pair but by chance."""
+    seen, unseen = (
+        contrasted(model, [(n, n + 1) for n in range(k, k + 8, 2)], k) for k in (40, 60)
+    )
+    why = lens.explain(seen, boundary=0)
+    assert abs(why.balances[0].directions) < 0.35 * why.balances[0].difference
+    assert why.top(0)[0].id == "token"
+    restored = mean_score(model, unseen, 1, why.restore(0, None, pairs=unseen))
+    assert restored == pytest.approx(mean_score(model, unseen, 0), abs=1e-3)
+
+
+def test_a_streamed_data_set_gives_the_mean_and_interval_of_its_single_pairs(
+    model, lens, monkeypatch
+):
+    pairs, options = (
+        contrasted(model, [(40, 41)] * 10)[::2],
+        {"boundary": 1, "full": False, "steps": 8},
+    )
+    monkeypatch.setattr(attribution, "SAMPLE", 2)
+    monkeypatch.setattr(attribution, "BATCH_TOKENS", 10)
+    why = lens.explain(pairs, **options)
+    best, singles = why.top(1)[0], [lens.explain(pairs[n : n + 1], **options) for n in range(5)]
     effects = [
-        torch.tensor([i.effect for i in sorted(w.items, key=lambda i: (i.position, i.change))])
-        for w in (few, many)
+        i.effect
+        for one in singles
+        for i in one.top(1, None)
+        if (i.id, i.position) == (best.id, best.position)
     ]
-    assert effects[0].dist(effects[1]) < 0.15 * effects[1].norm()
+    assert best.effect == pytest.approx(np.mean(effects), abs=1e-3)
+    interval = scipy.stats.ttest_1samp(effects, 0).confidence_interval()
+    assert (best.low, best.high) == pytest.approx(interval, abs=1e-3)
+    gap = mean_score(model, pairs, 0) - mean_score(model, pairs, 1)
+    assert why.balances[1].difference == pytest.approx(gap, abs=1e-3)
+
+
+@pytest.mark.parametrize("question", ["one", "blank", "pairs"])
+def test_an_explanation_is_the_same_from_its_file(model, wide, pairs, question, tmp_path):
+    asked = {"one": {"prompt": PROMPT, "baseline": "w9 [red]"}, "blank": {"prompt": PROMPT}}
+    why = wide.explain(**asked.get(question, {"prompt": pairs[:3]}), boundary=[1, 2])
+    why.save(path := tmp_path / "why.json")
+    again = bl.Explanation.load(path, model)
+    assert (again.to_dict(), again.items, str(again)) == (why.to_dict(), why.items, str(why))
+    tokens = torch.tensor([asked.tokens for asked in why.questions])
+    states = [state_under(model, tokens, 2, one.remove(2, None)) for one in (why, again)]
+    assert torch.equal(*states) and not torch.allclose(states[0], state_under(model, tokens, 2))
+    path.write_text(path.read_text().replace('"tensors": "', '"tensors": "AAAA'))
+    with pytest.raises(bl.BabelError, match="damaged"):
+        bl.Explanation.load(path, wide)
+
+
+def test_a_label_that_failed_its_test_is_nowhere_shown(lens):
+    why = lens.explain(PROMPT, " w7", baseline=BASELINE, boundary=1)
+    failed = {entry.id: entry.label for entry in lens.lexicon if not entry.meaning}
+    unread = [item for item in why.top(1) if item.id in failed]
+    shown = (
+        str(why) + json.dumps(why.to_dict()) + str(why.plot().to_dict()) + why.to_frame().to_csv()
+    )
+    assert unread and all(item.label == "(unread)" for item in unread)
+    assert not any(failed[item.id] in shown for item in unread)
+
+
+def test_a_frame_has_every_item_with_an_id(lens):
+    why = lens.explain(PROMPT, " w7", baseline="w9 [red]")
+    frame = why.to_frame()
+    assert list(zip(frame.id, frame.effect, strict=True)) == [(i.id, i.effect) for i in why.items]
+    assert frame.notna().all(axis=None) and {"word", "dark"} < set(frame.kind)
+
+
+def test_a_float64_model_is_explained_as_a_float32_one(lens, folder, pairs):
+    double = bl.BabelLens.from_pretrained(tiny_model().to(torch.float64), folder)
+    for question in (PROMPT, pairs[:3]):
+        found, expected = (one.explain(question, boundary=1) for one in (double, lens))
+        assert found.by_position(1) == pytest.approx(expected.by_position(1), abs=1e-2)
+
+
+def test_widening_reads_each_pair_a_fixed_number_of_times(lens, pairs):
+    with mock.patch.object(bl.Pairs, "families", new_callable=mock.PropertyMock) as families:
+        families.return_value = ["first", "<i>second</i>"]
+        assert lens.widen(pairs, channels=np.int64(4)).rank(1, full=True) > lens.rank(1)
+    assert families.call_count == 1
 
 
 def test_without_a_baseline_the_models_own_answer_is_explained(model, wide):
@@ -392,7 +523,7 @@ def test_an_sae_takes_the_lenss_place_with_its_error_as_the_dark_term(model, len
         model, theirs, 1, bl.sae_hooks(model, sae)
     )
     assert torch.allclose(moved, lm.centre(expected), atol=1e-3)
-    assert why.top(1)[0].label.startswith("latent")
+    assert why.top(1)[0].kind == "latent"
     with pytest.raises(bl.BabelError, match="no other boundary"):
         lens.explain(PROMPT, sae=sae, boundary=2)
 
@@ -424,10 +555,10 @@ def test_a_lens_that_grows_a_boundary_at_a_time_explains_with_what_it_has(
     why = grown.explain(PROMPT, " w7", baseline=BASELINE)
     kinds = [{item.kind for item in why.top(b, None)} for b in why.balances]
     assert ["task" in own for own in kinds] == [False, True]
-    assert {item.label for item in why.top(1, None) if item.kind == "channel"} == {"unnamed"}
+    assert {item.label for item in why.top(1, None) if item.kind == "channel"} == {"(unread)"}
     before = first.explain(PROMPT, " w7", baseline=BASELINE)
     assert [item.label for item in why.top(2)] == [item.label for item in before.top(2)]
-    assert "unnamed" in str(why) and why.plot() and str(grown.read(PROMPT, full=True))
+    assert "(unread)" in str(why) and why.plot() and str(grown.read(PROMPT, full=True))
     assert [row.boundary for row in grown.kept(pairs, full=True, together=True).rows] == [None]
     assert grown.widen(pairs).read(PROMPT, full=True).tasks[1].shape[-1] > 0
     found = bl.compare(grown, tiny_sae(), corpus, RECIPE, sample=4, pairs=pairs)
@@ -446,6 +577,7 @@ def test_a_lens_that_grows_a_boundary_at_a_time_explains_with_what_it_has(
 def test_users_text_stays_text_in_the_table_and_the_picture(wide):
     why = wide.explain(PROMPT, " </b>", baseline=BASELINE)
     assert "[red]" in str(why) and "<script>" in str(why)
+    assert "w4 w5 [red]" in why.plot().layout.title.subtitle.text.replace("<br>", " ")
     assert "<script>" not in why._repr_html_() + str(why.plot().to_dict())
     assert (
         json.loads(json.dumps(why.to_dict()))["boundaries"][2]["items"][0]["effect"]
@@ -504,7 +636,8 @@ def test_gpt2_moves_the_cause_to_the_last_token_and_then_spells_the_name(gpt2):
 def test_gpt2s_task_channels_keep_a_behaviour_that_its_channels_lose(gpt2):
     lens, pairs = bl.BabelLens.from_pretrained(gpt2), bl.Pairs.builtin()["pronoun gender"][:6]
     plain, full = (
-        lens.kept(pairs, 8, full=flag).share("pronoun gender", 8) for flag in (False, True)
+        lens.kept(pairs, 8, **options).share("pronoun gender", 8)
+        for options in ({"full": False}, {})
     )
     assert plain.mean < 0.7 and 0.85 < full.mean < 1.15
     assert max(lens.rank(b, full=True) - lens.rank(b) for b in lens.boundaries) <= 48

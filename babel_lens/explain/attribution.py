@@ -1,13 +1,10 @@
 """Why the model gave an answer: the change from a baseline, split into items and weighed."""
 
 from collections.abc import Iterable
-from dataclasses import replace
-from functools import partial
 
 import pandas as pd
 import scipy.stats
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from babel_lens._jobs.progress import track
@@ -19,13 +16,12 @@ from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
 from babel_lens.explain import items
 from babel_lens.explain.explanation import Balance, Explanation
-from babel_lens.explain.items import FOLDS, TOP, Axes, Dictionary, Ledger, Parts, Reader
+from babel_lens.explain.items import TOP, Axes, Dictionary, Ledger, Parts, Reader
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Answer, Layout, Question, ask, batches, is_right, remarks
 from babel_lens.lexicon.direction import Direction, labelling
 
-SAMPLE, SAMPLE_TOKENS = 64, 2048  # the most pairs that are held at once, unless they are under 8
-NEAR = 0.3  # the least cosine of a channel that is listed as near
+SAMPLE, SAMPLE_TOKENS, LEAST_SAMPLE = 32, 2048, 8  # pairs that are held at once
 KEY = ["slot", "id"]
 
 
@@ -65,8 +61,8 @@ def explain(
 
     held = sorted(contrasts(sample), key=lambda contrast: contrast.batch.numbers[0])
     for contrast in held:
-        contrast.folds = contrast.rows.new_tensor(contrast.batch.numbers)[contrast.rows] % FOLDS
-    tallies = {b: Tally(b, _reader(book, full, sae, held, b), held) for b in boundaries}
+        contrast.members = contrast.rows.new_tensor(contrast.batch.numbers)[contrast.rows]
+    tallies = {b: Tally(b, items.reader_of(book, full, sae, held, b), held) for b in boundaries}
     scores = [contrast.scores for contrast in held]
     for contrast in contrasts(rest):
         scores.append(contrast.scores)
@@ -98,22 +94,8 @@ def _sample(questions: list[Question]) -> tuple[list[Question], list[Question]]:
     order = 1 + torch.randperm(len(questions) - 1, generator=generator("explained sample"))
     shuffled = [questions[n] for n in [0, *order.tolist()]]
     longest = max(len(question.tokens) for question in questions)
-    count = min(SAMPLE, max(FOLDS, SAMPLE_TOKENS // longest))
+    count = min(SAMPLE, max(LEAST_SAMPLE, SAMPLE_TOKENS // longest))
     return shuffled[:count], shuffled[count:]
-
-
-def _reader(
-    book: Codebook, full: bool, sae: Dictionary | None, held: list[Contrast], b: int
-) -> Reader:
-    if sae:
-        return partial(items.read_dictionary, sae)
-    if not full:
-        return partial(items.read_channels, book)
-    return partial(items.read_fully, book) if _is_single(held) else Axes.of(held, b)
-
-
-def _is_single(held: list[Contrast]) -> bool:
-    return sum(len(contrast.batch) for contrast in held) == 1
 
 
 class Tally:
@@ -124,8 +106,8 @@ class Tally:
         self.directions = {items.UNPAIRED.id: items.UNPAIRED}
         self.sums: pd.DataFrame | None = None
         # One question keeps its parts. They are small, and its hooks then need no further run.
-        self.own = self._parts(held[0]) if _is_single(held) else None
-        self.by_fold = pd.concat(map(self.add, held)).groupby(["fold", *KEY]).effect.sum()
+        self.own = self._parts(held[0]) if len(held) == len(held[0].batch) == 1 else None
+        self.by_member = pd.concat(map(self.add, held)).groupby(["member", *KEY]).effect.sum()
 
     def _parts(self, contrast: Contrast) -> Parts:
         return items.with_dark(self.reader(contrast, self.b), contrast.change(self.b))
@@ -133,7 +115,8 @@ class Tally:
     def add(self, contrast: Contrast) -> pd.DataFrame:
         """Count a batch in, and return each of its questions' items."""
         parts, integral = self.own or self._parts(contrast), contrast.integrals[self.b]
-        self.directions |= {d.id: Direction(**labelling(d)) for d in parts.directions}
+        new = {d.id: d for d in parts.directions if d.id not in self.directions}
+        self.directions |= {name: Direction(**labelling(d)) for name, d in new.items()}
         token, part = parts.amounts.nonzero().T
         change = parts.amounts[token, part]
         effect = change * linear(integral.slope, parts.vectors)[token, part]
@@ -145,23 +128,23 @@ class Tally:
             found = pd.concat(
                 [found, _entries(contrast, last, items.UNPAIRED.id, missed, missed.sign())]
             )
-        found = found.groupby(["fold", "row", *KEY]).sum()
+        found = found.groupby(["member", "row", *KEY]).sum()
         found = found.astype(float).assign(square=lambda f: f.effect**2)
         sums = (found if self.own else found.assign(change=found.change.abs())).groupby(KEY).sum()
         self.sums = sums if self.sums is None else self.sums.add(sums, fill_value=0)
         return found
 
     def top_vector(self, contrast: Contrast) -> Tensor:
-        """What the top items make up. Of several pairs, a fold has no say in which are its top."""
+        """What the top items make up. Of several pairs, none has a say in which are its top."""
         assert self.sums is not None
         parts, vectors = self.own or self.reader(contrast, self.b), []
-        for fold in contrast.folds.unique().tolist():
+        for member in contrast.members.unique().tolist():
             effects = self.sums.effect
-            if not self.own and fold in self.by_fold:
-                effects = effects.sub(self.by_fold[fold], fill_value=0)
+            if not self.own and member in self.by_member:
+                effects = effects.sub(self.by_member[member], fill_value=0)
             readable = effects.drop([items.DARK.id, items.UNPAIRED.id], level="id", errors="ignore")
             vector = parts.only(readable.abs().nlargest(TOP).index.tolist(), contrast.slots)
-            vectors.append(vector * (contrast.folds == fold)[:, None])
+            vectors.append(vector * (contrast.members == member)[:, None])
         return torch.stack(vectors).sum(0)
 
     def ledger(self, book: Codebook, count: int) -> Ledger:
@@ -169,44 +152,18 @@ class Tally:
         rows = (self.sums / count).sort_values("effect", key=abs, ascending=False, kind="stable")
         variance = (rows.pop("square") - rows.effect**2).clip(lower=0)
         if count > 1:
-            rows["margin"] = (
-                scipy.stats.t.isf(LEVEL / 2, count - 1) * (variance / (count - 1)) ** 0.5
-            )
-        ledger = Ledger(rows.reset_index(), self.directions, self.reader, self.own)
-        return _told(book, self.b, ledger) if isinstance(self.reader, Axes) else ledger
+            spread = (variance / (count - 1)) ** 0.5
+            rows["margin"] = scipy.stats.t.isf(LEVEL / 2, count - 1) * spread
+        channels = book.channels(self.b, True) if self.b in book.boundaries else []
+        maps = book.widened(self.b) if channels else None  # an SAE may read a boundary with none
+        reads = {channel.id: maps.read[channel.index] for channel in channels if maps}
+        ledger = Ledger(rows.reset_index(), self.directions, self.reader, self.own, reads)
+        return self.reader.told(book, self.b, ledger) if isinstance(self.reader, Axes) else ledger
 
 
 def _entries(
     contrast: Contrast, token: Tensor, ids: object, effect: Tensor, change: Tensor
 ) -> pd.DataFrame:
-    places = {"fold": contrast.folds, "row": contrast.rows, "slot": contrast.slots}
+    places = {"member": contrast.members, "row": contrast.rows, "slot": contrast.slots}
     columns = {k: v[token] for k, v in places.items()} | {"effect": effect, "change": change}
     return pd.DataFrame({k: v.cpu().numpy() for k, v in columns.items()}).assign(id=ids)
-
-
-def _told(book: Codebook, b: int, ledger: Ledger) -> Ledger:
-    """With the top axes labelled by the words that beat chance, and their nearest channels."""
-    assert isinstance(ledger.reader, Axes)
-    ids = [name for name in ledger.top(TOP).id if ledger.directions[name].kind == "question"]
-    reader, vectors = book.full(b).whole_words, book.widened(b).write.T
-    axes = ledger.reader.vectors[-1, [int(name.rpartition("q")[2]) for name in ids]].to(vectors)
-    words, channels = reader.read(axes, strict=True), book.channels(b, True)
-    cosines = linear(*(F.normalize(linear(v, reader.into)) for v in (axes, vectors)))
-    cosines *= cosines.new_tensor([bool(channel.meaning) for channel in channels])
-    directions, near = dict(ledger.directions), {}
-    for n, name in enumerate(ids):
-        texts = book.lm.spell(words.ids[n][words.shown[n]].tolist())
-        signed = [
-            f"{'+-'[w < 0]}{t!r}" for t, w in zip(texts, words.weights[n].tolist(), strict=False)
-        ]
-        if signed:
-            directions[name] = replace(
-                directions[name], label=" ".join(signed[:4]), verdict="named"
-            )
-        sizes, nearest = cosines[n].abs().topk(2)
-        near[name] = [channels[k] for k in nearest[sizes > NEAR].tolist()]
-    return replace(
-        ledger,
-        directions=directions,
-        near={k: [f"{c.id} {c.caption}" for c in v] for k, v in near.items()},
-    )

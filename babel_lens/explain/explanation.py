@@ -2,8 +2,8 @@
 
 import base64
 import textwrap
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
@@ -18,24 +18,29 @@ from babel_lens._display import plots, tables, visible
 from babel_lens._jobs import storage
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, block_mean, ratio_of_sums, whole_number
-from babel_lens._model import Hooks, LanguageModel, Runner
+from babel_lens._model import Hooks, Identity, LanguageModel, Runner
 from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
+from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
-from babel_lens.explain.items import TOP, UNPAIRED, Axes, Item, Ledger, Parts
+from babel_lens.explain.items import TOP, UNPAIRED, Axes, Item, Key, Ledger, Parts
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
-from babel_lens.explain.questions import Layout, Position, Question, ask_pairs, batches
+from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
 from babel_lens.hooks.core import at_positions, edit
 from babel_lens.lexicon.direction import Direction
+from babel_lens.passages import Contrast as PassageTest
+from babel_lens.passages import Passages, find_passages
 
 LEAST_DIFFERENCE = 0.25  # nats; a share of less would mostly show how small it is
 PLOTTED_TOKENS = 24
+TOLD_BOUNDARIES, TOLD_PAIRS = 3, 8  # that a print finds passages at, and that test a passage
+SLIGHT = 0.01  # of the strongest effect; weaker items are not printed
 SUMS = {"question": "directions", "channel": "channels", "latent": "channels"}
 SUMS |= {"task": "tasks", "word": "words", "dark": "dark"}
 LEGEND = [
     "boundary  how many of the model's blocks the tokens have passed through",
     "effect    what an item adds to the score; why.passages(item) shows what an unread one is like",
-    "dark      the effect of all that was not read; with the rest and the error, it is the difference",
+    "dark      the effect of all that was not read; with the rest and the error, the difference",
     f"patch     the share of the difference that the top {TOP} items made in a real run",
 ]
 
@@ -84,6 +89,7 @@ class Balance:
 @dataclass(frozen=True)
 class _File:
     model: str
+    identity: Identity
     fields: dict[str, Any]
     questions: list[Question]
     balances: dict[int, Balance]
@@ -91,6 +97,7 @@ class _File:
     directions: dict[int, list[Direction]]
     columns: dict[int, list[str]]
     near: dict[int, dict[str, list[str]]]
+    found: dict[str, Passages]
     tensors: str  # safetensors, in base 64
 
 
@@ -112,6 +119,7 @@ class Explanation(tables.Shown):
     options: dict[str, Any]
     _lm: LanguageModel
     _ledgers: dict[int, Ledger]
+    _found: dict[str, Passages] = field(default_factory=dict)  # in the default text
 
     def __repr__(self) -> str:
         return f"<Explanation of {self.answer!r} at boundaries {list(self.balances)}>"
@@ -188,9 +196,8 @@ class Explanation(tables.Shown):
         """
         if pairs is None and self.baseline is None:
             rest = self._ledger(boundary).rows.drop(self._top(boundary, top).index)
-            return self._add(boundary, -self._vectors(boundary, rest, None, False), mask)
-        vectors = self._vectors(boundary, self._top(boundary, top), pairs, True)
-        return self._add(boundary, vectors, mask)
+            return self._hooks(boundary, rest, None, mask, put_in=False)
+        return self._hooks(boundary, self._top(boundary, top), pairs, mask, put_in=True)
 
     def remove(
         self,
@@ -204,21 +211,24 @@ class Explanation(tables.Shown):
 
         With `pairs`, the run is on their prompts, as one batch. `mask` is its attention mask.
         """
-        vectors = self._vectors(boundary, self._top(boundary, top), pairs, False)
-        return self._add(boundary, -vectors, mask)
+        return self._hooks(boundary, self._top(boundary, top), pairs, mask, put_in=False)
 
-    def _add(self, boundary: int, vectors: Tensor, mask: Tensor | None) -> Hooks:
-        return edit(self._lm, boundary, lambda _, at: at_positions(vectors, at.index), None, mask)
+    def _hooks(
+        self, b: int, rows: pd.DataFrame, pairs: Pairs | None, mask: Tensor | None, put_in: bool
+    ) -> Hooks:
+        questions = self.questions if pairs is None else ask_pairs(self._lm, pairs)
+        vectors = self._vectors(b, list(zip(rows.slot, rows.id, strict=True)), questions, put_in)
+        added = vectors if put_in else -vectors
+        return edit(self._lm, b, lambda _, at: at_positions(added, at.index), None, mask)
 
     @full_precision()
     @torch.no_grad()
     def _vectors(
-        self, boundary: int, rows: pd.DataFrame, pairs: Pairs | None, onto_baseline: bool
+        self, boundary: int, keys: list[Key], questions: list[Question], onto_baseline: bool
     ) -> Float[Tensor, "question pos d_model"]:
         """The change that some items make up, by position of each prompt or of its baseline."""
         ledger, b, lm = self._ledger(boundary), int(boundary), self._lm
-        keys = list(zip(rows.slot, rows.id, strict=True))
-        if pairs is None and ledger.own:
+        if ledger.own and questions == self.questions:
             (batch,) = batches(lm, self.questions)
             first = len(self.tokens) - len(ledger.own.amounts)
             vector = ledger.own.only(keys, torch.arange(first, len(self.tokens)))
@@ -228,13 +238,55 @@ class Explanation(tables.Shown):
             raise BabelError("The file holds no lens or SAE to read pairs with. Explain again.")
         (runner := Runner(lm.model)).require_stepwise()
         found: dict[int, Tensor] = {}
-        questions = self.questions if pairs is None else ask_pairs(lm, pairs)
         for batch in batches(lm, questions, BATCH_TOKENS):
             contrast = Contrast(runner, batch, self._layout, [b], self.options["steps"])
             vectors = contrast.spread(ledger.reader(contrast, b).only(keys, contrast.slots))
             vectors = batch.onto_baseline(vectors) if onto_baseline else vectors
             found |= dict(zip(batch.numbers, vectors, strict=True))
         return pad_sequence([found[number] for number in sorted(found)], batch_first=True)
+
+    @full_precision()
+    @torch.no_grad()
+    def passages(self, item: Item, count: int = 5, text: Texts | None = None) -> Passages:
+        """Up to `count` passages of `text`, by default the package's own, whose state is like the
+        prompt's along `item`. Each has moved the answer more than random passages do."""
+        if not isinstance(item, Item) or item.position not in self.positions:
+            raise BabelError("Give one of this explanation's items, such as why.top(boundary)[0].")
+        title, is_usual = self._title(item), text is None and count == 5
+        if is_usual and title in self._found:
+            return self._found[title]
+        (runner := Runner(self._lm.model)).require_stepwise()
+        ledger, key = self._ledger(item.boundary), (self.positions.index(item.position), item.id)
+        change = self._vectors(item.boundary, [key], self.questions[:TOLD_PAIRS], False)
+        sizes, at = change.norm(dim=2).max(1)
+        if not (used := sizes.nonzero()[:, 0].tolist()):
+            return Passages(title, [], verdict="no passage fits")
+        batch, at, change = (
+            Batch(self.questions, used, self._lm.device),
+            at[used],
+            change[used, at[used]],
+        )
+        if self.baseline:
+            batch, at = batch.baseline, batch.partner[range(len(used)), at]
+        contrast = PassageTest(batch.tokens, at, change, partial(batch.score, runner.head))
+        options = {"contrast": contrast, "read": ledger.reads.get(item.id), "text": text}
+        found = find_passages(runner, item.boundary, title, count=count, **options)
+        return self._found.setdefault(title, found) if is_usual else found
+
+    def _title(self, item: Item) -> str:
+        return f"{item.id} at {self._place(item.position)}, boundary {item.boundary}"
+
+    def _tell(self) -> None:
+        """A question's directions have no label but their passages, so find the strongest's."""
+        boundaries = list(self.balances)
+        for b in boundaries[:: -(-len(boundaries) // TOLD_BOUNDARIES)]:
+            for item in self._shown(b, 2):
+                if item.kind == "question" and self.balances[b].share:
+                    self.passages(item)
+
+    def _shown(self, boundary: int, count: int) -> list[Item]:
+        top = self.top(boundary, count)
+        return [item for item in top if abs(item.effect) >= SLIGHT * abs(top[0].effect)]
 
     def save(self, path: storage.Folder) -> None:
         """Write it as JSON to the file `path`, for `load` to open. No other kind is replaced."""
@@ -244,8 +296,12 @@ class Explanation(tables.Shown):
             for b, ledger in ledgers
             if isinstance(source := ledger.own or ledger.reader, Parts | Axes)
         }
+        for b, ledger in ledgers:
+            ids = set(ledger.top(TOP).id) & set(ledger.reads)
+            tensors[b] = tensors.get(b, {}) | {f"read.{k}": ledger.reads[k] for k in sorted(ids)}
         file = _File(
             self._lm.name,
+            Identity.of(self._lm),
             {name: getattr(self, name) for name in ("score", "right", "notes", "options")},
             self.questions,
             self.balances,
@@ -253,6 +309,7 @@ class Explanation(tables.Shown):
             {b: list(ledger.directions.values()) for b, ledger in ledgers},
             {b: [d.id for d in ledger.own.directions] for b, ledger in ledgers if ledger.own},
             {b: ledger.near for b, ledger in ledgers},
+            self._found,
             base64.b64encode(storage.tensor_bytes(storage.by_boundary(tensors))).decode(),
         )
         storage.save_json(path, "explanation", file)
@@ -262,15 +319,18 @@ class Explanation(tables.Shown):
         """Open the file `path`, for the `model` that it explains, or a lens on that model."""
         lm, path = lm_of(model), storage.path_of(path)
         file = storage.read_json(path, "explanation", _File)
+        file.identity.require(lm, path.name, file.model, "Load that model, or explain again")
         try:
             tensors, ledgers = safetensors.torch.load(base64.b64decode(file.tensors)), {}
             for b in file.balances:
                 own, known = storage.group(tensors, f"b{b}"), {d.id: d for d in file.directions[b]}
-                parts = Parts([known[k] for k in file.columns[b]], **own) if file.columns else None
-                axes = Axes(**own) if own and not parts else None
-                ledgers[b] = Ledger(pd.DataFrame(file.rows[b]), known, axes, parts, file.near[b])
+                axes = Axes(own["slots"], own["vectors"]) if "slots" in own else None
+                columns = [known[name] for name in file.columns.get(b, [])]
+                parts = Parts(columns, own["amounts"], own["vectors"]) if columns else None
+                rows, reads = pd.DataFrame(file.rows[b]), storage.group(own, "read")
+                ledgers[b] = Ledger(rows, known, axes, parts, reads, file.near[b])
             kept = {"questions": file.questions, "balances": file.balances}
-            return cls(**file.fields, **kept, _lm=lm, _ledgers=ledgers)
+            return cls(**file.fields, **kept, _lm=lm, _ledgers=ledgers, _found=file.found)
         except (*storage.NOT_OURS, safetensors.SafetensorError) as error:
             raise storage.damaged(path, "its parts do not fit one another") from error
 
@@ -317,8 +377,10 @@ class Explanation(tables.Shown):
         `tokens`, `baseline`, `answer` and `against` are the first question's, as they were scored.
         `given` has every question as it was asked, [prompt, baseline, answer, against], and
         `options` the call's other arguments. Each of the `boundaries` has its balance, the effect
-        at each of the `positions`, and its top `items`, each with the `place` and `phrase` to print.
+        at each of the `positions`, and its top `items`, each with the `place` and `phrase` to
+        print, and any `passages` found for it.
         """
+        self._tell()
         boundaries = [
             {"boundary": b, **storage.plain(balance), "closed": balance.closed}
             | {"by_position": self.by_position(b), "items": list(map(self._record, self.top(b)))}
@@ -343,7 +405,8 @@ class Explanation(tables.Shown):
         }
 
     def _record(self, item: Item) -> dict[str, Any]:
-        return storage.plain(item) | {"place": self._place(item.position), "phrase": _phrase(item)}
+        told = {"place": self._place(item.position), "phrase": _phrase(item)}
+        return storage.plain(vars(item) | told | {"passages": self._found.get(self._title(item))})
 
     def to_frame(self) -> tables.Frame:
         """A DataFrame with a row for each of its `items`, with the token at its position."""
@@ -397,16 +460,20 @@ class Explanation(tables.Shown):
         return ", and not ".join(ends) + f", and in {more} more pairs" * bool(more)
 
     def _view(self) -> tables.View:
+        def row(item: Item) -> dict[str, object]:
+            found = self._found.get(self._title(item))
+            what = [_phrase(item)] if found is None or item.meaning or item.serves else []
+            what += [] if found is None else [f"like {found.brief()}" if found else found.brief()]
+            effect = item.effect if item.low is None else Estimate(item.effect, item.low, item.high)
+            place = {"boundary": item.boundary, "at": self._place(item.position), "item": item.id}
+            near = [f"near {channel}" for channel in item.channels[:1]]
+            return place | {"what": "; ".join(what + near), "effect": effect}
+
+        self._tell()
         count = max(2, TOP // len(self.balances))
-        shown = [item for b in self.balances for item in self.top(b, count)]
-        items = [
-            {"boundary": i.boundary, "at": self._place(i.position), "item": i.id}
-            | {"what": "; near ".join([_phrase(i), *i.channels[:1]])}
-            | {"effect": i.effect if i.low is None else Estimate(i.effect, i.low, i.high)}
-            for i in shown
-        ]
-        names = {name: name for name in ["difference", *SUMS.values(), "error"]}
-        names = {k: v for k, v in names.items() if any(vars(s)[k] for s in self.balances.values())}
+        items = [row(item) for b in self.balances for item in self._shown(b, count)]
+        kinds = [k for k in SUMS.values() if any(vars(s)[k] for s in self.balances.values())]
+        names = ["difference", *kinds, "error"]
         sums = [
             {"boundary": b, **{name: vars(balance)[name] for name in names}}
             | {"patch": balance.share and _percent(balance.share)}

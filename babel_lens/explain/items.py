@@ -1,10 +1,14 @@
 """The kinds of item. A reader splits a change of state into parts; what it leaves is dark.
 
-To add a kind, write a function that returns its `Parts`, and add them in a reader.
+To add a kind, write a function that returns its `Parts`, and add them in one of the readers that
+`reader_of` chooses among.
 """
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from itertools import chain, compress
 from typing import Protocol
 
 import pandas as pd
@@ -24,13 +28,16 @@ from babel_lens.lexicon.direction import Direction, word
 TOP = 20
 WORDY_TOKENS = 10  # words are dear to find, so only a prompt's tokens that matter most get any
 AXES, AXIS_POSITIONS = 12, 16  # a question's directions at a position, and the positions with any
-FOLDS = 8
+AXIS_TOKENS = 64  # of those at a position, the ones that matter most find its axes
+NEAR = 0.3  # the least cosine, under the Fisher metric, of a channel that is listed as near
 NEGLIGIBLE = 1e-3  # of the strongest axis, or of a vector's length
 
 TOKEN = Direction("word", "token", "the token itself", verdict="named")
 ANSWER = Direction("word", "answer", "the answer's own word", verdict="named")
 DARK = Direction("dark", "dark", "not read", verdict="named")
 UNPAIRED = Direction("dark", "length", "the prompts' different lengths", verdict="named")
+
+Key = tuple[int, str]  # of an item: its position's slot, and its direction's id
 
 
 @dataclass(frozen=True)
@@ -77,8 +84,8 @@ class Parts:
     def change(self) -> Float[Tensor, "token d_model"]:
         return self.amounts @ self.vectors
 
-    def only(self, keys: list[tuple[int, str]], slots: Tensor) -> Float[Tensor, "token d_model"]:
-        """The change that some items make up. A key is a position's slot and a direction's id."""
+    def only(self, keys: list[Key], slots: Tensor) -> Float[Tensor, "token d_model"]:
+        """The change that some items make up."""
         columns: dict[str, list[int]] = {}
         for column, direction in enumerate(self.directions):
             columns.setdefault(direction.id, []).append(column)
@@ -100,6 +107,7 @@ class Ledger:
     directions: dict[str, Direction]
     reader: Reader | None  # a file keeps only `Axes`
     own: Parts | None  # of a single question
+    reads: dict[str, Tensor]  # the vector that reads each channel
     near: dict[str, list[str]] = field(default_factory=dict)  # the channels nearest to each axis
 
     def top(self, count: int | None) -> pd.DataFrame:
@@ -134,10 +142,21 @@ class Dictionary(Protocol):
     inside: bool
 
     def changes(self, state: Tensor, start: Tensor) -> tuple[list[Direction], Tensor, Tensor]:
-        """The fields of the `Parts` by which its reconstruction of `state` differs from `start`'s."""
+        """The `Parts`, as fields, by which it rebuilds `state` otherwise than `start`."""
 
     def hooks(self) -> Hooks:
         """Hooks that replace the stream by its reconstruction."""
+
+
+def reader_of(
+    book: Codebook, full: bool, sae: Dictionary | None, sample: list[Contrast], b: int
+) -> Reader:
+    if sae:
+        return partial(read_dictionary, sae)
+    if not full:
+        return partial(read_channels, book)
+    is_single = sum(len(contrast.batch) for contrast in sample) == 1
+    return partial(read_fully, book) if is_single else Axes.of(sample, b)
 
 
 def read_dictionary(dictionary: Dictionary, contrast: Contrast, b: int) -> Parts:
@@ -193,21 +212,24 @@ def _words(readers: list[WordReader], contrast: Contrast, b: int) -> Parts:
 class Axes:
     """A question's own directions at one boundary: the principal axes of its changes of state.
 
-    Axes would fit their own pairs trivially. So each fold of those pairs is read by axes that were
-    found without it, and other pairs by the last set, which was found with all.
+    Axes would fit their own pairs trivially. So each pair of the sample has its own set, found
+    without it and without any pair that shares a changed word. Other pairs get the last set.
     """
 
     slots: Int[Tensor, "axis"]
-    vectors: Float[Tensor, "fold axis d_model"]
+    vectors: Float[Tensor, "set axis d_model"]
 
     @classmethod
-    def of(cls, contrasts: list[Contrast], b: int) -> "Axes":
-        rows = [(c.change(b), c.integrals[b].slope, c.slots, c.folds) for c in contrasts]
-        change, slope, slots, folds = map(torch.cat, zip(*rows, strict=True))
-        stakes = slots.cpu().bincount((change * slope).sum(1).abs().cpu())
-        change, slots, folds = change.cpu(), slots.cpu(), folds.cpu()
-        chosen = slots.unique()[stakes[slots.unique()].argsort(descending=True)[:AXIS_POSITIONS]]
-        found = [_axes(change[slots == slot], folds[slots == slot]) for slot in chosen]
+    def of(cls, sample: list[Contrast], b: int) -> "Axes":
+        rows = [(c.change(b), c.integrals[b].slope, c.slots, c.members) for c in sample]
+        change, slope, slots, members = (torch.cat(part).cpu() for part in zip(*rows, strict=True))
+        stakes, met = (change * slope).sum(1).abs(), slots.unique()
+        chosen = met[slots.bincount(stakes)[met].argsort(descending=True)[:AXIS_POSITIONS]]
+        allowed, found = _unrelated(sample), []
+        for slot in chosen:
+            own = (slots == slot).nonzero()[:, 0]
+            own = own[stakes[own].argsort(descending=True)[:AXIS_TOKENS]].sort().values
+            found.append(_axes(allowed[:, members[own], None] * change[own]))
         counts = torch.tensor([axes.shape[1] for axes in found])
         return cls(chosen.repeat_interleave(counts), torch.cat(found, 1))
 
@@ -215,12 +237,12 @@ class Axes:
         """After the axes come two directions that are each pair's own, since no fixed direction
         can carry a word that differs from pair to pair: the changed token's, and the answer's."""
         change = contrast.change(b)
-        folds, fold = contrast.folds.unique(return_inverse=True)
-        vectors, slots = self.vectors[folds.cpu()].to(change), self.slots.to(change.device)
-        own = F.one_hot(fold)[:, :, None] * (contrast.slots[:, None] == slots)[:, None]
+        sets, which = contrast.members.unique(return_inverse=True)
+        vectors, slots = self.vectors[sets.cpu()].to(change), self.slots.to(change.device)
+        own = F.one_hot(which)[:, :, None] * (contrast.slots[:, None] == slots)[:, None]
         own, vectors = own.flatten(1).bool(), vectors.flatten(0, 1)
         directions = [Direction("question", f"b{b}.q{n}", "") for n in range(len(slots))]
-        parts = Parts(directions * len(folds), change @ vectors.T * own, vectors)
+        parts = Parts(directions * len(sets), change @ vectors.T * own, vectors)
         token = _beside(contrast.alone[b], vectors, own)
         answer = _answers(contrast)
         answer = _beside(answer - (answer * token).sum(1, keepdim=True) * token, vectors, own)
@@ -228,14 +250,46 @@ class Axes:
             parts += Parts.each(direction, (change * unit).sum(1), unit)
         return parts
 
+    def told(self, book: Codebook, b: int, ledger: Ledger) -> Ledger:
+        """With the top axes labelled by the words that beat chance, and their nearest channels."""
+        numbers = {f"b{b}.q{n}": n for n in range(len(self.slots))}
+        ids = [name for name in ledger.top(TOP).id if name in numbers]
+        finder, writes = book.full(b).whole_words, book.widened(b).write.T
+        axes = self.vectors[-1, [numbers[name] for name in ids]].to(writes)
+        words, channels = finder.read(axes, strict=True), book.channels(b, True)
+        cosines = linear(*(F.normalize(linear(v, finder.into)) for v in (axes, writes))).abs()
+        cosines *= cosines.new_tensor([bool(channel.meaning) for channel in channels])
+        directions, near = dict(ledger.directions), {}
+        for n, name in enumerate(ids):
+            texts, signs = book.lm.spell(words.ids[n].tolist()), (words.weights[n] < 0).tolist()
+            shown = [f"{'+-'[signs[k]]}{texts[k]!r}" for k in range(int(words.shown[n, :4].sum()))]
+            if shown:
+                directions[name] = Direction("question", name, " ".join(shown), verdict="named")
+            nearest = [k for k in cosines[n].argsort(descending=True)[:2] if cosines[n, k] > NEAR]
+            near[name] = [f"{channels[k].id} {channels[k].caption}" for k in nearest]
+        reader = replace(self, vectors=self.vectors[-1:].clone())
+        return replace(ledger, directions=directions, reader=reader, near=near)
 
-def _axes(change: Float[Tensor, "row d_model"], folds: Int[Tensor, "row"]) -> Tensor:
-    """Each fold's axes are turned, within their span, to lie as near as they can to the last."""
-    kept = torch.stack([folds != fold for fold in range(FOLDS + 1)])[..., None] * change
-    _, sizes, axes = torch.linalg.svd(kept, full_matrices=False)
+
+def _unrelated(sample: list[Contrast]) -> Bool[Tensor, "set pair"]:
+    """The pairs that find each set. A word that most pairs change is the behaviour itself."""
+    asked = {n: q for c in sample for n, q in zip(c.batch.numbers, c.batch.questions, strict=True)}
+    words = [
+        {word for q in (one, one.swapped()) for word in compress(q.tokens, q.changed)}
+        for _, one in sorted(asked.items())
+    ]
+    counts = Counter(chain(*words))
+    rare = [{word for word in own if 2 * counts[word] <= len(words)} for own in words]
+    allowed = torch.tensor([[not ours & theirs for theirs in rare] for ours in [*rare, set()]])
+    return allowed & ~torch.eye(*allowed.shape, dtype=torch.bool)
+
+
+def _axes(changes: Float[Tensor, "set token d_model"]) -> Float[Tensor, "set axis d_model"]:
+    """Each set is turned, within its own span, to lie as near as it can to the last."""
+    _, sizes, axes = torch.linalg.svd(changes, full_matrices=False)
     is_real = sizes[:, :AXES] > NEGLIGIBLE * sizes[:, :1]
     axes = (axes[:, :AXES] * is_real[..., None])[:, is_real[-1]]
-    axes[-1] *= torch.where(axes[-1] @ change[:1].T < 0, -1, 1)  # the first prompt has more of it
+    axes[-1] *= torch.where(axes[-1] @ changes[-1, :1].T < 0, -1, 1)  # the first prompt has more
     left, _, right = torch.linalg.svd(axes[-1] @ axes.mT)
     return left @ right @ axes
 

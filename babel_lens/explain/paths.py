@@ -158,7 +158,7 @@ class Contrast:
         self.moved = moved & batch.mask
         self.rows: Int[Tensor, "token"] = self.moved.nonzero()[:, 0]
         self.slots: Int[Tensor, "token"] = batch.slots(layout)[self.moved]
-        self.folds = torch.full_like(self.rows, -1)  # of tokens that help to find directions
+        self.members = torch.full_like(self.rows, -1)  # each token's pair, if it is in the sample
 
     def difference(self, ours: Tensor, theirs: Tensor) -> Float[Tensor, "token d_model"]:
         return self.runner.lm.centre(ours - self.batch.aligned(theirs))[self.moved].float()

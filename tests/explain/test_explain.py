@@ -21,6 +21,7 @@ from conftest import (
     state_under,
     tiny_model,
     tiny_sae,
+    toy_text,
 )
 from fake_gpu import FakeGpus, place
 from typer.testing import CliRunner
@@ -425,6 +426,12 @@ def test_directions_get_no_credit_for_fitting_their_own_pairs(model, lens):
     assert restored == pytest.approx(mean_score(model, unseen, 0), abs=1e-3)
 
 
+def test_a_pair_is_not_judged_by_directions_from_its_own_words(model, lens):
+    pairs = contrasted(model, [(40, 41), (42, 43), (44, 45)] * 2)
+    balance = lens.explain(pairs, boundary=0).balances[0]
+    assert abs(balance.directions) < 0.35 * balance.difference
+
+
 def test_a_streamed_data_set_gives_the_mean_and_interval_of_its_single_pairs(
     model, lens, monkeypatch
 ):
@@ -462,6 +469,26 @@ def test_an_explanation_is_the_same_from_its_file(model, wide, pairs, question, 
     path.write_text(path.read_text().replace('"tensors": "', '"tensors": "AAAA'))
     with pytest.raises(bl.BabelError, match="damaged"):
         bl.Explanation.load(path, wide)
+
+
+def test_a_direction_is_told_by_passages_with_the_word_that_it_carries(model, lens):
+    why = lens.explain(contrasted(model, [(40, 41)] * 4), boundary=0)
+    found = why.passages(why.top(0)[0], text=toy_text(0, 1500))
+    assert found.verdict == "fits"
+    assert (found[0].token, found.opposite[0].token) == ("w40", "w41")
+    assert not why.passages(why.top(0)[0], text="w1 " * 40)
+    with pytest.raises(bl.BabelError, match="items"):
+        why.passages("b0.q0")
+
+
+@pytest.mark.parametrize("baseline", [BASELINE, None])
+def test_a_channels_passages_lie_along_that_channel(lens, baseline):
+    why = lens.explain(PROMPT, " w7", baseline=baseline, boundary=1, full=False)
+    text = toy_text(0, 1500)
+    item, found = next((i, f) for i in why.top(1) if (f := why.passages(i, text=text)))
+    along = lens.lexicon[item.id].examples(text, count=20)
+    same_side = along if item.change > 0 else along.opposite
+    assert str(found[0]) in map(str, same_side)
 
 
 def test_a_label_that_failed_its_test_is_nowhere_shown(lens):
@@ -606,7 +633,7 @@ def test_a_bad_question_is_refused(lens, options):
 def test_the_command_prints_the_explanation_and_writes_the_picture(
     model, lens, folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(bl, "load_model", lambda name: model, raising=False)
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: model, raising=False)
     options = ["--baseline", BASELINE, "--boundary", "2", "--plot", str(tmp_path / "why.html")]
     result = CliRunner().invoke(
         app, ["explain", PROMPT, " w7", "--lens", str(folder), "--json", *options]

@@ -119,9 +119,45 @@ def test_pairs_of_any_length_get_their_own_scores_in_batches(llama, tokens):
 
 
 def test_a_token_is_paired_with_its_like_across_several_changes():
-    prompt = ["<s>", "Then", "Mary", "and", "John", "went", ",", "and", "John", "gave", "a", "drink", "to"]
-    baseline = ["<s>", "Then", "Mary", "and", "John", "went", ",", "and", "Mary", "gave", "a", "big", "cold", "drink", "to"]
-    assert [baseline[n] for n in partners(prompt, baseline)][8:] == ["Mary", "gave", "a", "drink", "to"]
+    prompt = [
+        "<s>",
+        "Then",
+        "Mary",
+        "and",
+        "John",
+        "went",
+        ",",
+        "and",
+        "John",
+        "gave",
+        "a",
+        "drink",
+        "to",
+    ]
+    baseline = [
+        "<s>",
+        "Then",
+        "Mary",
+        "and",
+        "John",
+        "went",
+        ",",
+        "and",
+        "Mary",
+        "gave",
+        "a",
+        "big",
+        "cold",
+        "drink",
+        "to",
+    ]
+    assert [baseline[n] for n in partners(prompt, baseline)][8:] == [
+        "Mary",
+        "gave",
+        "a",
+        "drink",
+        "to",
+    ]
     assert partners([0, 1, 2, 3, 4], [0, 3, 2, 1, 4]) == [0, 1, 2, 3, 4]
     assert partners([0, 1, 7, 8, 3, 4], [0, 1, 2, 3, 4]) == [0, 1, 2, 2, 3, 4]
 

@@ -1,7 +1,6 @@
 """Fitting task channels: the dark directions whose loss costs some behaviours most."""
 
-import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
@@ -18,7 +17,7 @@ from babel_lens.codec.words import whitener_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
 from babel_lens.explain.questions import ask_pairs, batches, is_right
-from babel_lens.lexicon.tasks import TaskAxes, Tasks
+from babel_lens.lexicon.tasks import TaskAxes
 
 FEWEST = 2  # a gloss is tested against random mixes of a boundary's task channels
 NEGLIGIBLE = 1e-3  # of one behaviour
@@ -107,7 +106,8 @@ def fit_axes(
     found = TaskAxes(axes.T @ into, axes.T @ back.T, torch.zeros(count), served)
     values = linear(states - maps.mean, found.read)[rows.weight != 0]
     spread = values.std(0).clamp(min=1e-4 * found.read.norm(dim=1))
-    return found.rescaled(1 / spread, values.mean(0))
+    sign = torch.where((values - values.mean(0)).pow(3).mean(0) < 0, -1, 1)  # towards the long tail
+    return found.rescaled(sign / spread, values.mean(0))
 
 
 def dark_coordinates(
@@ -148,17 +148,14 @@ def widen(book: Codebook, pairs: Pairs, count: int, afresh: bool) -> Codebook:
 def with_channels(
     book: Codebook, rows: PairStates, count: int, afresh: bool, source: str
 ) -> Codebook:
-    old = book.tasks if book.tasks and not afresh else Tasks(book.codec.hash, [], {})
     axes = {}
     for b in rows.boundaries:
-        maps = (book.widened(b) if b in old.axes else book.maps(b)).to("cpu")
+        maps = (book.maps(b) if afresh else book.widened(b)).to("cpu")
         fisher = fisher_of(book, b)
         new = fit_axes(maps, fisher, rows, b, count - count // 4, paired=True)
         # Most channels carry what differs within a pair. Losing what its prompts share can still
         # make the model overreact to that difference, so the last quarter make up for it.
         if count // 4:
             new += fit_axes(new.beside(maps), fisher, rows, b, count // 4, paired=False)
-        axes[b] = old.axes[b] + new if b in old.axes else new
-    wider = copy.copy(book)
-    wider.take_tasks(replace(old, sources=[*old.sources, source], axes=axes))
-    return wider
+        axes[b] = new
+    return book.with_tasks(source, axes, afresh)

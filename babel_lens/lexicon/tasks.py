@@ -14,17 +14,12 @@ from babel_lens._model import LanguageModel
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.direction import MECHANICAL, task_id  # noqa: F401
 from babel_lens.lexicon.entries import channels_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, pack_evidence, unpack_evidence
 from babel_lens.lexicon.named import Label, Named
 
 MAPS = ("read", "write", "centre")
 SAME = 0.9999  # the cosine of two directions that differ only by rounding
-
-
-def task_label(family: str, entry: object) -> str:
-    return getattr(entry, "caption", f"serves {family}")
 
 
 @dataclass(frozen=True)

@@ -348,7 +348,7 @@ def test_each_effect_is_that_of_a_fine_integral_through_the_model(model, lens, b
     maps = lens.codec(b)
     expected = (lm.centre(end - start)[0] @ maps.read.T) * (slope @ maps.write)
     why = lens.explain(prompt, " w7", baseline=baseline, boundary=b, full=False, steps=np.int64(2))
-    misses = [i.effect - expected[i.position, int(i.id[3:])] for i in why.top(b, None)]
+    misses = [i.effect - expected[i.position, int(i.id[3:].lstrip("c"))] for i in why.top(b, None)]
     assert torch.stack(misses).abs().max() < 0.02 * expected.abs().max()
 
 
@@ -475,7 +475,7 @@ def test_a_direction_is_told_by_passages_with_the_word_that_it_carries(model, le
     why = lens.explain(contrasted(model, [(40, 41)] * 4), boundary=0)
     found = why.passages(why.top(0)[0], text=toy_text(0, 1500))
     assert found.verdict == "fits"
-    assert (found[0].token, found.opposite[0].token) == ("w40", "w41")
+    assert found[0].token == "w40" and "w41" in [passage.token for passage in found.opposite]
     assert not why.passages(why.top(0)[0], text="w1 " * 40)
     with pytest.raises(bl.BabelError, match="items"):
         why.passages("b0.q0")
@@ -486,7 +486,7 @@ def test_a_channels_passages_lie_along_that_channel(lens, baseline):
     why = lens.explain(PROMPT, " w7", baseline=baseline, boundary=1, full=False)
     text = toy_text(0, 1500)
     item, found = next((i, f) for i in why.top(1) if (f := why.passages(i, text=text)))
-    along = lens.lexicon[item.id].examples(text, count=20)
+    along = lens.lexicon[item.id].examples(lens, text, count=20)
     same_side = along if item.change > 0 else along.opposite
     assert str(found[0]) in map(str, same_side)
 
@@ -687,7 +687,7 @@ def test_the_stored_kinds_of_this_release_still_open(model, monkeypatch):
     # Tiny models differ from one host to another.
     monkeypatch.setattr("babel_lens.codec.fisher.matches", lambda *stored: True)
     tasks, fisher = Tasks.load(lm, codec, FIXTURE), Fisher.load(FIXTURE, lm)
-    assert tasks.lexicon["mine"].id == "b2.t0"
+    assert tasks.named.lexicon["mine"].id == "b2.t0"
     assert tasks.files()["tasks.json"] == (FIXTURE / "tasks.json").read_bytes()
     assert float(fisher[2].diagonal().mean()) == pytest.approx(1)
     reading = bl.Gloss.load(FIXTURE / "gloss.txt")

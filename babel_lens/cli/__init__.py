@@ -8,13 +8,14 @@ import sys
 
 import typer
 
-from babel_lens.cli.asking import explain, read, report, steer
+from babel_lens.cli.asking import read, report, steer
 from babel_lens.cli.demo import demo
 from babel_lens.cli.making import account, build, compare, fit, name, speak, verify
+from babel_lens.cli.why import explain, trace
 from babel_lens.errors import BabelError
 
 app = typer.Typer(
-    help="Read, explain and steer a language model through its residual stream.",
+    help="Trace, read, explain and steer a language model through its residual stream.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 for command in (
     demo,
+    trace,
     read,
     explain,
     steer,

@@ -1,4 +1,4 @@
-"""The commands that ask something of a lens or a model, and answer at once."""
+"""The commands that read a text, steer one, or show a codec."""
 
 import json
 from dataclasses import replace
@@ -9,7 +9,6 @@ import typer
 
 import babel_lens as bl
 from babel_lens.cli.common import (
-    Boundaries,
     Device,
     Dtype,
     Json,
@@ -19,8 +18,6 @@ from babel_lens.cli.common import (
     load_on,
     open_lens,
     path_option,
-    require_free,
-    save_plot,
     show,
 )
 from babel_lens.errors import BabelError
@@ -48,36 +45,6 @@ def read(
     if save:
         gloss.save(save)
     show(gloss, as_json)
-
-
-def explain(
-    prompt: str,
-    answer: Annotated[
-        str | None, typer.Argument(help="With its space, as in ' Mary'. Default: the model's own.")
-    ] = None,
-    against: Annotated[str | None, typer.Option(help="A rival answer.")] = None,
-    baseline: Annotated[
-        str | None, typer.Option(help="A prompt to compare with. Default: an average state.")
-    ] = None,
-    boundary: Boundaries = None,
-    sae: Annotated[
-        str | None, typer.Option(help="Read with this SAE: a folder, or RELEASE:ID.")
-    ] = None,
-    plot: Annotated[Path | None, path_option("Also write a picture, as HTML.")] = None,
-    source: LensOption = "compact",
-    model: OwnModel = None,
-    device: Device = "cpu",
-    dtype: Dtype = "float32",
-    as_json: Json = False,
-) -> None:
-    """Show why the model gives an answer."""
-    require_free(plot, "plot")
-    why = open_lens(source, model, device, dtype).explain(
-        prompt, answer, against=against, baseline=baseline, boundary=boundary or None, sae=sae
-    )
-    if plot:
-        save_plot(why.plot(), plot)
-    show(why, as_json)
 
 
 def steer(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -37,6 +38,17 @@ Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 or mps.")]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"], typer.Option(help="Of the model's weights.")
 ]
+OptionalLens = Annotated[
+    str | None, typer.Option("--lens", help=f"{LENS_HELP} It adds channels to the result.")
+]
+AnyModel = Annotated[
+    str | None, typer.Option("--model", help="Hub name or folder. Default: the lens's, or gpt2.")
+]
+Chat = Annotated[
+    bool,
+    typer.Option("--chat", help="A prompt is a user's message, or a JSON list of messages."),
+]
+Reply = Annotated[str | None, typer.Option(help="How the model's reply starts. It implies --chat.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -60,6 +72,19 @@ def _regime(option: str) -> tuple[str, str]:
 
     name, is_named, source = option.partition("=")
     return (name, source) if is_named and not Path(option).exists() else (name_of(option), option)
+
+
+def prompt_of(given: Any, is_chat: bool, reply: str | None) -> Any:
+    """Plain text, or a chat's messages. A file of pairs may hold messages already."""
+    if not (is_chat or reply):
+        return given
+    if isinstance(given, str) and re.match(r"\s*\[\s*\{", given):
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            raise BabelError("The chat is not JSON. Check its quotes and brackets.") from None
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return [*messages, {"role": "assistant", "content": reply}] if reply else messages
 
 
 def load_on(name: str, device: str, dtype: str = "float32") -> Any:
@@ -112,6 +137,13 @@ def open_lens(
     return bl.BabelLens.from_pretrained(
         model_for(source, model, device, dtype, text, recipe), source
     )
+
+
+def lens_or_model(source: str | None, model: str | None, device: str, dtype: str) -> Any:
+    """For work that needs no codec: the model is taken bare unless a lens is named."""
+    if source is None:
+        return load_on(model or "gpt2", device, dtype)
+    return open_lens(source, model, device, dtype)
 
 
 def destination(source: str, out: Path | None) -> Path:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -37,7 +38,7 @@ from babel_lens.reading import reading
 from babel_lens.reading.gloss import Gloss
 from babel_lens.report.page import write_report
 from babel_lens.report.sharing import push
-from babel_lens.sae.splice import Sae, as_sae
+from babel_lens.sae.splice import Sae, SplicedSae, as_sae
 from babel_lens.steer.channels import Amounts, steer, transplant
 
 
@@ -296,7 +297,7 @@ class BabelLens:
 
     def explain(
         self,
-        prompt: Prompts,
+        prompt: Prompts | Pairs,
         answer: Answer | None = None,
         *,
         against: Answer | None = None,
@@ -309,14 +310,17 @@ class BabelLens:
         """Why the model follows `prompt` with `answer`, by default its own likeliest token.
 
         What is explained is the answer's log-probability, less that of any answer `against`, and
-        how it differs from that after the prompt `baseline`. With no baseline, the prompt is set
-        against an average state. `boundary` is one, a list of several, or None for all.
+        how it differs from that after the prompt `baseline`, or else after a blank prompt. An
+        answer may be a list, as in "any of these". `boundary` is one, a list, or None for all.
 
-        Without `full`, only channels are read. An `sae` takes the lens's place, at its own
-        boundary. Gradients are integrated over at least `steps` stretches.
+        `prompt` may instead be `Pairs`, which hold all of that. The items are then the few
+        directions that matter for those pairs. Without `full`, only channels are read. An `sae`
+        takes the lens's place, at its own boundary. Gradients are integrated over at least `steps`
+        stretches, and more until they converge.
         """
+        spliced = None if sae is None else SplicedSae(self.codebook.lm, sae)
         return attribution.explain(
-            self.codebook, prompt, answer, against, baseline, boundary, full, sae, steps
+            self.codebook, prompt, answer, against, baseline, boundary, full, spliced, steps
         )
 
     def kept(
@@ -334,7 +338,8 @@ class BabelLens:
         else all `together`. `beside` names what else to measure: another lens, an SAE, or a corpus,
         which stands for its PCA with as many numbers as this lens reads.
         """
-        return measure_kept(self.codebook, pairs, boundary, full, together, beside)
+        splice = partial(SplicedSae, self.codebook.lm)
+        return measure_kept(self.codebook, pairs, boundary, full, together, beside, splice)
 
     def widen(self, pairs: Pairs, *, channels: int = 8, afresh: bool = False) -> "BabelLens":
         """A new lens, whose full reading has task channels for the behaviours of `pairs`.

@@ -90,9 +90,8 @@ def trace(
     asked, other = _question(prompt, baseline, pairs, column, chat, reply)
     common.require_free(report, "circuit")
     subject = common.lens_or_model(source, model, device, dtype)
-    _hand_over(
-        bl.trace(subject, asked, answer, against=against, baseline=other), report, save, as_json
-    )
+    circuit = bl.trace(subject, asked, answer, against=against, baseline=other)
+    _hand_over(circuit, report, save, as_json)
 
 
 def _question(

@@ -29,13 +29,18 @@ def cell(circuit, node):
 
 
 def attributed(model, circuit, at_baseline):
-    """It takes one metric and one length, so it gets a pair at a time, of those that it can take."""
+    """It takes one metric, so it gets a pair at a time. It refuses those of unequal length."""
     effects = Counter()
     for q in (q for q in circuit.questions if len(q.tokens) == len(q.baseline)):
-        rows, slots = [torch.tensor([q.tokens]), torch.tensor([q.baseline])], circuit.layout.slots(q)
+        rows, slots = (
+            [torch.tensor([q.tokens]), torch.tensor([q.baseline])],
+            circuit.layout.slots(q),
+        )
 
         def metric(logits, q=q):
-            return (logits[0, -1, q.answer[0]] - logits[0, -1, q.against[0]]) * (2 * at_baseline - 1)
+            return (logits[0, -1, q.answer[0]] - logits[0, -1, q.against[0]]) * (
+                2 * at_baseline - 1
+            )
 
         found = attribution_patch(model, *(rows if at_baseline else rows[::-1]), metric)
         for node, effect in found.node_scores.items():

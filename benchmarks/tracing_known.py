@@ -49,7 +49,10 @@ def compare(circuit, classes, edges):
     names = list(dict.fromkeys(node.name.split()[1] for node in circuit.top(50)))
     for kind, published in classes.items():
         print(f"{kind} ({published}), in the top 50:", *(n for n in names if kinds.get(n) == kind))
-    found = [(*(kinds.get(n.name.split()[1]) for n in (e.source, e.target)), e.into) for e in circuit.edges]
+    found = [
+        (*(kinds.get(n.name.split()[1]) for n in (e.source, e.target)), e.into)
+        for e in circuit.edges
+    ]
     for edge in edges:
         print(*edge, sep=" -> ", end=": ")
         print(f"rank {found.index(edge) + 1}" if edge in found else "not found")

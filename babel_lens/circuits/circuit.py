@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Literal, Self, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
@@ -66,7 +66,7 @@ class Circuit(tables.Shown):
     shape: list[int]  # how many positions and blocks, and in a block, heads and MLPs
     identity: Identity
 
-    def on(self, model: Model) -> Self:
+    def on(self, model: Model) -> "Circuit":
         """The same circuit, to be run on `model`: the one that was traced, or a fine-tune of it."""
         lm, ids = lm_of(model), self.questions[self.example].tokens
         if (shape := list(shape_of(lm, self.layout))) != self.shape:
@@ -75,12 +75,8 @@ class Circuit(tables.Shown):
                 f"{self.shape[2] - 1} heads. {lm.name} has {shape[1]} of {shape[2] - 1}."
             )
         if max(ids) >= lm.n_vocab or lm.spell(ids) != self.tokens:
-            raise BabelError(
-                f"{lm.name} has other tokens than {self.model_name}, which was traced."
-            )
-        moved = copy(self)
-        vars(moved).update(_lm=lm, _is_moved=not self.identity.matches(lm))
-        return moved
+            raise BabelError(f"{lm.name} has other tokens than the traced {self.model_name}.")
+        return attached(copy(self), lm, is_moved=not self.identity.matches(lm))
 
     @property
     def _model(self) -> LanguageModel:
@@ -176,9 +172,7 @@ class Circuit(tables.Shown):
         if position is None or position in roles:
             return [n for n, role in enumerate(roles) if position in (None, role)]
         if isinstance(position, str):
-            raise BabelError(
-                f"There is no role {position!r}. Choose from {[*dict.fromkeys(roles)]}."
-            )
+            raise BabelError(f"There is no role {position!r}, only {[*dict.fromkeys(roles)]}.")
         index = whole_number(position, "A position", least=-count, most=count - 1)
         return [self.layout.slots(self.questions[self.example])[index]]
 
@@ -200,11 +194,7 @@ class Circuit(tables.Shown):
         lm, node = self._model, self._cells(where) if isinstance(where, Node | tuple) else None
         boundary = node[1] + 1 if node else lm.boundary(cast(int, where))
         slot = (node[0] if node else self._slots(position))[-1]
-        ordered = [
-            self.questions[self.example],
-            *self.questions[: self.example],
-            *self.questions[self.example + 1 :],
-        ]
+        ordered = sorted(self.questions, key=lambda q: q is not self.questions[self.example])
         having = list(islice((q for q in ordered if slot in self.layout.slots(q)), SHOWN))
         batch, runner = Batch(having, list(range(len(having))), lm.device), Runner(lm.model)
         runs = Runs(runner, batch, self.layout)
@@ -223,7 +213,7 @@ class Circuit(tables.Shown):
         storage.save_json(path, KIND, self)
 
     @classmethod
-    def load(cls, path: storage.Folder, model: Model) -> Self:
+    def load(cls, path: storage.Folder, model: Model) -> "Circuit":
         """Open the file `path`, to be run on `model`: the one that was traced, or a fine-tune."""
         return storage.read_json(storage.path_of(path), KIND, cls).on(model)
 
@@ -232,12 +222,12 @@ class Circuit(tables.Shown):
         """The verdict and its evidence, in sentences."""
         count, name = len(self.questions), self.model_name
         nodes = f"{self.size} nodes" if self.size > 1 else "one node"
+        what = "this behaviour" if count > 1 else "the difference in this one pair"
         verdict = {
-            "found": f"A circuit of {nodes} holds this behaviour in {name}.",
-            "no small circuit": f"No small circuit holds this behaviour in {name}. "
-            f"The best has {nodes}.",
-            "no behaviour": f"No circuit: {name} does not have this behaviour, since the prompts "
-            "do not clearly score above their baselines.",
+            "found": f"A circuit of {nodes} holds {what} in {name}.",
+            "no small circuit": f"No small circuit holds {what} in {name}. The best has {nodes}.",
+            "no behaviour": f"No circuit: {name} does not have this behaviour. It does not clearly "
+            "favour the answer more on a prompt than on its baseline.",
         }[self.verdict]
         scores = (
             f"The score is {self.score.mean:z.2f} nats on the prompt{'s' * (count > 1)} and "
@@ -291,21 +281,31 @@ class Circuit(tables.Shown):
         return plots.choose(kind, figures)
 
     def __rich__(self) -> RenderableType:
-        rival = f" against {_some(self.against)}" if self.against else ""
-        example = f"Example: {'|'.join(self.tokens)} -> {_some(self.answer)}{rival}"
+        question = self.questions[self.example]
+        example = [
+            f"Prompt:   {telling.marked(self.tokens, question.changed)}",
+            f"Baseline: {telling.marked(self.baseline_tokens, question.swapped().changed)}",
+            f"Answer:   {' against '.join(map(_some, filter(None, [self.answer, self.against])))}",
+        ]
         steps = [f"{n}. {step.sentence}" for n, step in enumerate(self.steps, 1)]
         rows = [
-            _row(node) | {"attends": node.attends and repr(node.attends.token)}
-            for node in self.top()
+            _row(n) | {"token": repr(n.token), "attends": n.attends and repr(n.attends.token)}
+            for n in self.top()
         ]
         columns = ["name", "position", "token", "effect", "attends", "words"]
         columns += ["channels"] * any(node.channels for node in self.top(PRINTED))
         table = tables.View("Nodes, most needed first", rows, columns, most=PRINTED)
-        lines = [*self.headline, *self.remarks, example, *[""] * bool(steps), *steps, ""]
+        lines = [*self.headline, "", *example, *self.remarks, "", *steps, *[""] * bool(steps)]
         return tables.stack(*map(tables.visible, lines), table)
 
     def __repr__(self) -> str:
         return f"<Circuit of {self.model_name}: {self.verdict}, size {self.size}>"
+
+
+def attached(circuit: Circuit, lm: LanguageModel, *, is_moved: bool = False) -> Circuit:
+    """The model is no field, since a circuit's fields are what is saved."""
+    vars(circuit).update(_lm=lm, _is_moved=is_moved)
+    return circuit
 
 
 def _place(node: Node) -> dict[str, Any]:

@@ -102,14 +102,16 @@ class Wiring:
             score = runs.score(runs.run(runs.between(NEAR), self.seen.setdefault)).sum()
         keys = [key for key in self.seen if key[1] not in INTO[:3]]
         self.slopes = dict(zip(keys, _back(score, [self.seen[key] for key in keys]), strict=True))
+        sites = [(b, "mlp" if unit == runs.shape[2] - 1 else "attn") for _, b, unit in cells]
+        self.reads = torch.cat([self.slopes[k][at] for k, at in zip(sites, covered, strict=True)])
 
-    def by_node(self, values: Float[Tensor, "write ..."]) -> Float[Tensor, "batch node ..."]:
+    def _by_node(self, values: Float[Tensor, "write ..."]) -> Float[Tensor, "batch node ..."]:
         sums = values.new_zeros(len(self.runs.rows), len(self.cells), *values.shape[1:])
         return sums.index_put_((self.row, self.node), values, accumulate=True)
 
     def through(self, slope: State) -> Float[Tensor, "batch node"]:
         """Each node's effect by way of a gradient in the stream."""
-        return self.by_node((self.writes * slope[self.row, self.token]).sum(-1))
+        return self._by_node((self.writes * slope[self.row, self.token]).sum(-1))
 
     def _inputs(self, cell: Cell) -> Iterator[tuple[Into, State, int]]:
         """A node's gradient at each input, and the depth of the first writes that come too late."""
@@ -135,25 +137,30 @@ class Wiring:
 
     def channels(self, book: Codebook, node: int, boundary: int) -> Float[Tensor, "batch channel"]:
         """A node's effect, split by the channels of a boundary."""
-        (block, part), maps = self.runs.output(self.cells[node])[0], book.widened(boundary)
-        own, slope = self.node == node, self.slopes[block, "attn" if part == "z" else part]
-        write, slope = map(
-            book.lm.centre, (self.writes[own], slope[self.row[own], self.token[own]])
-        )
+        own, maps = self.node == node, book.widened(boundary)
+        write, slope = book.lm.centre(self.writes[own]), book.lm.centre(self.reads[own])
         parts = linear(write, maps.read) * linear(slope, maps.write.T)
         return parts.new_zeros(len(self.runs.rows), maps.rank).index_add_(0, self.row[own], parts)
+
+    def words(self, row: int) -> list[list[str]]:
+        return words(self.runs.runner, *(self._by_node(x)[row] for x in (self.writes, self.reads)))
 
 
 def _back(output: Tensor, inputs: list[Tensor], slope: Tensor | None = None) -> Any:
     return torch.autograd.grad(output, inputs, slope, retain_graph=True, allow_unused=True)
 
 
-def words(runner: Runner, writes: Float[Tensor, "node d_model"]) -> list[list[str]]:
-    """The tokens that each write raises by more than the best of a vocabulary would by chance."""
-    logits = linear(runner.lm.centre(writes), token_directions(runner))
-    sigmas = (logits - logits.mean(1, keepdim=True)) / logits.std(1, keepdim=True)
-    bar = scipy.stats.norm.isf(LEVEL / logits.shape[1])
-    best = sigmas.topk(min(WORDS, logits.shape[1]))
+def words(
+    runner: Runner, writes: Float[Tensor, "node d_model"], slopes: Float[Tensor, "node d_model"]
+) -> list[list[str]]:
+    """The tokens that each write raises, and that the score depends on there.
+
+    Both must stand out further than the best token of a vocabulary would by chance.
+    """
+    logits = linear(runner.lm.centre(torch.stack([writes, slopes])), token_directions(runner))
+    raised, read = (logits - logits.mean(-1, keepdim=True)) / logits.std(-1, keepdim=True)
+    bar = scipy.stats.norm.isf(LEVEL / logits.shape[-1])
+    best = (raised * (read.abs() > bar)).topk(min(WORDS, logits.shape[-1]))
     return [runner.lm.spell(ids[s > bar].tolist()) for s, ids in zip(*best, strict=True)]
 
 

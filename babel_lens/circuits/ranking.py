@@ -87,7 +87,7 @@ def learn_order(pool: Sequence[Runs], order: Int[Tensor, "node"], rounds: int) -
     ranks = torch.arange(1.0, len(order) + 1)
     merits = -ranks.clamp(max=FLOOR).log() - ranks.log() / 1000
     optimiser = torch.optim.Adam([merits], betas=(MOMENTUM, 0.95), eps=FAINT)
-    gap = torch.cat([runs.scores - runs.baseline_scores for runs in pool]).mean()
+    gap = torch.cat([runs.gaps for runs in pool]).mean()
     low, high = SIZES
     for step, runs in zip(track(range(rounds), "Learning gates"), cycle(pool)):
         rng, rows = generator("gates", step), len(runs.rows)

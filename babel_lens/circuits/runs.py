@@ -115,6 +115,10 @@ class Runs:
         """On the prompts, as they are."""
         return self._own[0]
 
+    @property
+    def gaps(self) -> Float[Tensor, "batch"]:
+        return self.scores - self.baseline_scores
+
     def own(self, key: Key) -> Tensor:
         return self._own[1][key]
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 from babel_lens._display import plots
@@ -13,8 +14,9 @@ from babel_lens.explain.questions import Position
 Verdict = Literal["found", "no small circuit", "no behaviour"]
 
 BAR, MARGIN = 0.8, 0.3  # the faithfulness of a circuit, and its lead over random nodes
-MOST_STEPS, LEAST_STEP = 7, 0.05  # the latter is a share of the largest step's effect
-NAMED = 4  # nodes in a sentence
+MOST_STEPS, LEAST_STEP = 8, 0.05  # the latter is a share of the largest step's effect
+NAMED = 5  # heads in a sentence
+AROUND = 12  # tokens shown on each side of a change
 INPUTS = {"q": "queries", "k": "keys", "v": "values", "mlp": "MLPs"}
 
 
@@ -41,12 +43,10 @@ class Check:
 
     def __str__(self) -> str:
         pairs = f"{self.pairs} pairs" if self.pairs > 1 else "pair"
-        where = (
-            f"{pairs} that did not choose them" if self.unseen else f"the {pairs} that chose them"
-        )
+        where = "{} that did not choose them" if self.unseen else "the {} that chose them"
         return (
-            f"On {where}, their faithfulness is {figure(self.kept)}, and without them the model "
-            f"loses {figure(self.lost)} of the gap. For as many random nodes, those figures are "
+            f"On {where.format(pairs)}, their faithfulness is {figure(self.kept)}, and without "
+            f"them the model loses {figure(self.lost)} of the gap. As many random nodes give "
             f"{self.random_kept:z.2f} and {self.random_lost:z.2f}."
         )
 
@@ -63,6 +63,14 @@ class Step:
 def figure(value: Estimate) -> str:
     spread = "" if value.low is None else f" [{value.low:z.2f}, {value.high:z.2f}]"
     return f"{value.mean:z.2f}{spread}"
+
+
+def marked(tokens: Sequence[str], changed: Sequence[bool]) -> str:
+    """A prompt with its changed tokens in brackets, less any long stretch far from them."""
+    spelt = [f"[[{token}]]" if mark else token for token, mark in zip(tokens, changed, strict=True)]
+    marks = [*changed[:-1], True]
+    runs = groupby(range(len(tokens)), lambda n: any(marks[max(0, n - AROUND) : n + AROUND]))
+    return "".join("".join(spelt[n] for n in run) if near else " ... " for near, run in runs)
 
 
 def steps(nodes: Sequence[Node], edges: Sequence[Edge], positions: list[Position]) -> list[Step]:
@@ -96,28 +104,25 @@ def _total(job: Sequence[Node]) -> float:
 def _sentence(job: list[Node], reads: Counter[tuple[int, str]]) -> str:
     first, total = job[0], _total(job)
     s, their = ("", "their") if len(job) > 1 else ("s", "its")
-    names = [node.name.split()[1] for node in job[:NAMED]]
-    names += [f"{len(job) - NAMED} more"] * (len(job) > NAMED)
-    does = (
-        [f"attend{s} to {first.attends.token!r} ({first.attends.index})"] if first.attends else []
-    )
-    sources = [
-        f"step {step}" + ("" if into == "mlp" else f" through {their} {INPUTS[into]}")
-        for (step, into), share in reads.most_common(2)
-        if share >= 0.2
-    ]
-    does += [f"read{s} {_listed(sources)}"] * bool(sources)
-    words = next((node.words for node in job[:NAMED] if node.words), [])
-    written = [
-        *map(repr, words),
-        *(f"{c.id} ({c.meaning})" for c in first.channels[:1] if c.meaning),
-    ]
+    if first.head is None:
+        blocks = _listed([str(block) for block in sorted(node.block for node in job)])
+        subject = f"the MLP of block {blocks}" if s else f"the MLPs of blocks {blocks}"
+    else:
+        names = [node.name.removeprefix("head ") for node in job[:NAMED]]
+        names += [f"{len(job) - NAMED} others"] * (len(job) > NAMED)
+        subject = f"{'head' if s else 'heads'} {_listed(names)}"
+    does = [f"attend{s} to {looks.token!r} ({looks.index})"] if (looks := first.attends) else []
+    if ways := [way for way, share in reads.most_common(2) if share >= 0.2]:
+        sources = _listed([f"step {step}" for step in sorted({step for step, _ in ways})])
+        inputs = _listed([*dict.fromkeys(INPUTS[into] for _, into in ways)])
+        does.append(f"read{s} {sources}" + f" through {their} {inputs}" * (inputs != "MLPs"))
+    written = [*map(repr, next((node.words for node in job[:NAMED] if node.words), []))]
+    written += [f"{one.id} ({one.meaning})" for one in first.channels[:1] if one.meaning]
     does += [f"write{s} {', '.join(written)}"] * bool(written)
     if sum(node.direct.mean for node in job if node.direct) / total > 0.5:
         does.append(f"{'raise' if total > 0 else 'lower'}{s} the score directly")
     elif total < 0 or not does:
         does.append(f"work{s} {'for' if total > 0 else 'against'} the answer")
-    subject = f"{first.name.split()[0]}{'' if s else 's'} {_listed(names)}"
     place = f"At {first.token!r} ({first.position})"
     return f"{place}, {subject} {_listed(does, ', and ')} ({total:+.2f} nats)."
 

@@ -10,7 +10,7 @@ from itertools import chain
 from statistics import fmean
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens._jobs.progress import track
@@ -18,7 +18,7 @@ from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, generator, whole_number
 from babel_lens._model import Identity, Model, Prompts, Runner, require_finite
 from babel_lens.circuits import graph, ranking
-from babel_lens.circuits.circuit import Circuit
+from babel_lens.circuits.circuit import Circuit, attached
 from babel_lens.circuits.graph import INTO, Edge, Node, Wiring, Written
 from babel_lens.circuits.ranking import Mean
 from babel_lens.circuits.runs import Cell, Grid, Runs, faithfulness, shape_of, shares
@@ -80,7 +80,7 @@ def trace(
     size = check.size if check else 0
     nodes, edges = tracer.describe(order, max(WIRED, size), codebook_in(model))
     example = questions[tracer.example]
-    return Circuit(
+    circuit = Circuit(
         verdict=verdict,
         size=size,
         check=check,
@@ -104,7 +104,8 @@ def trace(
         model_name=lm.name,
         shape=list(tracer.shape),
         identity=Identity.of(lm),
-    ).on(lm.model)
+    )
+    return attached(circuit, lm)
 
 
 class Tracer:
@@ -142,14 +143,10 @@ class Tracer:
         for runs in self._each(self.unseen, "Scoring"):
             scores.append(torch.stack([runs.scores, runs.baseline_scores]))
         require_finite(along.value, "on these prompts")
-        live = self._live().expand(self.shape).flatten().nonzero()[:, 0]
+        first = min(self.layout.slots(q)[q.changed.index(True)] for q in self.questions)
+        live = torch.arange(first * self.shape[1] * self.shape[2], self.shape.numel())
         order = along.value.flatten()[live].abs().argsort(descending=True, stable=True)
         return live[order], torch.cat(scores, 1)
-
-    def _live(self) -> Bool[Tensor, "position 1 1"]:
-        """Before the first token that changes, nothing differs from the baseline."""
-        first = min(self.layout.slots(q)[q.changed.index(True)] for q in self.questions)
-        return torch.arange(self.shape[0])[:, None, None] >= first
 
     def refine(self, order: Tensor, rounds: int) -> Tensor:
         """A few short pairs are repeated, so that each round tries several sizes."""
@@ -199,18 +196,14 @@ class Tracer:
     @cached_property
     def _shown(self) -> tuple[Runs, int]:
         """The first pair that fills most positions, among those that have the behaviour well."""
-        gaps = [runs.scores - runs.baseline_scores for runs in self.pool]
-        usual = float(torch.cat(gaps).mean())
-        merits = {
-            (runs, row): (
-                gap >= usual / 2,
-                runs.scores[row] > 0,
-                len({*self.layout.slots(question)}),
-            )
-            for runs, some in zip(self.pool, gaps, strict=True)
-            for row, (gap, question) in enumerate(zip(some, runs.batch.questions, strict=True))
-        }
-        return max(merits, key=merits.__getitem__)
+        usual = torch.cat([runs.gaps for runs in self.pool]).mean()
+
+        def merit(runs: Runs, row: int) -> tuple[Tensor, Tensor, int]:
+            filled = set(self.layout.slots(runs.batch.questions[row]))
+            return runs.gaps[row] >= usual / 2, runs.scores[row] > 0, len(filled)
+
+        rows = [(runs, row) for runs in self.pool for row in range(len(runs.rows))]
+        return max(rows, key=lambda one: merit(*one))
 
     @property
     def example(self) -> int:
@@ -236,10 +229,8 @@ class Tracer:
             real = Mean(r.edge_patch(cells[source], cells[target], INTO[into]) for r in self.pool)
             found[source, target, into] = real.estimate()
         edges = [
-            Edge(
-                nodes[source], nodes[target], INTO[into], effect, (source, target, into) in doubted
-            )
-            for (source, target, into), effect in found.items()
+            Edge(nodes[at[0]], nodes[at[1]], INTO[at[2]], effect, patched=at in doubted)
+            for at, effect in found.items()
         ]
         return nodes, sorted(edges, key=lambda edge: -abs(edge.effect.mean))
 
@@ -270,12 +261,10 @@ class Tracer:
                 if book and boundary:
                     channels[n].add(wiring.channels(book, n, boundary))
             if runs is self._shown[0]:
-                words = graph.words(self.runner, wiring.by_node(wiring.writes)[self._shown[1]])
-        for n, b in enumerate(after):
-            written = _written(book.channels(b, True), channels[n], nodes[n]) if book and b else []
-            nodes[n] = replace(
-                nodes[n], direct=direct.estimate(n), words=words[n], channels=written
-            )
+                words = wiring.words(self._shown[1])
+        for n, (node, b) in enumerate(zip(nodes, after, strict=False)):
+            written = _written(book.channels(b, True), channels[n], node) if book and b else []
+            nodes[n] = replace(node, direct=direct.estimate(n), words=words[n], channels=written)
         return links
 
 

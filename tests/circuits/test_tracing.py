@@ -60,6 +60,13 @@ def plant():
     return model
 
 
+@pytest.fixture(scope="module", autouse=True)
+def less_detail():
+    """On a tiny model, the time goes on each node that is described."""
+    with mock.patch.multiple(tracing, WIRED=12, PATCHED_NODES=4, PATCHED_EDGES=4):
+        yield
+
+
 @pytest.fixture(scope="module")
 def planted():
     return plant()
@@ -129,6 +136,7 @@ def test_the_verdict_comes_first_and_then_the_steps_in_order(circuit):
     text = " ".join(str(circuit).split())
     assert text.startswith("A circuit of 3 nodes holds this behaviour")
     assert "6 pairs that did not choose them" in text
+    assert f"[[{circuit.tokens[2]}]]" in text and f"[[{circuit.baseline_tokens[2]}]]" in text
     assert [step.nodes[0].name for step in circuit.steps] == ["MLP 0", "head 1.2", "MLP 2"]
     _, moves, answers = (step.sentence for step in circuit.steps)
     assert "reads step 1 through its values" in moves and "directly" not in moves
@@ -171,7 +179,7 @@ def test_one_pair_and_sets_of_answers(planted):
     one = bl.trace(planted, prompt, ["w3", "w5"], against="w4", baseline=baseline)
     assert {place(node) for node in one.top(3)} == PLANTED
     assert one.nodes[0].effect.low is None and not one.check.unseen
-    assert "the pair that chose them" in one.headline[0]
+    assert "in this one pair" in one.headline[0]
 
 
 def test_prompts_of_unequal_length_are_matched_by_role(planted, circuit):
@@ -216,7 +224,7 @@ def test_every_family_agrees_with_plain_hooks(family):
     model, pairs = tiny_model(family), cued(1, between=(1,))
     cue, model.cfg.default_prepend_bos = int(ids(model, "w1")[1]), True
     model.W_E.data[cue + 1] = model.W_E.data[cue].lerp(model.W_E.data[cue + 1], 0.02)
-    with mock.patch.multiple(tracing, WIRED=12, PATCHED_NODES=0, PATCHED_EDGES=0):
+    with mock.patch.multiple(tracing, PATCHED_NODES=0, PATCHED_EDGES=0):
         circuit = bl.trace(model, pairs)
     clean, nodes = scores(model, pairs), circuit.nodes
     close = {"rel": 0.06, "abs": 0.004 * abs(nodes[0].effect.mean)}
@@ -241,7 +249,8 @@ def test_every_family_agrees_with_plain_hooks(family):
 def test_doubtful_estimates_are_replaced_by_real_patches(family):
     model, pairs = tiny_model(family), cued(2)
     model.cfg.default_prepend_bos = True
-    circuit = bl.trace(model, pairs, rounds=0)
+    with mock.patch.object(tracing, "PATCHED_EDGES", 16):
+        circuit = bl.trace(model, pairs, rounds=0)
     for node in {node.head is None: node for node in circuit.nodes if node.patched}.values():
         lost = scores(model, pairs) - scores(model, pairs, held(model, pairs, [place(node)]))
         assert node.effect.mean == pytest.approx(float(lost.mean()), abs=1e-4)
@@ -277,7 +286,7 @@ def test_hooks_take_any_nodes_and_any_padding(planted, circuit):
 
 def test_intervals_are_students_and_batches_do_not_matter(planted):
     pairs = cued(60)
-    with mock.patch.object(tracing, "BATCH_TOKENS", 60):
+    with mock.patch.object(tracing, "BATCH_TOKENS", 42):
         small = bl.trace(planted, pairs, rounds=0)
     gaps = (scores(planted, pairs) - scores(planted, pairs, side=1)).numpy()
     expected = t.interval(0.95, 59, gaps.mean(), sem(gaps))
@@ -305,10 +314,12 @@ def test_overshooting_counts_as_falling_short(share, expected):
 
 
 @torch.no_grad()
-def test_a_token_direction_gets_its_word_and_random_writes_get_none(model):
-    runner, rng = Runner(model), torch.Generator().manual_seed(0)
-    assert sum(map(bool, graph.words(runner, torch.randn(200, D, generator=rng)))) <= 10
-    assert graph.words(runner, graph.token_directions(runner)[40:41])[0][0] == "w38"
+def test_a_word_must_be_both_written_and_read(model):
+    runner, noise = Runner(model), torch.randn(100, D, generator=torch.Generator().manual_seed(0))
+    word = graph.token_directions(runner)[40].expand(100, -1)
+    assert graph.words(runner, word, -word)[0] == ["w38"]
+    for writes, slopes in [(word, noise), (noise, word), (-word, word)]:
+        assert sum(map(bool, graph.words(runner, writes, slopes))) <= 2
 
 
 def test_a_lens_adds_channels_and_changes_nothing_else(model, lens):

@@ -5,13 +5,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import count
 from pathlib import Path
 
 import filelock
 
 from babel_lens._jobs import storage
+from babel_lens.errors import BabelError
 
 PARTIAL = "partial"  # all that is unfinished lies in here
 MANIFEST = "manifest.json"
@@ -67,8 +67,10 @@ def publish(folder: Path, files: Files, unlisted: Files | None = None) -> None:
     in, whoever next opens the folder moves the rest.
     """
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
-    for name in files.keys() - manifest.keys():  # a user's folder may hold a file of that name
-        storage.replaceable(folder / name, "file of a lens", partial(_is_ours, folder / name))
+    for path in (folder / name for name in files.keys() - manifest.keys()):
+        described = path.with_suffix(".json")  # tensors are ours if the file about them is
+        if path.exists() and not (described.exists() and storage.stamp_of(described.read_bytes())):
+            raise BabelError(f"{path} is no file of a lens. Choose another name for the folder.")
     manifest |= {name: checksum(name, data) for name, data in files.items()}
     staged = folder / PARTIAL / "staged"
     for name, data in (files | (unlisted or {})).items():
@@ -76,13 +78,6 @@ def publish(folder: Path, files: Files, unlisted: Files | None = None) -> None:
     storage.write_json(staged / MANIFEST, "manifest", dict(sorted(manifest.items())))
     staged.rename(staged.with_name("committed"))
     settle(folder)
-
-
-def _is_ours(path: Path, data: bytes) -> bool:
-    """Tensors are ours if the JSON file that describes them is."""
-    described = path.with_suffix(".json")
-    stamp = storage.stamp_of(described.read_bytes()) if described.exists() else None
-    return stamp is not None and stamp[1] == storage.FORMAT
 
 
 def settle(folder: Path) -> None:

@@ -270,8 +270,9 @@ def entries_of(
         label = mechanical_label(tokens, shares, row["weights"], header.faint)
         failed = "no gloss" if round(row["detectable"], 6) <= header.power else "underpowered"
         verdict = "named" if row["q"] <= header.q else failed
+        described: dict[str, Any] = vars(channel) | {"label": label, "verdict": verdict}
         yield Entry(
-            **vars(channel) | {"label": label, "verdict": verdict},
+            **described,
             **{key: row[key] for key in ("score", "p", "q", "holm")},
             paper_named=paper_named[number],
             detectable=round(row["detectable"], 6) if math.isfinite(row["detectable"]) else None,

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from babel_lens._display import plots, tables
+from babel_lens._display import tables
 from babel_lens._maths.stats import LEVEL, p_value
 from babel_lens.lexicon.evidence import TESTS
 from babel_lens.meter.pushes import PushContexts, Pushes
@@ -87,30 +87,16 @@ class Outcome(tables.Shown):
     def to_dict(self) -> dict[str, Any]:
         return {name: tensor.tolist() for name, tensor in vars(self).items()}
 
-    def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each direction and test."""
-        return tables.frame(
+    def _view(self) -> tables.View:
+        rows = [
             {"direction": n, "test": test}
             | {key: getattr(self, key)[n, t].item() for key in ("value", "p", "stable")}
             for n in range(len(self.p))
             for t, test in enumerate(TESTS)
-        )
-
-    def plot(self) -> plots.Figure:
-        """Each direction's p in each test."""
-        series = {test: enumerate(p) for test, p in zip(TESTS, self.p.T.tolist(), strict=True)}
-        title, levels = "Each direction against random pushes", {f"p = {LEVEL}": LEVEL}
-        return plots.lines(title, "direction", "p", series, log_y=True, joined=False, levels=levels)
-
-    def __rich__(self) -> tables.Group:
-        rows = [
-            [n, test, float(self.value[n, t]), float(self.p[n, t]), "yes" * bool(self.stable[n, t])]
-            for n in range(len(self.p))
-            for t, test in enumerate(TESTS)
         ]
-        return tables.stack(
-            tables.table("", ["direction", "test", "response", "p", "stable"], rows)
-        )
+        title, levels = "Each direction against random pushes", {f"p = {LEVEL}": LEVEL}
+        chart = tables.Chart(title, "direction", ["p"], "p", "test", levels, log_y=True)
+        return tables.View("", rows, chart=chart)
 
 
 class Battery:

@@ -129,8 +129,7 @@ def name_channels(
     boundaries: Boundaries,
 ) -> Lexicon:
     """Boundaries that the lens has named keep their axes, so ids and labels keep their meaning."""
-    if out is not None:
-        book.require_own_model()
+    book.codec.require_may_store(book.lm, out)
     naming = Naming(book, corpus, book.recipe("naming", source))
     lm, codec, ours, asked = book.lm, book.codec, book.named, sorted(book.choose(boundaries))
     wanted = {*asked, *(ours.evidence if ours else ())}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from babel_lens._display import plots, tables
 from babel_lens._jobs.storage import Folder, path_of, replaceable, write_bytes
+from babel_lens._maths.stats import whole_number
 from babel_lens.codec.words import Words
 from babel_lens.data.textfiles import read_text
 from babel_lens.errors import BabelError
@@ -97,11 +98,12 @@ class Gloss(tables.Shown):
 
         `strongest` keeps only that many channels per token.
         """
-        if not 0 <= decimals <= 6 or (strongest is not None and strongest < 0):
-            raise BabelError("decimals must be from 0 to 6, and strongest must not be negative.")
+        decimals = whole_number(decimals, "decimals", most=6)
+        strongest = None if strongest is None else whole_number(strongest, "strongest")
         parsing.require_small(self.tokens.numel() * sum(z.shape[-1] for z in self.z.values()))
         lines = [f"babel-lens gloss {parsing.FORMAT}", f"lexicon {self.lexicon_hash}"]
-        channels, columns = ({b: get(b) for b in self.z} for get in (self._channels, self.columns))
+        channels = {b: self._channels(b) for b in self.z}
+        columns = {b: self.columns(b) for b in self.z}
         for b, z in self.z.items():
             rank, tasks = z.shape[-1], columns[b].shape[-1] - z.shape[-1]
             axes = parsing.AXES[".c" in channels[b][0].id]
@@ -279,7 +281,7 @@ class Gloss(tables.Shown):
             row_height=50,
         ).update_layout(width=max(700, 170 + 98 * len(places)), xaxis_tickangle=0)
 
-    def _lines(self, b: int, row: int, column: int, position: int) -> list[list[object]]:
+    def _lines(self, b: int, row: int, column: int, position: int) -> list[list[Any]]:
         count = 3 if len(self.z) == 1 else 2 if len(self.z) <= 4 else 1
         values = self._particular(b, row, position, count) + self._tasks(b, row, column)[:1]
         lines = [[one.direction.id, f"{one.z:+.1f}", one.caption] for one in values]

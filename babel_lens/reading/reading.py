@@ -40,7 +40,7 @@ def read(
     full: bool = False,
 ) -> Gloss:
     lm, boundaries = book.lm, book.choose(boundary)
-    identity = _hash(book, book.named and book.named.hash, full)
+    identity = _hash(book, book.named.hash if book.named else None, full)
     tokens, mask = lm.batch(tokens, mask)
     embedding, states = lm.observe(tokens, mask, max(boundaries))
     z, tasks, words, unread, ids = {}, {}, {}, {}, set(tokens.flatten().tolist())

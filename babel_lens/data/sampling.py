@@ -67,7 +67,7 @@ def _written(runner: Runner, rows: list[Tensor], seed: int) -> list[str]:
     """Each continuation, up to its end token or else to its last whole sentence."""
     lm, ids = runner.lm, pad_sequence(rows, True, padding_value=-1, padding_side="left")
     most, ends = min(LENGTH, lm.n_ctx - ids.shape[1]), set(lm.end_tokens)
-    options = SETTINGS | {"max_new_tokens": most, "seed": seed, "stop_at_eos": bool(ends)}
+    options = dict[str, Any](SETTINGS, max_new_tokens=most, seed=seed, stop_at_eos=bool(ends))
     written = generate(runner, ids.clamp(min=0), mask=ids >= 0, **options)
     texts = []
     for row in written[:, ids.shape[1] :].tolist():

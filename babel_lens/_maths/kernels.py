@@ -98,11 +98,6 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def widened(values: Tensor) -> Tensor:
-    """In float32, if it is in a shorter type."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
 def affine(x: Tensor, weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None) -> Tensor:
     """In ordinary operations, which `torch.func` can see into, and in the weight's precision.
 

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._maths.algebra import small
-from babel_lens._maths.kernels import full_precision, widened
+from babel_lens._maths.kernels import full_precision
 from babel_lens._model.model import LanguageModel, Model, Norm, device_of
 from babel_lens.errors import BabelError
 
@@ -165,7 +165,7 @@ def _attention(lm: LanguageModel, block: Any) -> Sketches:
     weights = [_weight(block, "attn", f"W_{k}") for k in "QKVO"]
     if any(weight is None or weight.ndim != 3 for weight in weights):
         return []
-    query, key, value, out = (widened(weight) for weight in weights)  # type: ignore[arg-type]
+    query, key, value, out = (weight.float() for weight in weights)  # type: ignore[union-attr]
     one, other = (torch.stack([_direction(lm, n) for n in ns]).to(out) for ns in ((1, 2), (3, 4)))
     gain = _gain(lm, _norm_before(lm, block, "ln1")).to(out)
     q, k, v = (

@@ -16,10 +16,10 @@ from babel_lens._model.runner import Runner
 from babel_lens.errors import BabelError
 
 TOKENS = 48
-TOLERANCE = 1e-4  # of a stage's typical output
-ROUNDINGS = 3  # times what rounding alone changes
 MOST = 0.8  # of the tokens; in half precision the rest may go to other experts
-TAIL = 5  # otherwise every token counts, and the worst may be this far above the typical one
+TAIL = 3  # otherwise every token counts, and the worst may be this far above most
+FINEST = 5e-5  # of a stage's output; in float32, rounding is taken to be at least this
+USUAL, WORST = 1.6, 5  # times the rounding: what half of the stages, and what all, may differ by
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,11 @@ class Identity:
         ours, theirs = small(torch.tensor(self.outputs)), small(torch.tensor(other.outputs))
         if ours.shape != theirs.shape:
             return False
-        is_half = precision > torch.finfo(torch.float32).eps
-        error = _typical(ours - theirs) if is_half else (ours - theirs).abs().amax(-1)
-        least = max(TOLERANCE, ROUNDINGS * precision) * _typical(ours)
-        rounding = torch.tensor([self.rounding, other.rounding], dtype=ours.dtype).amax(0)
-        return bool((error <= least.maximum(ROUNDINGS * rounding) * (1 if is_half else TAIL)).all())
+        is_half, change = precision > FINEST, (ours - theirs).abs()
+        error = _typical(change) if is_half else change.amax(-1) / TAIL
+        measured = torch.tensor([self.rounding, other.rounding], dtype=ours.dtype).amax(0)
+        rounding = measured.maximum(max(FINEST, precision) * _typical(ours))
+        return bool((error - USUAL * rounding).median() <= 0 and (error <= WORST * rounding).all())
 
     def require(self, lm: LanguageModel, what: str, made_on: str, advice: str) -> None:
         """Refuse to use `what`, which was made on the model of that name, on any other."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import generator
-from babel_lens._model.text import Chat, TextSide, require_torch_defaults  # noqa: F401
+from babel_lens._model.text import TextSide, require_torch_defaults
 from babel_lens.errors import BabelError
 
 Model: TypeAlias = Any  # a TransformerBridge or a HookedTransformer; they share no base class

@@ -123,7 +123,7 @@ def test_identity_gate_passes_and_can_fail(model, monkeypatch):
 
 def test_a_wrong_fast_path_steps_aside(monkeypatch):
     model = tiny_model()
-    monkeypatch.setitem(fused.ACTIVATIONS, "gelu_new", torch.tanh)
+    monkeypatch.setitem(fused.ACTIVATIONS, "gelu_new", "swish")  # it runs, and is a little wrong
     tokens, hooks = random_tokens(), bl.hooks.noise(model, 0, 1.0)
     with pytest.warns(UserWarning, match="fused copy does not match"):
         price = bl.Meter(model, tokens).kl(hooks)

@@ -1,5 +1,6 @@
 """Every job and instrument, on devices that only pretend to be GPUs."""
 
+import json
 from functools import partial
 
 import pytest
@@ -85,8 +86,13 @@ def test_every_job_and_instrument_keeps_to_its_device(corpus, tmp_path):
             instruments.students(paper, 2, fit, test, steps=1),
             lens.read("w1 ship"),
         ]
-        assert all(result.to_dict() for result in results) and lens.lexicon[0].plot(lens, test).data
-        assert lens.lexicon.search("w10") is not None
+        figures = [result.to_dict() for result in results]
+        assert lens.lexicon[0].plot(lens, test).data
+        found = [entry.id for entry in lens.lexicon.search("w10")]
+    json.dumps(figures, allow_nan=False)  # no tensor is left on the device, and all are finite
+    on_cpu = bl.BabelLens.from_pretrained(tiny_model(), tmp_path)
+    assert found and found == [entry.id for entry in on_cpu.lexicon.search("w10")]
+    assert torch.allclose(results[-1].z[2], on_cpu.read("w1 ship").z[2], atol=1e-3)
 
 
 def test_a_model_split_over_two_gpus_gives_the_figures_of_one(corpus):

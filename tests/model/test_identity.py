@@ -1,6 +1,7 @@
 """A checkpoint is known by what it computes."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import babel_lens as bl
 from babel_lens._jobs import storage
 from babel_lens._model import Identified, Identity, LanguageModel
 from babel_lens._model.checkpoints import job_key
+from babel_lens.codec.codec import load_codec
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TOKENS = random_tokens()
@@ -34,8 +36,15 @@ def test_a_checkpoint_is_known_raw_processed_or_in_half_precision(family):
     assert known.matches(LanguageModel(tiny_model(family, processed=True)))
     assert known.matches(LanguageModel(lm.model.to(torch.bfloat16)))
     for weight in lm.model.blocks[1].parameters():
-        nudge(weight, 0.01)
+        nudge(weight, 0.02)
     assert not known.matches(lm)
+
+
+def test_a_slight_change_to_every_block_shows_in_half_precision(model):
+    known, half = Identity.of(LanguageModel(model)), tiny_model().to(torch.bfloat16)
+    for block in half.blocks:
+        nudge(block.mlp.W_out, 0.002)
+    assert not known.matches(LanguageModel(half))
 
 
 @pytest.mark.parametrize("family", ["GPT-2", "Mixtral" if BRIDGE else "Llama 2"])
@@ -45,7 +54,7 @@ def test_any_weight_that_changes_the_logits_makes_another_checkpoint(family):
     weights = [*lm.model.blocks[1].parameters(), lm.model.W_E, lm.model.W_U]
     for weight in [*weights, *lm.model.ln_final.parameters()]:
         own = weight.data.clone()
-        nudge(weight[-1] if weight.ndim == 3 else weight)  # one expert, or one head
+        nudge(weight[-1] if weight.ndim == 3 else weight, 0.02)  # one expert, or one head
         has_changed = (lm.model(TOKENS).log_softmax(-1) - logits).abs().max() > 1e-4
         assert known.matches(lm) != has_changed and job_key(lm) != key
         weight.data.copy_(own)
@@ -99,15 +108,15 @@ class File(Identified):
 @only_bridge
 @pytest.mark.parametrize("has_readers", [True, False])
 def test_an_older_file_is_checked_by_its_sketches_also_when_saved_again(has_readers, tmp_path):
-    old = json.loads((next((FIXTURES / "release-9fe4d0b").rglob("fisher.json"))).read_text())[
-        "content"
-    ]
+    old = json.loads((FIXTURES / "release-9fe4d0b/lens/fisher.json").read_text())["content"]
     storage.write_json(
         path := tmp_path / "a", "file", old | ({} if has_readers else {"identity": None})
     )
     storage.write_json(path, "file", storage.read_json(path, "file", File))
-    known, lm = storage.read_json(path, "file", File).identity, LanguageModel(tiny_model())
-    assert known.matches(lm) and known.matches(LanguageModel(tiny_model(processed=True)))
+    known = storage.read_json(path, "file", File).identity
+    lm, processed = (LanguageModel(bl.load_model(FIXTURES / "model")) for _ in range(2))
+    processed.model.enable_compatibility_mode(disable_warnings=True)
+    assert known.matches(lm) and known.matches(processed)
     nudge(lm.model.blocks[1].attn.W_Q)
     assert known.matches(lm) != has_readers
     nudge(lm.model.blocks[1].mlp.W_out)
@@ -118,3 +127,20 @@ def test_an_identity_with_no_outputs_is_damaged(tmp_path):
     storage.write_json(tmp_path / "a", "file", {"identity": {"vocabulary": 100, "precision": 0}})
     with pytest.raises(bl.BabelError, match="damaged"):
         storage.read_json(tmp_path / "a", "file", File)
+
+
+@pytest.mark.gpt2
+def test_an_older_copy_of_a_frozen_codec_notices_new_biases(gpt2, tmp_path):
+    shutil.copytree(storage.shipped("frozen") / "compact", tmp_path, dirs_exist_ok=True)
+    stored = json.loads((tmp_path / "codec.json").read_text())
+    sketched = json.loads((FIXTURES / "format-1/concept.json").read_text())["content"]  # of GPT-2
+    stored["content"]["header"] |= {"fingerprint": sketched["fingerprint"], "identity": None}
+    (tmp_path / "codec.json").write_text(json.dumps(stored))
+    identity, bias = load_codec(tmp_path).header.identity, gpt2.blocks[5].mlp.b_in
+    assert identity.matches(LanguageModel(gpt2))
+    own = bias.data.clone()
+    try:
+        bias.data += 0.01
+        assert not identity.matches(LanguageModel(gpt2))
+    finally:
+        bias.data.copy_(own)

@@ -17,7 +17,7 @@ from babel_lens._model.fused import replicate
 TEMPERATURE, TOP_K = 0.7, 40
 LOOP = 0.25  # a sample loops if more than this share of its pairs of tokens are repeats
 ROWS = 128  # at a time
-SLOPE = 1.8  # the power of its length that a push's cost follows, until it has been measured
+SLOPE = 2.5  # the power of its length that a push's cost follows, until it has been measured
 
 
 @dataclass

@@ -1,124 +1,164 @@
-"""The push that buys the most of a target for its KL: natural gradient ascent at a fixed dose.
+"""The push that does best on some lessons for its KL: natural gradient ascent at a fixed dose.
 
 The first step is F^-1 g, which is best for a very small push (FishBack, arXiv 2605.17231). At a
 useful dose the model is far from linear, so each further step takes the gradient under the push.
 """
 
-import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
+from babel_lens._display import tables
 from babel_lens._maths.algebra import damped
-from babel_lens._model import LanguageModel, Model, Recording, Runner
-from babel_lens.codebook import codebook_in, codebook_of, lm_of
-from babel_lens.data.texts import OPENINGS, padded, windows
+from babel_lens._model import Recording, Runner
+from babel_lens._model.head import Forecast
 from babel_lens.errors import BabelError
-from babel_lens.fit.gradients import find_fisher
-from babel_lens.hooks import add
-from babel_lens.hooks.positions import AFTER_FIRST
-from babel_lens.steer.target import Target
+from babel_lens.fit.gradients import RoughGradients
+from babel_lens.steer.examples import Pair, swapped
+from babel_lens.steer.lessons import Course, Lesson, laid_out, preferring
 
-if TYPE_CHECKING:
-    from babel_lens.lens import BabelLens
-
-FITTED_NATS = 0.3
-STEPS = 5
-BATCHES = 4
-WIDTH = 13  # tokens per opening
-ECHO = slice(4, 8)  # these tokens of an opening come again after it, as when a text loops
-ECHO_WEIGHT = 1.3  # more gives less repetition, and less of the concept
-EXAMPLES_WEIGHT = 2
-EXAMPLE_ROWS = 6  # per step
+FITTED_NATS = 0.4
+STEPS, TRIAL_STEPS, EXAMPLE_STEPS = 8, 5, 14
+ASIDE = 4  # one pair in this many
 DAMPING = 0.3
 FIRST_LENGTH = 0.25  # of a typical state's
-TURN = 1  # step n turns the push by about TURN / (n + 1) radians
+TURN = 0.5  # radians, at the first step; it falls evenly to nothing
+MOMENTUM = 0.6
+PRICE = 0.85  # of the KL, as a share of that at which pushing harder would gain nothing
 
 
-def openings(lm: LanguageModel, batch: int = 0) -> Int[Tensor, "row pos"]:
-    rows = [next(windows(lm, text, WIDTH)) for text in OPENINGS[batch % BATCHES :: BATCHES]]
-    return torch.stack([row[: min(map(len, rows))] for row in rows])
+@dataclass(frozen=True)
+class Validation(tables.Shown):
+    """How a concept does on the `count` pairs that were set aside, and not trained on.
 
-
-def fisher_for(source: "BabelLens | Model", boundary: int) -> Float[Tensor, "d_model d_model"]:
-    """One that no lens holds is measured once, and kept until the weights change."""
-    held = codebook_of(source).fisher if codebook_in(source) else None
-    if held is None or boundary not in held:
-        model = lm_of(source).model
-        held = Runner(model).once(f"Fisher at {boundary}", lambda: find_fisher(model, [boundary]))
-    return held[boundary]
-
-
-def pushed_states(
-    runner: Runner, recording: Recording, boundary: int, push: Tensor
-) -> Float[Tensor, "row pos d_model"]:
-    return runner.resume(recording, add(runner.lm.model, boundary, push, positions=AFTER_FIRST))
-
-
-def presence(log_probs: Float[Tensor, "place vocab"], target: Target) -> Tensor:
-    """Each place should expect one of the tokens, and each token be expected somewhere.
-
-    With the first term alone, a single token would do, and the text would repeat it.
+    In `preferred` of them, the push does more for the example than for its partner. `gain` is the
+    mean rise in the examples' score, in nats. `tried` has each boundary's gain after a few steps.
     """
-    ours, weights = log_probs[:, target.ids], target.weights.to(log_probs)
-    return (ours + weights.log()).logsumexp(1).mean() + ours.logsumexp(0) @ weights
+
+    count: int
+    preferred: int
+    gain: float
+    tried: dict[int, float]
+
+    def _view(self) -> tables.View:
+        rows = [{"boundary": boundary, "gain": gain} for boundary, gain in self.tried.items()]
+        note = (
+            f"It prefers the example in {self.preferred} of {self.count} pairs that were set "
+            f"aside, and gains {self.gain:.2f} nats on them."
+        )
+        chart = tables.Chart("Gain on pairs set aside", "boundary", ["gain"], "nats")
+        return tables.View("Boundaries tried", rows, ["boundary", "gain"], [note], chart=chart)
 
 
-@torch.enable_grad()
-def _slope(
-    runner: Runner, boundary: int, target: Target, push: Tensor, step: int
-) -> tuple[Float[Tensor, "d_model"], float]:
-    """On one batch: the gradient of the gain less the KL's price, and the KL."""
-    push, head, rows = push.float().requires_grad_(), runner.head, openings(runner.lm, step)
-    recording, width = runner.record(torch.cat([rows, rows[:, ECHO]], 1)), rows.shape[1]
+class Ascent:
+    """Trains pushes at some `boundaries`. `fishers` has the metric of any that are not plain."""
 
-    def logits(states: Tensor) -> Tensor:
-        return head.logits(head.norm(states.flatten(0, -2)))
+    def __init__(self, runner: Runner, boundaries: Collection[int], fishers: dict[int, Tensor]):
+        self.runner, self.rough = runner, RoughGradients(runner)
+        self.boundaries, self.fishers = boundaries, fishers
+        self._clean: dict[Lesson, tuple[Recording, Tensor, Forecast]] = {}
 
-    # A push that makes the model slower to copy its context keeps it out of loops.
-    states = pushed_states(runner, recording, boundary, push)
-    echo = F.cross_entropy(logits(states[:, width:-1]), recording.tokens[:, width + 1 :].flatten())
-    gain = ECHO_WEIGHT * echo
-    if target.examples:
-        parts = math.ceil(len(target.examples) / EXAMPLE_ROWS)
-        own = runner.record(*padded(target.examples[step % parts :: parts]))
-        before = pushed_states(runner, own, boundary, push)[:, 1:-1][own.mask[:, 2:]]
-        losses = F.cross_entropy(logits(before), own.tokens[:, 2:][own.mask[:, 2:]])
-        gain = gain - EXAMPLES_WEIGHT * losses
+    @torch.no_grad()
+    def clean(self, lesson: Lesson) -> tuple[Recording, Tensor, Forecast]:
+        if lesson not in self._clean:
+            (tokens, mask, places), head = laid_out(lesson.replies), self.rough.head
+            last = max(self.boundaries)
+            recording = self.runner.record(tokens, mask, stop=last, keep=self.boundaries)
+            states = self.rough.tail(recording.states[last], last, recording)
+            self._clean[lesson] = recording, places, head.forecast(head.norm(states[places]))
+        return self._clean[lesson]
 
-    pushed = logits(states[:, 1:width])
-    log_probs, kl = pushed.log_softmax(-1), 0.0
-    (slope,) = torch.autograd.grad(presence(log_probs, target), pushed)
-    if step:  # The KL's slope is given the price at which pushing harder would gain nothing.
-        clean = logits(recording.states[-1][:, 1:width]).log_softmax(-1)
-        change, cost = log_probs.detach() - clean, log_probs.detach().exp() - clean.exp()
-        slope -= cost * (slope * change).sum() / (cost * change).sum().clamp(min=1e-9)
-        kl = float(-(clean.exp() * change).sum(-1).mean())
-    return torch.autograd.grad(gain + (pushed * slope).sum(), push)[0].double(), kl
+    def pushed(self, lesson: Lesson, boundary: int, push: Tensor) -> Float[Tensor, "place d_model"]:
+        """The normed last states."""
+        recording, places, _ = self.clean(lesson)
+        first, rest = recording.states[boundary].tensor_split([1], 1)
+        states = self.rough.tail(torch.cat([first, rest + push.to(rest)], 1), boundary, recording)
+        return self.rough.head.norm(states[places])
 
+    def scored(self, lesson: Lesson, normed: Tensor) -> tuple[Tensor, Tensor]:
+        """The lesson's score, and the KL at its priced places."""
+        asked = lesson.asked.to(normed.device)
+        log_probs, kl = self.rough.head.scored(self.clean(lesson)[2], normed, asked)
+        return lesson.score(log_probs, kl), kl[lesson.priced]
 
-def ascend(
-    runner: Runner, boundary: int, target: Target, fisher: Float[Tensor, "d_model d_model"]
-) -> Float[Tensor, "d_model"]:
-    lm, metric = runner.lm, damped(fisher.double(), DAMPING)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(metric))
+    @torch.enable_grad()
+    def slope(self, lessons: list[Lesson], boundary: int, push: Tensor) -> tuple[Tensor, float]:
+        """The gradient of the lessons' scores less the KL's price, and the KL."""
+        push = push.float().requires_grad_()
+        normed = [self.pushed(lesson, boundary, push) for lesson in lessons]
+        scores, kls = zip(*map(self.scored, lessons, normed), strict=True)
+        score, kl = sum(one.mean() for one in scores), torch.cat(kls).mean()
+        # The price is read off at the last state, which saves a second pass back to the push.
+        moves = [z - self.clean(one)[2].normed for z, one in zip(normed, lessons, strict=True)]
+        gain, cost = (
+            sum(
+                (slope * move.detach()).sum()
+                for slope, move in zip(
+                    torch.autograd.grad(value, normed, retain_graph=True), moves, strict=True
+                )
+            )
+            for value in (score, kl)
+        )
+        price = PRICE * max(0, float(gain)) / max(float(cost), 1e-9) if push.any() else 0
+        return torch.autograd.grad(score - price * kl, push)[0].double(), float(kl.detach())
 
-    def unit(vector: Tensor) -> Tensor:
-        return vector / (vector @ metric @ vector).sqrt().clamp(min=1e-30)
+    def climb(
+        self, course: Course, boundary: int, steps: int, start: Tensor | None = None
+    ) -> Float[Tensor, "d_model"]:
+        lm = self.runner.lm
+        fisher = self.fishers.get(boundary, torch.eye(lm.d_model))
+        metric = damped(fisher.cpu().double(), DAMPING)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(metric))
 
-    gradient, _ = _slope(runner, boundary, target, torch.zeros(lm.d_model), 0)
-    if not gradient.any():
-        raise BabelError(f"A push at boundary {boundary} moves nothing. Choose another boundary.")
-    direction = unit(inverse @ gradient)
-    states = runner.record(openings(lm)[:2], stop=boundary).states[-1]
-    size = FIRST_LENGTH * float(lm.centre(states[:, 1:]).norm(dim=-1).median())
-    size /= float(direction.norm())
-    for step in range(1, STEPS):
-        gradient, kl = _slope(runner, boundary, target, size * direction, step)
-        sideways = inverse @ gradient - direction * (gradient @ direction)
-        direction = unit(direction + TURN / (step + 1) * unit(sideways))
-        size *= min(1.5, max(0.6, (FITTED_NATS / max(kl, 1e-9)) ** 0.35))
-    return lm.centre(size * direction).float().to(lm.device)
+        def unit(vector: Tensor) -> Tensor:
+            return vector / (vector @ metric @ vector).sqrt().clamp(min=1e-30)
+
+        def slope(step: int, push: Tensor) -> tuple[Tensor, float]:
+            return self.slope([each[step % len(each)] for each in course], boundary, push)
+
+        if start is None:
+            start = lm.centre(inverse @ slope(0, torch.zeros(lm.d_model))[0])
+            if not start.any():
+                raise BabelError(f"A push at boundary {boundary} moves nothing. Choose another.")
+            recording = self.clean(course[0][0])[0]
+            states = lm.centre(recording.states[boundary][recording.mask])
+            start *= FIRST_LENGTH * float(states.norm(dim=-1).median()) / start.norm()
+        push, drift = start.cpu().double(), torch.zeros(lm.d_model).double()
+        for step in range(1, steps):
+            (gradient, kl), direction = slope(step, push), unit(push)
+            drift = MOMENTUM * drift + unit(inverse @ gradient - direction * (gradient @ direction))
+            size = (push @ metric @ push).sqrt()
+            size *= min(1.5, max(0.6, (FITTED_NATS / max(kl, 1e-9)) ** 0.25))
+            push = size * unit(direction + TURN * (steps - step) / (steps - 1) * unit(drift))
+        return lm.centre(push).float().to(lm.device)
+
+    @torch.no_grad()
+    def gains(self, lessons: list[Lesson], boundary: int, push: Tensor) -> Float[Tensor, "pair"]:
+        def gain(lesson: Lesson) -> Tensor:
+            before = self.scored(lesson, self.clean(lesson)[2].normed)[0]
+            return self.scored(lesson, self.pushed(lesson, boundary, push))[0] - before
+
+        return torch.cat(list(map(gain, lessons)))
+
+    def learn(
+        self, pairs: Sequence[Pair], course_of: Callable[[Sequence[Pair]], Course]
+    ) -> tuple[int, Tensor, Validation | None]:
+        """The boundary that does best on a quarter of the pairs, and a push from the others."""
+        aside = pairs[ASIDE - 1 :: ASIDE]
+        course = course_of([pair for number, pair in enumerate(pairs, 1) if number % ASIDE])
+        starts = {b: self.climb(course, b, TRIAL_STEPS) for b in self.boundaries}
+        if not aside:
+            ((boundary, start),) = starts.items()
+            return boundary, self.climb(course, boundary, EXAMPLE_STEPS, start), None
+        ours, theirs = (
+            [preferring([pair])[0] for pair in some] for some in (aside, swapped(aside))
+        )
+        tried = {b: float(self.gains(ours, b, start).mean()) for b, start in starts.items()}
+        boundary = max(tried, key=tried.__getitem__)
+        push = self.climb(course, boundary, EXAMPLE_STEPS, starts[boundary])
+        gains, others = (self.gains(lessons, boundary, push) for lessons in (ours, theirs))
+        found = Validation(len(aside), int((gains > others).sum()), float(gains.mean()), tried)
+        return boundary, push, found

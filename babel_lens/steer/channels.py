@@ -6,16 +6,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from babel_lens._model import Hooks, Prompts
+from babel_lens._model import Hooks, Prompts, Runner
 from babel_lens.codebook import Channels, Codebook
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import at_positions, edit, edit_with_tokens, without_padding
 from babel_lens.hooks.positions import AFTER_FIRST, Place, Positions
-from babel_lens.steer.dose import Dose, Pushes, checked_nats, find_dose
+from babel_lens.steer.dose import TEMPERATURE, Pushes, find_size, pushing
 
 Amounts = float | Sequence[float] | Tensor | None
-
-SIGMAS_AT_ONE_NAT = 20  # roughly; only where the search starts
 
 
 def steer(
@@ -28,13 +26,16 @@ def steer(
     mask: Tensor | None,
     nats: float | None = None,
     text: Prompts | None = None,
+    prompt: Prompts | None = None,
+    temperature: float = TEMPERATURE,
 ) -> Hooks:
     if nats is not None and sigmas is None and to is None and scale is None:
-        pushes, dose = dosed(book, channels, nats, text)
-        return dose.hooks(book.lm, pushes, positions, mask)
-    if nats is not None or text is not None:
+        pushes = one_sigma(book, channels)
+        size = find_size(Runner(book.model), pushes, nats, text, prompt, temperature)
+        return pushing(book.lm, pushes, size, positions, mask)
+    if nats is not None or text is not None or prompt is not None:
         raise BabelError(
-            "Give nats= in place of sigmas=, to= or scale=, and text= only with nats=."
+            "Give nats= in place of sigmas=, to= or scale=, and text= or prompt= only with nats=."
         )
     given = {k: v for k, v in [("sigmas", sigmas), ("to", to), ("scale", scale)] if v is not None}
     if len(given) != 1:
@@ -70,16 +71,12 @@ def _as_tensor(amounts: Any) -> Tensor:
     return torch.as_tensor(amounts, dtype=torch.float32).flatten()
 
 
-def dosed(
-    book: Codebook, channels: Channels, nats: float, text: Prompts | None = None
-) -> tuple[Pushes, Dose]:
-    """One sigma on each channel, and the multiple of that which costs `nats`."""
-    entries, nats, pushes = book.entries(channels), checked_nats(nats), dict[int, Tensor]()
-    for entry in entries:
+def one_sigma(book: Codebook, channels: Channels) -> Pushes:
+    pushes: dict[int, Tensor] = {}
+    for entry in book.entries(channels):
         write = book.maps_with(entry.boundary, [entry.index]).write[:, entry.index]
         pushes[entry.boundary] = pushes.get(entry.boundary, 0) + write
-    guess = SIGMAS_AT_ONE_NAT * (nats / len(entries)) ** 0.5
-    return pushes, find_dose(book.lm, pushes, nats, text, guess)
+    return pushes
 
 
 def transplant(

@@ -1,10 +1,11 @@
-"""A concept: one vector at one boundary, to steer by and to detect."""
+"""A concept: a vector at one boundary to steer by, another to steer away, and one to read with."""
 
 import textwrap
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,38 +14,54 @@ from torch import Tensor
 
 from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
-from babel_lens._model import Hooks, LanguageModel, Model, Prompts, Runner
-from babel_lens._model.checkpoints import Identity, Sketches, fingerprint, identify, matches
+from babel_lens._maths.kernels import full_precision
+from babel_lens._model import (
+    Hooks,
+    Identified,
+    Identity,
+    LanguageModel,
+    Model,
+    Prompts,
+    Runner,
+    is_chat,
+)
 from babel_lens.codebook import lm_of
 from babel_lens.data.texts import Texts, checked
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Positions
-from babel_lens.steer.ascent import FITTED_NATS, ascend, fisher_for
-from babel_lens.steer.detection import Detection, detect
-from babel_lens.steer.dose import NATS, Dose, checked_nats, find_dose
-from babel_lens.steer.portrait import DoseCurve, Portrait, dose_curve, portray
-from babel_lens.steer.target import example_target, phrase_target
+from babel_lens.passages import Passages, find_passages
+from babel_lens.steer import ascent, dose, examples, lessons, portrait
+from babel_lens.steer.ascent import Ascent, Validation
+from babel_lens.steer.examples import Pair, Reply
+from babel_lens.steer.portrait import Detection, DoseCurve, Portrait
 
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
 
-DEPTH = 1 / 2  # later, a push acts like a bias on the logits, and the text repeats its tokens
+Later = Callable[[], Tensor] | None  # finds a vector when it is first needed
+
+DEPTH = 0.6  # later, a push acts like a bias on the logits, and the text repeats its tokens
+DEPTHS = (0.5, 0.6, 0.7)  # those that are tried on examples
+SAMPLED_NATS, SAMPLED_TOKENS = 0.7, 20  # of text in which a vector shows its subject
 
 
 @dataclass(frozen=True)
-class _File:
+class _File(Identified):
     name: str
     model: str
-    fingerprint: Sketches
     identity: Identity
     boundary: int
     vector: list[float]
+    opposite: list[float] | None = None
+    reader: list[float] | None = None
+    validation: Validation | None = None
 
 
 class Concept(tables.Shown):
     """A `vector` to add at a `boundary` of `source`, a lens or a model. It goes by `name`.
 
     `concept` makes one from English. Concepts add, subtract, negate and take weights: `2 * a - b`.
+    One that was learnt from four pairs or more has a `validation`, on those that were set aside.
     """
 
     def __init__(
@@ -56,46 +73,104 @@ class Concept(tables.Shown):
     ) -> None:
         lm = lm_of(source)
         self._source, self._lm = source, lm
-        if not (isinstance(vector, Tensor) and vector.shape == (lm.d_model,)):
-            raise BabelError(f"A concept's vector must be a tensor of shape [{lm.d_model}].")
-        if not (vector.isfinite().all() and vector.any()):
-            raise BabelError(f"{name!r} moves nothing: its vector is zero, or is not finite.")
         self.name, self.model, self.boundary = name, lm.model, lm.boundary(boundary)
-        self.vector = vector.detach().float().to(lm.device)
-        self._doses: dict[float, Dose] = {}  # by nats, on neutral text
+        self.vector = own = self._checked(vector)
+        self.validation: Validation | None = None
+        self._opposite: Later = lambda: -own
+        self._reader: Later = lambda: own / own.norm()
+
+    def _checked(self, vector: Tensor) -> Tensor:
+        if not (isinstance(vector, Tensor) and vector.shape == (self._lm.d_model,)):
+            raise BabelError(f"A concept's vector must be a tensor of shape [{self._lm.d_model}].")
+        if not (vector.isfinite().all() and vector.any()):
+            raise BabelError(f"{self.name!r} moves nothing: its vector is zero, or is not finite.")
+        return vector.detach().float().to(self._lm.device)
+
+    def _with(self, opposite: Later, reader: Later) -> "Concept":
+        """Given None, each is learnt from text that the model writes under the vector."""
+        self._opposite, self._reader = opposite, reader
+        return self
+
+    @cached_property
+    def opposite(self) -> Float[Tensor, "d_model"]:
+        """The vector of `-concept`, which keeps the model off it. It is found when first needed."""
+        with full_precision():
+            if self._opposite:
+                return self._checked(self._opposite())
+            runner, b = Runner(self.model), self.boundary
+            target = portrait.raised_by(runner, b, self._sampled[0])
+            if not len(target.ids):
+                return -self.vector
+            course = [lessons.raising(self._lm, None), lessons.lowering(self._sampled[1], target)]
+            fishers = portrait.fishers_for(self._source, runner, [b])
+            return Ascent(runner, [b], fishers).climb(course, b, ascent.STEPS)
+
+    @cached_property
+    def reader(self) -> Float[Tensor, "d_model"]:
+        """The direction along which `detect` reads. It is found when first needed."""
+        if self._reader:
+            return self._checked(self._reader())
+        lm, start = self._lm, torch.tensor([self._lm.start_token])
+        shown = [Reply(start, reply.ids) for reply in self._sampled[1]]
+        reader = portrait.find_reader(lm, self.boundary, shown, portrait.neutral_replies(lm))
+        return self._checked(reader)
+
+    @cached_property
+    def _sampled(self) -> tuple[Tensor, list[Reply]]:
+        """A strong push, and what the model writes under it."""
+        runner, lm, pushes = Runner(self.model), self._lm, {self.boundary: self.vector}
+        size, prompts = dose.rough_size(runner, pushes, SAMPLED_NATS), dose.usual_prompts(lm)
+        hooks = dose.pushing(lm, pushes, size)
+        samples = dose.Samples.of(runner, *lm.batch(prompts), hooks, SAMPLED_TOKENS)
+        return size * self.vector, examples.written(samples)
 
     def hooks(
         self,
-        nats: float = NATS,
+        nats: float = dose.NATS,
         *,
+        prompt: Prompts | None = None,
+        temperature: float = dose.TEMPERATURE,
         text: Prompts | None = None,
         positions: Positions = None,
         mask: Tensor | None = None,
     ) -> Hooks:
         """Hooks that add as much of `vector` as costs `nats` per token.
 
-        The cost is measured on `text`, which is strings, chats or token ids, or else on
-        neutral text. `positions` are by default all but the first; fewer get the same push, and so
-        cost less. `mask` is the batch's attention mask.
+        The cost is measured on what the steered model writes, at this `temperature`, after `prompt`
+        or else after varied prompts. With `text` it is measured on that text itself. Either is
+        strings, chats or token ids. `positions` are by default all but the first; fewer get the
+        same push, and so cost less. `mask` is the batch's attention mask.
         """
-        nats, lm, pushes = checked_nats(nats), self._lm, {self.boundary: self.vector}
-        doses = self._doses if text is None else {}
-        if nats not in doses:
-            doses[nats] = find_dose(lm, pushes, nats, text, (nats / FITTED_NATS) ** 0.4)
-        return doses[nats].hooks(lm, pushes, positions, mask)
+        pushes = {self.boundary: self.vector}
+        size = dose.find_size(Runner(self.model), pushes, nats, text, prompt, temperature)
+        return dose.pushing(self._lm, pushes, size, positions, mask)
 
-    def detect(self, text: Prompts) -> Detection:
-        """A score for each token of `text`, one string, chat or row of ids: how much it shows."""
-        return detect(self._lm, self.name, self.boundary, self.vector, text)
+    def detect(self, text: Prompts) -> Detection | list[Detection]:
+        """How much each token shows it, in `text`: a string, a chat or a row of ids.
+
+        For a list of those, or several rows, there is a list of results.
+        """
+        is_list = isinstance(text, list | tuple) and len(text) and not is_chat(text)
+        is_many = is_list or (isinstance(text, Tensor) and len(torch.atleast_2d(text)) > 1)
+        texts: Any = text if is_many else [text]
+        found = portrait.detect(self._lm, self.name, self.boundary, self.reader, texts)
+        return found if is_many else found[0]
+
+    def passages(self, count: int = 5, *, text: Texts | None = None) -> Passages:
+        """The `count` passages that show it most, of `text` or else of the builtin text."""
+        runner = Runner(self.model)
+        return find_passages(
+            runner, self.boundary, self.name, read=self.reader, text=text, count=count
+        )
 
     @cached_property
     def portrait(self) -> Portrait:
         """The tokens that it raises, and the channels and words that it is made of."""
-        return portray(self._source, self.name, self.boundary, self.vector)
+        return portrait.portray(self._source, self.name, self.boundary, self.vector)
 
     def curve(self) -> DoseCurve:
         """What pushes of several sizes cost, and how likely they make the tokens that it raises."""
-        return dose_curve(self._lm, self.portrait, self.vector)
+        return portrait.dose_curve(Runner(self.model), self.portrait, self.vector)
 
     def to_frame(self) -> tables.Frame:
         """Its portrait's DataFrame."""
@@ -106,104 +181,207 @@ class Concept(tables.Shown):
         return self.curve().plot()
 
     def to_dict(self) -> dict[str, Any]:
-        """Its portrait and its vector, as data that `json.dumps` takes."""
-        return self.portrait.to_dict() | {"vector": self.vector.tolist()}
+        """Its portrait, its vector and its validation, as data that `json.dumps` takes."""
+        own = {"vector": self.vector.tolist(), "validation": storage.plain(self.validation)}
+        return self.portrait.to_dict() | own
 
     def save(self, path: storage.Folder) -> None:
-        """Write it to the JSON file `path`, with the fingerprint of the model's weights."""
-        lm, vector = self._lm, self.vector.tolist()
-        file = _File(self.name, lm.name, fingerprint(lm), identify(lm), self.boundary, vector)
-        storage.write_json(Path(path), "concept", file)
+        """Write it to the JSON file `path`, with the model's identity. Examples are not stored."""
+        opposite = self.opposite.tolist() if self._opposite else None
+        reader = self.reader.tolist() if self._reader else None
+        head = self.name, self._lm.name, Identity.of(self._lm), self.boundary
+        file = _File(*head, self.vector.tolist(), opposite, reader, self.validation)
+        storage.save_json(path, "concept", file)
 
     @classmethod
     def load(cls, path: storage.Folder, source: "BabelLens | Model") -> "Concept":
         """Open the file `path` for `source`: a lens or a model, with the weights it was made on."""
-        lm = lm_of(source)
-        file = storage.read_json(Path(path), "concept", _File)
-        if not matches(lm, file.fingerprint, file.identity):
-            raise BabelError(
-                f"{file.name!r} was made on {file.model}, and the weights of {lm.name} are "
-                "another checkpoint's. Load that model, or make the concept again."
-            )
-        return cls(source, file.name, file.boundary, torch.tensor(file.vector))
+        file = storage.read_json(storage.path_of(path), "concept", _File)
+        advice = "Load that model, or make the concept again"
+        file.identity.require(lm_of(source), repr(file.name), file.model, advice)
+        loaded = cls(source, file.name, file.boundary, torch.tensor(file.vector))
+        loaded.validation = file.validation
+        stored = file.opposite, file.reader
+        return loaded._with(*(partial(torch.tensor, one) if one else None for one in stored))
 
     def __add__(self, other: "Concept") -> "Concept":
-        return self._joined(other, "+", 1) if isinstance(other, Concept) else NotImplemented
+        return self._joined(other, "+") if isinstance(other, Concept) else NotImplemented
 
     def __radd__(self, zero: int) -> "Concept":
         return self if zero == 0 else NotImplemented  # for sum()
 
     def __sub__(self, other: "Concept") -> "Concept":
-        return self._joined(other, "-", -1) if isinstance(other, Concept) else NotImplemented
+        return self._joined(other, "-") if isinstance(other, Concept) else NotImplemented
 
     def __neg__(self) -> "Concept":
-        return Concept(self._source, f"-({self.name})", self.boundary, -self.vector)
+        negated = Concept(self._source, f"-({self.name})", self.boundary, self.opposite)
+        return negated._with(lambda: self.vector, lambda: -self.reader)
 
     def __mul__(self, weight: float) -> "Concept":
-        if not isinstance(weight, int | float):
+        if not isinstance(weight, Real):
             return NotImplemented
+        one, size = -self if weight < 0 else self, abs(float(weight))
         name = f"{weight:g} * ({self.name})"
-        return Concept(self._source, name, self.boundary, weight * self.vector)
+        scaled = Concept(self._source, name, self.boundary, size * one.vector)
+        return scaled._with(lambda: size * one.opposite, lambda: size * one.reader)
 
     __rmul__ = __mul__
 
-    def _joined(self, other: "Concept", symbol: str, sign: int) -> "Concept":
-        theirs = LanguageModel(other.model)
-        if not matches(self._lm, fingerprint(theirs), identify(theirs)):
+    def _joined(self, other: "Concept", symbol: str) -> "Concept":
+        name = f"{self.name} {symbol} {other.name}"
+        if other.model is not self.model and not Identity.of(lm_of(other.model)).matches(self._lm):
             raise BabelError(f"{self.name!r} and {other.name!r} are of different checkpoints.")
         if self.boundary != other.boundary:
             raise BabelError(
                 f"{self.name!r} is at boundary {self.boundary} and {other.name!r} at "
                 f"{other.boundary}. Make both with the same boundary=, or join their hooks with +."
             )
-        vector = self.vector + sign * other.vector.to(self.vector)
-        return Concept(self._source, f"{self.name} {symbol} {other.name}", self.boundary, vector)
+        if symbol == "-" and torch.equal(self.vector, other.vector.to(self.vector)):
+            raise BabelError(f"{name!r} moves nothing: the two are the same.")
+
+        def total(field: str) -> Tensor:
+            return getattr(self, field) + getattr(term, field).to(self.vector)
+
+        term = -other if symbol == "-" else other
+        joined = Concept(self._source, name, self.boundary, total("vector"))
+        return joined._with(partial(total, "opposite"), partial(total, "reader"))
 
     def __repr__(self) -> str:
         return f"Concept({self.name!r}, boundary={self.boundary})"
 
     def __rich__(self) -> tables.Group:
-        return self.portrait.__rich__()
+        return tables.stack(self.portrait, *filter(None, [self.validation]))
 
 
-@torch.inference_mode(False)
+@full_precision()
 def concept(
     source: "BabelLens | Model",
     phrase: str | None = None,
     *,
     examples: Texts | None = None,
     against: Texts | None = None,
+    requests: Texts | None = None,
+    instruction: bool | None = None,
     boundary: int | None = None,
 ) -> Concept:
-    """The push that makes a model talk about a `phrase`, or write like some `examples`.
+    """The push that makes a model talk about a `phrase`, follow it, or write like some `examples`.
 
-    `source` is a lens or a bare model. `against` holds phrases to tell the phrase from, or texts to
-    tell the examples from. Beside examples, a phrase is only the concept's name. The `boundary` is
-    by default halfway through the model.
+    `source` is a lens or a bare model. `examples` are texts, chats, or replies to `requests`.
+    `against` holds what to prefer them to, in the same order, or phrases to tell the phrase from.
+    Beside examples, a phrase is only a name. On a chat model, one that begins as an order does is
+    an `instruction`, unless that is False, and is learnt from the model's own replies to `requests`
+    or to varied ones. The `boundary` is by default chosen on examples that are set aside.
     """
     lm = lm_of(source)
     if not isinstance(phrase, str) and (phrase is not None or examples is None):
         raise BabelError("Give a phrase, such as 'weddings', or a list of texts as examples=.")
-    phrase = None if phrase is None else checked(phrase, "the phrase")[0].strip()
-    others = None if against is None else checked(against, "against")
-    boundary = lm.boundary(round(DEPTH * lm.n_layers) if boundary is None else boundary)
-    runner = Runner(lm.model)
-    runner.require_stepwise()
-    if examples is not None:
-        texts = checked(examples, "examples")
-        name = phrase or f"like: {textwrap.shorten(texts[0], 40, placeholder='...')}"
-        target = example_target(runner, texts, others)
-    else:
-        assert phrase is not None
-        name, target = phrase, phrase_target(runner, phrase, others)
+    name = "" if phrase is None else checked(phrase, "the phrase")[0].strip()
+    given = {"examples": examples, "against": against, "requests": requests}
+    texts, others, asked = (None if v is None else checked(v, key) for key, v in given.items())
+    boundary = None if boundary is None else lm.boundary(boundary)
+    (runner := Runner(lm.model)).require_stepwise()
+    maker = _Maker(source, runner, boundary)
+    if texts is not None:
+        return maker.from_examples(name, texts, others, asked)
+    if not all(isinstance(other, str) for other in others or []):
+        raise BabelError("Beside a phrase, against= holds other phrases. Give chats as examples=.")
+    return maker.from_words(name, others, asked, instruction)
+
+
+@dataclass(frozen=True)
+class _Maker:
+    source: "BabelLens | Model"
+    runner: Runner
+    boundary: int | None
+
+    def from_words(
+        self, name: str, against: list[str] | None, requests: Any, is_order: bool | None
+    ) -> Concept:
+        """Small models told never to do a thing do it more, so they are told to do it instead."""
+        lm, may_be_order = self.runner.lm, is_order is not False
+        banned = examples.PROHIBITION.fullmatch(name) if may_be_order else None
+        wanted = banned[1] if banned else name
+        if may_be_order and (subject := examples.SUBJECT.fullmatch(wanted)):
+            found = self.from_phrase(subject[1], against)
+        elif is_order or (may_be_order and lm.has_turns and (banned or examples.ORDER.match(name))):
+            pairs = examples.instructed_pairs(self.runner, wanted, against, requests)
+            return self.from_instruction(name, examples.swapped(pairs) if banned else pairs)
+        else:
+            found = self.from_phrase(wanted, against)
+        found = -found if banned else found
+        found.name = name
+        return found
+
+    def from_phrase(self, phrase: str, against: list[str] | None) -> Concept:
+        lm = self.runner.lm
+        b = round(DEPTH * lm.n_layers) if self.boundary is None else self.boundary
+        target = lessons.phrase_target(self.runner, phrase, against)
+        _require(len(target.ids), phrase)
         _check_spelling(lm, phrase)
-    if not len(target.ids):
+        climber = Ascent(self.runner, [b], portrait.fishers_for(self.source, self.runner, [b]))
+        vector = climber.climb([lessons.raising(lm, target)], b, ascent.STEPS)
+        return Concept(self.source, phrase, b, vector)._with(None, None)  # noqa: SLF001
+
+    def from_instruction(self, name: str, pairs: list[Pair]) -> Concept:
+        told = f"{self.runner.lm.name} does not follow {name!r} even when prompted"
+        advice = "Write a few replies that do, and give them as examples=."
+        if not pairs:
+            raise BabelError(f"{told}: its replies are the same. {advice}")
+        found = self.from_pairs(name, pairs, is_text=False)
+        if not (seen := found.validation) or seen.gain <= 0 or seen.preferred < seen.count:
+            warnings.warn(f"{told}: its replies change in no steady way. {advice}", stacklevel=5)
+        return found
+
+    def from_examples(self, name: str, texts: Any, against: Any, requests: Any) -> Concept:
+        lm = self.runner.lm
+        if requests:
+            texts = examples.as_chats(texts, requests, "examples")
+            against = against and examples.as_chats(against, requests, "against")
+        kinds = {isinstance(text, str) for text in texts + (against or [])}
+        if len(kinds) > 1:
+            raise BabelError("Give examples= and against= all as texts, or all as chats.")
+        if is_text := kinds.pop():
+            pairs = examples.text_pairs(lm, texts, against)
+        else:
+            pairs = examples.chat_pairs(self.runner, texts, against)
+        _require(len(pairs), name or "The concept")
+        first = lm.decode(pairs[0][0].ids, special=False)
+        name = name or f"like: {textwrap.shorten(first, 40, placeholder='...')}"
+        return self.from_pairs(name, pairs, is_text, has_other_side=not is_text or bool(against))
+
+    def from_pairs(
+        self, name: str, pairs: list[Pair], is_text: bool, has_other_side: bool = True
+    ) -> Concept:
+        source, lm = self.source, self.runner.lm
+        depths = DEPTHS if len(pairs) >= ascent.ASIDE else [DEPTH]
+        tried = sorted({round(depth * lm.n_layers) for depth in depths})
+        tried = tried if self.boundary is None else [self.boundary]
+
+        def learn(runner: Runner, some: Sequence[Pair], at: list[int]) -> tuple[int, Tensor, Any]:
+            fishers = portrait.fishers_for(source, runner, at) if is_text else {}
+            return Ascent(runner, at, fishers).learn(some, partial(lessons.course, runner, is_text))
+
+        def opposite() -> Tensor:
+            return learn(Runner(lm.model), examples.swapped(pairs), [b])[1]
+
+        def reader() -> Tensor:
+            ours, theirs = map(list, zip(*pairs, strict=True))
+            return portrait.find_reader(
+                lm, b, ours, theirs + is_text * portrait.neutral_replies(lm)
+            )
+
+        b, vector, validation = learn(self.runner, pairs, tried)
+        found = Concept(source, name, b, vector)
+        found.validation = validation
+        return found._with(opposite if has_other_side else None, reader)  # noqa: SLF001
+
+
+def _require(count: int, name: str) -> None:
+    if not count:
         raise BabelError(
             f"{name!r} moves nothing: the model expects the same tokens with it as without. Give a "
             "more specific phrase, or examples that differ from those of against=."
         )
-    vector = ascend(runner, boundary, target, fisher_for(source, boundary))
-    return Concept(source, name, boundary, vector)
 
 
 def _check_spelling(lm: LanguageModel, phrase: str) -> None:
@@ -213,5 +391,5 @@ def _check_spelling(lm: LanguageModel, phrase: str) -> None:
         warnings.warn(
             f"{lm.name} has no words for {phrase!r}, so the push is likely to bring its script "
             "and not its meaning. To steer by the meaning, give the phrase in English.",
-            stacklevel=4,
+            stacklevel=6,
         )

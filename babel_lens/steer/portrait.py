@@ -1,69 +1,68 @@
-"""What a concept is: the tokens that it raises, what it is made of, and its dose curve."""
+"""What a concept is: what it raises and is made of, its dose curve, and where a text shows it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from rich.table import Table
+from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._display import plots, tables
-from babel_lens._model import LanguageModel, Model, Runner
+from babel_lens._maths.algebra import damped
+from babel_lens._model import Chat, LanguageModel, Model, Runner, is_chat
 from babel_lens.codebook import codebook_in, lm_of
 from babel_lens.codec.words import WordReader, token_directions
-from babel_lens.hooks import add
-from babel_lens.hooks.positions import AFTER_FIRST
+from babel_lens.data.texts import OPENINGS, ORDINARY, padded, windows
+from babel_lens.fit.gradients import find_fisher
+from babel_lens.lexicon.entries import Channel
 from babel_lens.meter.meter import Meter
-from babel_lens.steer.ascent import fisher_for, openings, pushed_states
-from babel_lens.steer.dose import neutral_rows
-from babel_lens.steer.target import Expectation
+from babel_lens.steer.dose import pushing
+from babel_lens.steer.examples import Reply, last_reply
+from babel_lens.steer.lessons import Expectation, Target, openings
 
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
 
 TOKENS, CHANNELS = 20, 5
 SIZES = (0.25, 0.5, 0.75, 1, 1.25, 1.5)
-
-
-@dataclass(frozen=True)
-class Part:
-    """A channel of the lens, and how many `sigmas` the concept's vector adds to it."""
-
-    channel: str
-    label: str
-    sigmas: float
+SHRINKAGE = 3.0  # of the states' covariance, since it is measured on few of them
+ROWS = 16  # read at a time
 
 
 @dataclass(frozen=True)
 class Portrait(tables.Shown):
     """What a concept's vector does on neutral text, and what it is made of.
 
-    `tokens` are those that it raises most. `channels` are those that it moves most, if there is a
-    lexicon. `words` are tokens whose own directions fit the rest of it better than chance.
+    `tokens` are those that it raises most. `channels` are those that it moves most, by `sigmas`, if
+    there is a lexicon. `words` are tokens whose own directions fit the rest better than chance.
     """
 
     name: str
     boundary: int
     tokens: list[str]
     token_ids: list[int]
-    channels: list[Part]
+    channels: list[Channel]
+    sigmas: list[float]
     words: list[str]
+
+    def _moved(self) -> list[dict[str, Any]]:
+        both = zip(self.channels, self.sigmas, strict=True)
+        return [{"channel": one.id, "sigmas": size, "label": one.caption} for one, size in both]
 
     def to_frame(self) -> tables.Frame:
         """A DataFrame with a row for each raised token, each channel and each word."""
         rows = [{"kind": "token", "label": token} for token in self.tokens]
-        rows += [{"kind": "channel", **vars(part)} for part in self.channels]
+        rows += [{"kind": "channel", **row} for row in self._moved()]
         rows += [{"kind": "word", "label": word} for word in self.words]
         return tables.frame(rows, ["kind", "label", "channel", "sigmas"])
 
     def __rich__(self) -> tables.Group:
         tokens, words = (" ".join(map(repr, some)) or "none" for some in (self.tokens, self.words))
-        rows = [[part.channel, part.sigmas, part.label] for part in self.channels]
         return tables.stack(
             tables.visible(f"{self.name}, at boundary {self.boundary}"),
             f"It raises: {tokens}",
-            *([tables.table("", ["channel", "sigmas", "label"], rows)] if rows else []),
-            f"Words in it: {words}",
+            tables.View("", self._moved(), notes=[f"Words in it: {words}"]),
         )
 
 
@@ -77,54 +76,147 @@ class DoseCurve(tables.Shown):
     nats: list[float]
     probability: list[float]
 
-    def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each size."""
-        return tables.Frame(
-            {"size": self.sizes, "nats": self.nats, "probability": self.probability}
-        )
+    def _view(self) -> tables.View:
+        points = zip(self.sizes, self.nats, self.probability, strict=True)
+        rows = [{"size": size, "nats": nats, "probability": p} for size, nats, p in points]
+        chart = tables.Chart(self.name, "nats", ["probability"], "probability of its tokens")
+        return tables.View(self.name, rows, chart=chart)
+
+
+@dataclass(frozen=True)
+class Detection(tables.Shown):
+    """How much each of the `tokens` shows a `concept`, in standard deviations of neutral text.
+
+    Position 0 is given 0. `score` is the mean of the other `scores`, or of a chat's last reply's.
+    """
+
+    concept: str
+    tokens: list[str]
+    scores: Float[Tensor, "pos"]
+    score: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """The concept's name, the tokens and their scores, as data that `json.dumps` takes."""
+        return vars(self) | {"scores": self.scores.tolist()}
 
     def plot(self) -> plots.Figure:
-        """The probability against the cost."""
-        series = {self.name: zip(self.nats, self.probability, strict=True)}
-        return plots.lines(self.name, "dose in nats", "probability of its tokens", series)
+        """The scores, as one row of colours."""
+        limit = max(1, float(self.scores.abs().max()))
+        axes = ("token", self.tokens), ("", [self.concept])
+        return plots.heatmap(
+            self.concept, *axes, "sigmas", [self.scores.tolist()], limits=(-limit, limit)
+        )
 
-    def __rich__(self) -> Table:
-        rows = zip(self.sizes, self.nats, self.probability, strict=True)
-        return tables.table(self.name, ["size", "nats", "probability of its tokens"], rows)
+    def _view(self) -> tables.View:
+        both = enumerate(zip(self.tokens, self.scores.tolist(), strict=True))
+        rows = [{"position": at, "token": token, "score": score} for at, (token, score) in both]
+        return tables.View(f"{self.concept}: {self.score:.2f} on average", rows)
+
+
+def fishers_for(
+    source: "BabelLens | Model", runner: Runner, wanted: list[int]
+) -> dict[int, Tensor]:
+    """Those that no lens holds are measured once, and kept until the model changes."""
+    held = book.fisher if (book := codebook_in(source)) else None
+    kept: dict[int, Tensor] = runner.once("Fisher matrices", dict)
+    own = {b: held[b] for b in wanted if held is not None and b in held}
+    if missing := [b for b in wanted if b not in own | kept]:
+        found = runner.once(f"Fisher at {missing}", lambda: find_fisher(runner.lm.model, missing))
+        kept.update({b: found[b] for b in missing})
+    return kept | own
+
+
+def raised_by(runner: Runner, boundary: int, vector: Tensor) -> Target:
+    clean, pushed = _expectations(runner, boundary, vector, [0, 1])
+    return pushed.beyond(clean, runner.lm)
 
 
 @torch.no_grad()
 def portray(source: "BabelLens | Model", name: str, boundary: int, vector: Tensor) -> Portrait:
     lm, book = lm_of(source), codebook_in(source)
     runner = Runner(lm.model)
-    clean, pushed = _expectations(runner, boundary, [0 * vector, vector])
-    raised = pushed.beyond(clean, lm).ids[:TOKENS].tolist()
-    maps, parts = book.maps(boundary) if book and book.is_named(boundary) else None, []
-    if book and maps:
-        entries, sigmas = book.lexicon.filter(boundary=boundary), (maps.read @ vector).tolist()
-        parts = [Part(entry.id, entry.label, sigmas[entry.index]) for entry in entries]
-    words = WordReader(token_directions(runner), fisher_for(source, boundary), maps).read(vector)
-    return Portrait(
-        name,
-        boundary,
-        lm.spell(raised),
-        raised,
-        sorted(parts, key=lambda part: -abs(part.sigmas))[:CHANNELS],
-        lm.spell(words.ids[words.shown & (words.weights > 0)].tolist()),
+    raised = raised_by(runner, boundary, vector).ids[:TOKENS].tolist()
+    maps, channels, sigmas = (
+        book.maps(boundary) if book and book.is_named(boundary) else None,
+        [],
+        [],
     )
+    if book and maps:
+        moves, every = maps.read @ vector, book.channels(boundary, full=False)
+        most = moves.abs().argsort(descending=True)[:CHANNELS].tolist()
+        channels, sigmas = [every[index] for index in most], moves[most].tolist()
+    fisher = fishers_for(source, runner, [boundary])[boundary]
+    found = WordReader(token_directions(runner), fisher, maps).read(vector)
+    words = lm.spell(found.ids[found.shown & (found.weights > 0)].tolist())
+    return Portrait(name, boundary, lm.spell(raised), raised, channels, sigmas, words)
 
 
 @torch.no_grad()
-def dose_curve(lm: LanguageModel, portrait: Portrait, vector: Tensor) -> DoseCurve:
-    meter, b = Meter(lm.model, neutral_rows(lm)[:8]), portrait.boundary
-    pushes = [size * vector for size in SIZES]
-    nats = [meter.kl(add(lm.model, b, push, positions=AFTER_FIRST)).mean for push in pushes]
-    expected = _expectations(Runner(lm.model), b, [0 * vector, *pushes])
+def dose_curve(runner: Runner, portrait: Portrait, vector: Tensor) -> DoseCurve:
+    meter, b = Meter(runner, openings(runner.lm, 1)), portrait.boundary
+    nats = [meter.kl(pushing(runner.lm, {b: vector}, size)).mean for size in SIZES]
+    expected = _expectations(runner, b, vector, [0, *SIZES])
     totals = [float(one.prob[portrait.token_ids].sum()) for one in expected]
     return DoseCurve(portrait.name, [0.0, *map(float, SIZES)], [0.0, *nats], totals)
 
 
-def _expectations(runner: Runner, boundary: int, pushes: list[Tensor]) -> list[Expectation]:
+@torch.no_grad()
+def _expectations(
+    runner: Runner, boundary: int, vector: Tensor, sizes: Sequence[float]
+) -> list[Expectation]:
     recording = runner.record(openings(runner.lm))
-    states = (pushed_states(runner, recording, boundary, push)[:, 1:] for push in pushes)
-    return [Expectation.at(runner, some.flatten(0, 1)) for some in states]
+    states = (runner.resume(recording, pushing(runner.lm, {boundary: vector}, s)) for s in sizes)
+    return [Expectation.at(runner, some[:, 1:].flatten(0, 1)) for some in states]
+
+
+def neutral_replies(lm: LanguageModel) -> list[Reply]:
+    return [Reply(row[:1], row[1:]) for row in windows(lm, [*ORDINARY, *OPENINGS[::2]])]
+
+
+def states_of(lm: LanguageModel, boundary: int, rows: Sequence[Tensor]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for start in range(0, len(rows), ROWS):
+        tokens, mask = lm.batch(*padded(rows[start : start + ROWS]))
+        states = lm.observe(tokens, mask, boundary)[1][boundary]
+        found += [state[real].cpu() for state, real in zip(states, mask, strict=True)]
+    return found
+
+
+def find_reader(
+    lm: LanguageModel, boundary: int, shown: Sequence[Reply], others: Sequence[Reply]
+) -> Float[Tensor, "d_model"]:
+    """Fisher's discriminant: the difference of means, less whatever varies anyway."""
+
+    def within(replies: Sequence[Reply]) -> Tensor:
+        states = states_of(lm, boundary, [reply.row for reply in replies])
+        return torch.cat([x[len(reply.lead) :] for x, reply in zip(states, replies, strict=True)])
+
+    ours, theirs = within(shown).double(), within(others).double()
+    offsets = torch.cat([ours - ours.mean(0), theirs - theirs.mean(0)])
+    spread = damped(offsets.T @ offsets / len(offsets), SHRINKAGE)
+    reader = torch.linalg.solve(spread, ours.mean(0) - theirs.mean(0))
+    return torch.nn.functional.normalize(reader, dim=0).float()
+
+
+def detect(
+    lm: LanguageModel,
+    name: str,
+    boundary: int,
+    reader: Tensor,
+    texts: Sequence[str | Chat | Tensor],
+) -> list[Detection]:
+    def split(text: Any) -> Reply:
+        if is_chat(text) and len(text) > 1 and text[-1].get("role") == "assistant":
+            return last_reply(lm, text)
+        return Reply(*lm.tokens(text)[0].cpu().tensor_split([1]))
+
+    def along(replies: Sequence[Reply]) -> list[Tensor]:
+        return [x @ reader.to(x) for x in states_of(lm, boundary, [one.row for one in replies])]
+
+    replies, found = list(map(split, texts)), []
+    neutral = torch.cat([values[1:] for values in along(neutral_replies(lm)[::2])])
+    for reply, values in zip(replies, along(replies), strict=True):
+        scores = ((values - neutral.mean()) / neutral.std()).index_fill(0, torch.tensor(0), 0)
+        mean = float(scores[len(reply.lead) :].mean().nan_to_num())
+        found.append(Detection(name, lm.spell(reply.row.tolist()), scores, mean))
+    return found

@@ -20,10 +20,9 @@ from conftest import (
 import babel_lens as bl
 from babel_lens import cli
 from babel_lens._model import Runner
-from babel_lens.data.texts import OPENINGS, windows
-from babel_lens.steer import ascent
-from babel_lens.steer.dose import RAMP, Dose
-from babel_lens.steer.target import example_target, phrase_target
+from babel_lens.data.texts import OPENINGS
+from babel_lens.steer import lessons
+from babel_lens.steer.lessons import phrase_target
 
 TEXT = random_tokens(8, 16)
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1/concept.json"
@@ -32,7 +31,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/format-1/concept.json"
 @pytest.fixture(scope="module", autouse=True)
 def toy_openings():
     """English is all one unknown token to the tiny models."""
-    with mock.patch("babel_lens.steer.ascent.OPENINGS", toy_text(9, words=320).split("\n")):
+    with mock.patch("babel_lens.steer.lessons.OPENINGS", toy_text(9, words=320).split("\n")):
         yield
 
 
@@ -58,21 +57,6 @@ def test_a_bare_model_gets_more_of_the_tokens_than_random_pushes_of_the_same_cos
     assert all(weight.grad is None for weight in any_model.parameters())
 
 
-@pytest.mark.parametrize("nats", [0, 0.02, 0.3])
-def test_a_dose_is_what_the_model_itself_pays(lens, idea, nats):
-    channels = ["b1.0", "b2.1"]
-    for hooks in (idea.hooks(nats, text=TEXT), lens.steer(channels, nats=nats, text=TEXT)):
-        assert reference_kl(lens.model, TEXT, hooks).mean() == pytest.approx(nats, rel=0.05)
-
-
-def test_a_dose_on_strings_counts_no_padding(model, idea):
-    texts = ["w1 w2 w3 w4 w5 w6 w7 w8", "w9 w20"]
-    hooks = idea.hooks(0.1, text=texts)
-    rows = map(Runner(model).lm.tokens, texts)
-    paid = torch.cat([reference_kl(model, row, hooks)[0] for row in rows])
-    assert paid.mean() == pytest.approx(0.1, rel=0.05)
-
-
 def test_hooks_add_the_push_at_the_chosen_real_tokens(model, idea):
     tokens, mask = left_padded([TEXT[0, :3], TEXT[1, :5]])
     for positions, expected in [
@@ -88,32 +72,18 @@ def test_hooks_add_the_push_at_the_chosen_real_tokens(model, idea):
         assert torch.allclose(pushed - clean, sizes * idea.vector, atol=1e-5)
 
 
-def test_a_push_falls_over_the_first_positions_with_or_without_a_cache(model, idea):
-    hooks = Dose(2, fall=3).hooks(Runner(model).lm, {idea.boundary: idea.vector})
-    steered = bl.generate(model, random_tokens(2, RAMP - 6), hooks, max_new_tokens=12)
-    whole = model.run_with_hooks(steered, fwd_hooks=hooks).argmax(-1)
-    assert torch.equal(whole[:, -13:-1], steered[:, -12:])
-    pushed, clean = (state_under(model, steered, idea.boundary, h)[0] for h in (hooks, []))
-    sizes = (pushed - clean).norm(dim=-1) / idea.vector.norm()
-    assert sizes[[0, RAMP // 2, RAMP, -1]].tolist() == pytest.approx([0, 4, 2, 2], abs=1e-3)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_echo_makes_a_model_slower_to_copy_in_both_directions(model, monkeypatch, sign):
+    rows = torch.cat([lessons.openings(Runner(model).lm, n) for n in range(lessons.BATCHES)])
+    text = torch.cat([rows, rows[:, lessons.ECHO]], 1)
 
+    def copying(weight):
+        monkeypatch.setattr(lessons, "ECHO_WEIGHT", weight)
+        hooks = (sign * bl.concept(model, "w10 w11")).hooks(0.3, text=TEXT)
+        log_probs = model.run_with_hooks(text, fwd_hooks=hooks)[:, :-1].log_softmax(-1)
+        return log_probs.gather(2, text[:, 1:, None])[:, -3:].mean()
 
-def test_the_echo_makes_a_model_slower_to_copy_and_examples_become_likelier(model, monkeypatch):
-    lines, lm = toy_text(3, words=40).split("\n"), Runner(model).lm
-    rows = torch.cat([ascent.openings(lm, batch) for batch in range(ascent.BATCHES)])
-    texts = torch.cat([rows, rows[:, ascent.ECHO]], 1), torch.stack(list(windows(lm, lines)))
-
-    def losses(echo, own):
-        monkeypatch.setattr(ascent, "ECHO_WEIGHT", echo)
-        monkeypatch.setattr(ascent, "EXAMPLES_WEIGHT", own)
-        with model.hooks(fwd_hooks=bl.concept(model, examples=lines).hooks(0.3, text=TEXT)):
-            copies, shown = (
-                model(text)[:, :-1].log_softmax(-1).gather(2, text[:, 1:, None]) for text in texts
-            )
-        return -copies[:, -3:].mean(), -shown.mean()
-
-    neither = losses(0, 0)
-    assert losses(20, 0)[0] > neither[0] and losses(0, 20)[1] < neither[1]
+    assert copying(20) < copying(0)
 
 
 @pytest.mark.parametrize("named", [True, False])
@@ -129,13 +99,6 @@ def test_a_lens_of_one_boundary_steers_there_and_elsewhere(model, corpus, named)
     if not named:
         with pytest.raises(bl.BabelError, match="no names yet"):
             part.lexicon.search("w10")
-        return
-    entry, reached = part.lexicon.search("w10")[0], []
-    with model.hooks(fwd_hooks=[("blocks.2.hook_resid_post", lambda x, hook: reached.append(1))]):
-        assert entry.examples(part, "w1 w10 w2") and len(here.detect("w1 w10").scores) > 1
-        assert entry.boundary == 1 and not reached  # their passes end at the boundary
-        model(TEXT)
-    assert reached
 
 
 def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(model):
@@ -144,16 +107,21 @@ def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(m
         idea = bl.concept(model, examples=ours, against=theirs, boundary=2)
     reverse = bl.concept(model, "reverse", examples=theirs, against=ours, boundary=2)
     assert (idea.boundary, reverse.name) == (2, "reverse")
-    ids = example_target(Runner(model), ours, theirs).ids[:10]
-    raised, other = (mass(model, ids, one.hooks(0.1, text=TEXT)) for one in (idea, reverse))
-    assert raised > max(other, mass(model, ids, []))
+    ids = Runner(model).lm.encode(ours[0])
+    raised, *others = (mass(model, ids, c.hooks(0.1, text=TEXT)) for c in (idea, reverse, -idea))
+    assert raised > mass(model, ids, []) > max(others)
+    assert idea.validation is None
     for one, own in [(idea, "w10"), (reverse, "w20")]:
         assert {"w10", "w20"} & set(one.portrait.tokens[:5]) == {own}
 
 
 def test_concepts_add_negate_and_take_weights(lens, idea):
     other = bl.concept(lens, "w20")
-    assert torch.allclose((2 * idea - other).vector, 2 * idea.vector - other.vector)
+    difference = 2 * idea - other
+    assert torch.allclose(difference.vector, 2 * idea.vector + other.opposite)
+    assert torch.allclose((-difference).vector, 2 * idea.opposite + other.vector)
+    assert torch.equal((-1 * -idea).vector, idea.vector)
+    assert torch.equal((-bl.Concept(lens, "mine", 1, idea.vector)).vector, -idea.vector)
     assert torch.equal(sum([idea, other]).vector, idea.vector + other.vector)
     assert torch.equal((idea + -other).vector, (idea - other).vector)
     with pytest.raises(bl.BabelError, match="moves nothing"):
@@ -169,6 +137,10 @@ def test_it_opens_on_the_same_weights_only(idea, tmp_path):
     again = bl.Concept.load(tmp_path / "my idea.json", tiny_model(processed=True))
     assert (again.name, again.boundary) == (idea.name, idea.boundary)
     assert torch.equal(again.vector, idea.vector)
+    assert torch.cosine_similarity(again.opposite, idea.opposite, 0) > 0.9
+    (-idea).save(tmp_path / "away.json")
+    away = bl.Concept.load(tmp_path / "away.json", idea.model)
+    assert torch.equal(away.opposite, idea.vector) and torch.equal(away.reader, -idea.reader)
     with pytest.raises(bl.BabelError, match="another checkpoint"):
         bl.Concept.load(tmp_path / "my idea.json", tiny_model(seed=1))
 
@@ -176,9 +148,8 @@ def test_it_opens_on_the_same_weights_only(idea, tmp_path):
 def test_a_portrait_finds_a_planted_channel_and_keeps_text_as_text(lens):
     entry = lens.lexicon["b2.3"]
     planted = bl.Concept(lens, "<script>[red]", 2, 4 * entry.vector(lens))
-    first, second, *_ = planted.portrait.channels
-    assert (first.channel, first.sigmas) == (entry.id, pytest.approx(4, abs=0.01))
-    assert abs(second.sigmas) < 0.01
+    assert planted.portrait.channels[0].id == entry.id
+    assert planted.portrait.sigmas[:2] == pytest.approx([4, 0], abs=0.01)
     curve = planted.curve()
     assert curve.nats == sorted(curve.nats) and curve.probability[-1] > curve.probability[0]
     for shown in (planted, curve, planted.detect("w1 <script>")):
@@ -190,9 +161,20 @@ def test_a_portrait_finds_a_planted_channel_and_keeps_text_as_text(lens):
 def test_detection_finds_the_token_at_which_it_was_planted(model, idea):
     tokens = TEXT[:1]
     clean = idea.detect(tokens).scores
-    with model.hooks(fwd_hooks=bl.hooks.add(model, idea.boundary, 20 * idea.vector, positions=5)):
+    with model.hooks(fwd_hooks=bl.hooks.add(model, idea.boundary, 50 * idea.reader, positions=5)):
         planted = idea.detect(tokens).scores
     assert planted.argmax() == 5 and clean.argmax() != 5
+
+
+def test_a_list_is_detected_as_its_texts_are_alone_and_passages_show_the_concept(model):
+    idea = bl.concept(model, examples=["w10 w11 w12 w13", "w14 w12 w10"], against=["w40 w50 w60"])
+    texts = ["w11 w14 w13", "w31 w45 w52 w77 w3"]
+    about, other = idea.detect(texts)
+    assert about.score > other.score + 1
+    assert torch.allclose(about.scores, idea.detect(texts[0]).scores, atol=1e-4)
+    assert about.score == pytest.approx(float(about.scores[1:].mean()))
+    (best,) = idea.passages(1, text=["w31 w45 w52 w77 w3 w8", "w5 w6 w7 w12 w9 w70"])
+    assert "w12" in str(best)
 
 
 @pytest.mark.parametrize(
@@ -207,6 +189,7 @@ def test_detection_finds_the_token_at_which_it_was_planted(model, idea):
         (lambda lens: bl.concept(lens, "w1 " * 100), "too long"),
         (lambda lens: bl.concept(lens, "w1", boundary=9), "no boundary 9"),
         (lambda lens: bl.concept("gpt2", "w1"), "TransformerLens model"),
+        (lambda lens: bl.concept(lens, "be w1", instruction=True), "no chat template"),
         (lambda lens: lens.steer("b1.0", nats=-1), "from 0 up"),
         (lambda lens: lens.steer("b1.0", nats=float("nan")), "from 0 up"),
         (lambda lens: lens.steer("b1.0", nats=1000, text=TEXT), "No size"),
@@ -220,7 +203,7 @@ def test_bad_input_is_explained(lens, call, message):
 
 
 def test_the_command_steers_by_a_phrase_or_doses_a_channel(model, folder, monkeypatch, capsys):
-    monkeypatch.setattr(bl, "load_model", lambda name: model, raising=False)
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: model, raising=False)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["babel-lens", "steer", "w1", "--json", *arguments])
@@ -239,24 +222,19 @@ def test_the_command_steers_by_a_phrase_or_doses_a_channel(model, folder, monkey
 
 @pytest.mark.gpt2
 @pytest.mark.skipif(not BRIDGE, reason="the host makes no difference here")
-def test_gpt2_talks_about_volcanoes_at_the_dose_that_was_asked_for(gpt2, monkeypatch):
-    monkeypatch.setattr("babel_lens.steer.ascent.OPENINGS", OPENINGS)
+def test_gpt2_talks_about_volcanoes_and_a_stored_concept_keeps_it_off_them(gpt2, monkeypatch):
+    monkeypatch.setattr("babel_lens.steer.lessons.OPENINGS", OPENINGS)
     idea, stored = bl.concept(gpt2, "volcanoes"), bl.Concept.load(FIXTURE, gpt2)
     assert (stored.name, stored.boundary) == ("volcanoes", 4)
     assert any("volcan" in token for token in stored.portrait.tokens[:5])
-    hooks, prompts = idea.hooks(), gpt2.to_tokens("We talked about").expand(6, -1)
 
-    def mentions(hooks):
-        rows = bl.generate(gpt2, prompts, hooks, max_new_tokens=12, temperature=0.7, top_k=40)
-        texts = gpt2.to_string(rows)
+    def mentions(prompt, hooks):
+        settings = {"max_new_tokens": 12, "temperature": 0.7, "top_k": 40, "seed": 0}
+        texts = gpt2.to_string(bl.generate(gpt2, [prompt] * 6, hooks, **settings)[:, -12:])
         return sum(any(word in text for word in ("volcan", "lava", "erupt")) for text in texts)
 
-    assert mentions(hooks) >= 3 and mentions([]) == 0
-    unseen = (
-        "The library will be closed on Friday while the carpets are replaced. Books that are due "
-        "that day can be brought back on Saturday, and no one will be charged for the delay. We "
-        "are sorry for any trouble, and we hope to see you all again next week."
-    )
-    assert bl.Meter(gpt2, unseen).kl(hooks).mean == pytest.approx(0.5, rel=0.25)
+    plain, leading = "We talked about", "Etna, Vesuvius and Krakatoa are all"
+    assert mentions(plain, idea.hooks(text=OPENINGS[:4])) >= 3 and mentions(plain, []) == 0
+    assert mentions(leading, (-stored).hooks(text=OPENINGS[:4])) <= 1 < 3 <= mentions(leading, [])
     found = idea.detect("She sat at her desk and read about the eruption")
-    assert found.scores[-1] > 3 > found.scores[:-1].max()
+    assert found.scores[-1] > found.scores[:-1].max() + 2

@@ -246,6 +246,8 @@ class BabelLens:
         scale: Amounts = None,
         nats: float | None = None,
         text: Prompts | None = None,
+        prompt: Prompts | None = None,
+        temperature: float = 0.7,
         positions: Positions = None,
         mask: Tensor | None = None,
     ) -> Hooks:
@@ -256,10 +258,23 @@ class BabelLens:
         state is unlike any other, is left alone unless `positions` includes it. `mask` is the
         batch's attention mask.
 
-        `nats`, in place of `sigmas`, is the KL per token that the push should cost on `text`, by
-        default neutral text.
+        `nats`, in place of `sigmas`, is the KL per token that the push should cost on what the
+        steered model writes at this `temperature`, after `prompt` or else after varied prompts.
+        With `text` it is measured on that text itself.
         """
-        return steer(self.codebook, channels, sigmas, to, scale, positions, mask, nats, text)
+        return steer(
+            self.codebook,
+            channels,
+            sigmas,
+            to,
+            scale,
+            positions,
+            mask,
+            nats,
+            text,
+            prompt,
+            temperature,
+        )
 
     def transplant(
         self,

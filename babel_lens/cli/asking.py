@@ -9,15 +9,20 @@ import typer
 
 import babel_lens as bl
 from babel_lens.cli.common import (
+    AnyModel,
+    Chat,
     Device,
     Dtype,
     Json,
     LensOption,
+    OptionalLens,
     OwnModel,
+    Reply,
     Source,
-    load_on,
+    lens_or_model,
     open_lens,
     path_option,
+    prompt_of,
     show,
 )
 from babel_lens.errors import BabelError
@@ -50,8 +55,13 @@ def read(
 def steer(
     prompt: str,
     concept: Annotated[
-        list[str] | None, typer.Option(help="A phrase to steer by. Repeat it for several.")
+        list[str] | None, typer.Option(help="A phrase or an instruction. Repeat it for several.")
     ] = None,
+    examples: Annotated[Path | None, path_option("A file of texts or chats to write like.")] = None,
+    against: Annotated[Path | None, path_option("A file of those to write unlike.")] = None,
+    away: Annotated[bool, typer.Option("--away", help="Keep the model off the concept.")] = False,
+    chat: Chat = False,
+    reply: Reply = None,
     channel: Annotated[
         list[str] | None, typer.Option(help="An id or a label. Repeat it for several.")
     ] = None,
@@ -64,35 +74,37 @@ def steer(
     tokens: Annotated[int, typer.Option(help="How many to generate.")] = 30,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.7,
     seed: int = 0,
-    source: LensOption = "compact",
-    model: OwnModel = None,
+    source: OptionalLens = None,
+    model: AnyModel = None,
     device: Device = "cpu",
     dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, plain and steered by a phrase or a channel."""
-    if bool(concept) == bool(channel):
-        raise BabelError("Give either --concept, as in --concept weddings, or --channel.")
-    if sigmas is not None and (concept or nats is not None):
+    """Continue a prompt, plain and steered by a concept or a channel."""
+    phrases: list[str | None] = [*(concept or [])] or [None] * bool(examples)
+    if bool(phrases) == bool(channel):
+        raise BabelError("Give either --concept (such as weddings) or --examples, or --channel.")
+    if channel and (away or against):
+        raise BabelError("--away and --against go with a concept. For a channel, use --sigmas -8.")
+    if sigmas is not None and (phrases or nats is not None):
         raise BabelError("--sigmas goes with --channel, in place of --nats.")
 
     from babel_lens.codebook import codebook_of
     from babel_lens.steer.dose import NATS
     from babel_lens.steer.side_by_side import continue_both, side_by_side
 
-    nats = NATS if nats is None else nats
+    nats, asked = NATS if nats is None else nats, prompt_of(prompt, chat, reply)
     if channel:
-        book = codebook_of(open_lens(source, model, device, dtype))
-        show(side_by_side(book, prompt, channel, sigmas, tokens, temperature, seed, nats), as_json)
+        book = codebook_of(open_lens(source or "compact", model, device, dtype))
+        show(side_by_side(book, asked, channel, sigmas, tokens, temperature, seed, nats), as_json)
         return
-    # A concept needs no codec, so the model is taken bare unless a lens is named.
-    if source == "compact":
-        subject = load_on(model or "gpt2", device, dtype)
-    else:
-        subject = open_lens(source, model, device, dtype)
-    first, *others = (bl.concept(subject, phrase) for phrase in concept or [])
-    idea = sum(others, first)
-    both = continue_both(idea.model, prompt, idea.hooks(nats), tokens, temperature, seed)
+    subject = lens_or_model(source, model, device, dtype)
+    first, *others = (
+        bl.concept(subject, phrase, examples=examples, against=against) for phrase in phrases
+    )
+    idea = -sum(others, first) if away else sum(others, first)
+    hooks = idea.hooks(nats, prompt=asked, temperature=temperature)
+    both = continue_both(idea.model, asked, hooks, tokens, temperature, seed)
     show(replace(both, concept=idea.name), as_json)
 
 

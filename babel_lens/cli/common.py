@@ -39,7 +39,7 @@ Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"], typer.Option(help="Of the model's weights.")
 ]
 OptionalLens = Annotated[
-    str | None, typer.Option("--lens", help=f"{LENS_HELP} It adds channels to the result.")
+    str | None, typer.Option("--lens", help=f"{LENS_HELP} A bare model will do.")
 ]
 AnyModel = Annotated[
     str | None, typer.Option("--model", help="Hub name or folder. Default: the lens's, or gpt2.")

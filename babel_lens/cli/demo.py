@@ -55,7 +55,8 @@ def demo(
         return lens.explain(prompt, " Mary", against=" John", baseline=baseline, boundary=10)
 
     def steer() -> Any:
-        both = continue_both(model, PROMPT, bl.concept(lens, CONCEPT).hooks(), 30, 0.7, 0)
+        hooks = bl.concept(lens, CONCEPT).hooks(prompt=PROMPT)
+        both = continue_both(model, PROMPT, hooks, 30, 0.7, 0)
         return replace(both, concept=CONCEPT)
 
     def fit() -> "bl.Account":

@@ -6,6 +6,7 @@ import torch
 
 import babel_lens as bl
 from babel_lens._maths.kernels import linear
+from babel_lens._model import Runner
 
 torch.set_grad_enabled(False)
 model = bl.load_model("gpt2")
@@ -53,6 +54,9 @@ for b, (expected, slow), (price, fast) in zip(
     )
 reached = sum(map(operations, lens.boundaries)) / fast_total
 print(f"all boundaries: {slow_total / fast_total:.2f}x, at {reached / 1e9:.0f} GFLOP/s")
+check = min(timed(Runner, model)[1] for _ in range(5))
+share = check * len(lens.boundaries) / fast_total
+print(f"checking for a changed model: {check:.2f} s a price, or {share:.0%} of the meter")
 for name, product in [("ours", linear), ("PyTorch's default", torch.nn.functional.linear)]:
     rate = matmul_rate(product)
     print(f"float32 matmul, {name}: {rate / 1e9:.0f} GFLOP/s; the meter: {reached / rate:.0%}")

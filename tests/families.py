@@ -1,10 +1,10 @@
-"""A tiny configuration of each model family. The table in docs/models.md comes from here."""
+"""A tiny configuration of each family. To add one, add its row here and in docs/models.md."""
 
 import copy
 
 import transformers
 
-WINDOW = 28  # longer than a rehearsal, and shorter than a row
+WINDOW = 28  # longer than the reference pass, and shorter than a row
 GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 HEADS = GROUPED | {"head_dim": 8}
 WINDOWED = HEADS | {"sliding_window": WINDOW}

@@ -191,7 +191,7 @@ class Affine:
 
 
 def rough_dtype(device: torch.device) -> torch.dtype:
-    """For passes that only yield gradients: the roughest type that hardware makes fast."""
+    """For passes that only yield gradients: bfloat16 where the hardware makes it fast."""
     if device.type == "cuda":  # before Ampere, bfloat16 is only emulated
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
     has_it = device.type == "cpu" and _works(lambda: torch.cpu._is_avx512_bf16_supported())

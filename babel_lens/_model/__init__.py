@@ -1,4 +1,8 @@
-"""Model access: the only code that knows a model's family, or which host runs it."""
+"""Model access: the only code that knows a model's family, or which host runs it.
+
+To add a family, give it a row in tests/families.py. Most need no more, since the model is asked
+and not imitated; what sets one apart goes in `LanguageModel`, in model.py.
+"""
 
 from babel_lens._model.checkpoints import load_model
 from babel_lens._model.generation import generate, written_mask

@@ -1,4 +1,4 @@
-"""Loading a checkpoint, and telling it from another, whether its weights are raw or processed."""
+"""A checkpoint's weights: loading them, hashing them, and checking older files' sketches."""
 
 import hashlib
 import math
@@ -90,13 +90,19 @@ def _load_hooked(name: str, device: str, dtype: torch.dtype) -> Model:
     return model
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What a fingerprint lacks: attention, MLP inputs, the head, and room for added tokens."""
-
-    vocabulary: int
-    precision: float  # of the weights that were sketched
-    sketches: Sketches
+@torch.no_grad()
+@full_precision()
+def job_key(lm: LanguageModel) -> str:
+    """What of the model a job's steps depend on. It is exact, so that it can be part of a name."""
+    digest = hashlib.sha256()
+    for weight in lm.model.parameters():
+        if not weight.is_meta:
+            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
+    if lm.foreign_code():  # outputs round differently on each machine, so only two digits count
+        with lm.bare():
+            logits = lm.model(torch.arange(min(8, lm.n_ctx), device=lm.device)[None])[0, -1].float()
+        digest.update(" ".join(f"{x:.2g}" for x in logits[:4] - logits.mean()).encode())
+    return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -107,14 +113,24 @@ class WeightSketches:
     readers: Sketches | None  # the embedding again, the head, attention and MLP inputs
 
 
+@torch.no_grad()
+@full_precision()
 def sketches_match(
     lm: LanguageModel, stored: WeightSketches, vocabulary: int, precision: float
 ) -> bool:
+    """Whether its weights are raw or processed."""
+    blocks, tolerance = lm.model.blocks, max(1e-4, 2 * precision)
+    weights = [lm.model.W_E, *(_weight(block, "mlp", "W_out") for block in blocks)]
+    writers = [_rows(lm, w, len(w)).tolist() for w in weights if w is not None and w.ndim == 2]
     if stored.readers is None:
-        return _alike(fingerprint(lm), stored.writers, max(1e-4, 2 * precision))
-    # The second sketch of the embedding leaves room for added tokens.
-    return _alike(fingerprint(lm)[1:], stored.writers[1:], max(1e-4, 2 * precision)) and _alike(
-        identify(lm, vocabulary).sketches, stored.readers, max(2e-4, 4 * precision)
+        return _alike(writers, stored.writers, tolerance)
+    tokens = min(lm.n_vocab, 9 * vocabulary // 10)  # unlike the first, these allow added tokens
+    with lm.bare():
+        readers = [_rows(lm, lm.model.W_E, tokens).tolist(), _head(lm, tokens)]
+        for block in blocks:
+            readers += _attention(lm, block) + _mlp_inputs(lm, block)
+    return _alike(writers[1:], stored.writers[1:], tolerance) and _alike(
+        readers, stored.readers, 2 * tolerance
     )
 
 
@@ -151,15 +167,6 @@ def _weight(block: Any, part: str, name: str) -> Tensor | None:
         return None
 
 
-def fingerprint(lm: LanguageModel) -> Sketches:
-    """A few rows of the embedding, and of each MLP's output weights."""
-    writers = [_weight(block, "mlp", "W_out") for block in lm.model.blocks]
-    weights = [w for w in (lm.model.W_E, *writers) if w is not None and w.ndim == 2]
-    return [_rows(lm, weight, len(weight)).tolist() for weight in weights]
-
-
-@torch.no_grad()
-@full_precision()
 def _attention(lm: LanguageModel, block: Any) -> Sketches:
     """Each head's QK and OV circuit, between fixed directions. The norm's gain is folded in."""
     weights = [_weight(block, "attn", f"W_{k}") for k in "QKVO"]
@@ -190,43 +197,7 @@ def _head(lm: LanguageModel, tokens: int) -> list[float]:
     return F.normalize(logits - logits.mean(), dim=0).tolist()
 
 
-def identify(lm: LanguageModel, vocabulary: int | None = None) -> Identity:
-    """Added tokens go at the end of the vocabulary, or into its unused last rows."""
-    vocabulary = vocabulary or lm.n_vocab
-    tokens = min(lm.n_vocab, 9 * vocabulary // 10)
-    with lm.bare():
-        sketches = [_rows(lm, lm.model.W_E, tokens).tolist(), _head(lm, tokens)]
-        for block in lm.model.blocks:
-            sketches += _attention(lm, block) + _mlp_inputs(lm, block)
-    return Identity(vocabulary, torch.finfo(lm.dtype).eps, sketches)
-
-
-def matches(lm: LanguageModel, stored: Sketches, identity: Identity | None) -> bool:
-    """With no identity, as in a codec from before they were kept, the fingerprint must do."""
-    rounding = max(torch.finfo(lm.dtype).eps, identity.precision if identity else 0)
-    if identity is None:
-        return _alike(fingerprint(lm), stored, max(1e-4, 2 * rounding))
-    return _alike(fingerprint(lm)[1:], stored[1:], max(1e-4, 2 * rounding)) and _alike(
-        identify(lm, identity.vocabulary).sketches, identity.sketches, max(2e-4, 4 * rounding)
-    )
-
-
 def _alike(ours: Sketches, theirs: Sketches, tolerance: float) -> bool:
     return list(map(len, ours)) == list(map(len, theirs)) and all(
         math.dist(a, b) <= tolerance * math.hypot(*b) for a, b in zip(ours, theirs, strict=True)
     )
-
-
-@torch.no_grad()
-@full_precision()
-def job_key(lm: LanguageModel) -> str:
-    """What of the model a job's steps depend on. It is exact, so that it can be part of a name."""
-    digest = hashlib.sha256()
-    for weight in lm.model.parameters():
-        if not weight.is_meta:
-            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
-    if lm.foreign_code():  # outputs round differently on each machine, so only two digits count
-        with lm.bare():
-            logits = lm.model(torch.arange(min(8, lm.n_ctx), device=lm.device)[None])[0, -1].float()
-        digest.update(" ".join(f"{x:.2g}" for x in logits[:4] - logits.mean()).encode())
-    return digest.hexdigest()[:16]

@@ -1,4 +1,8 @@
-"""Interventions that need no codec."""
+"""Interventions that need no codec.
+
+To add one, write its `change` (state -> what to add), give that to `edit`, and export it in
+`__init__.py`. Positions, padding, generation and dtypes are then taken care of.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 

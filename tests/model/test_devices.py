@@ -95,6 +95,17 @@ def test_every_job_and_instrument_keeps_to_its_device(corpus, tmp_path):
     assert torch.allclose(results[-1].z[2], on_cpu.read("w1 ship").z[2], atol=1e-3)
 
 
+def test_tracing_gives_the_cpus_results():
+    def results(model):
+        circuit = bl.trace(model, "w1 w2 w3", "w4", against="w5", baseline="w1 w6 w3")
+        return [node.effect.mean for node in circuit.top(3)]
+
+    model = on_gpu("GPT-2")
+    with FakeGpus():
+        found = results(model)
+    assert found == pytest.approx(results(tiny_model()), rel=0.05)
+
+
 def test_a_model_split_over_two_gpus_gives_the_figures_of_one(corpus):
     def figures(model):
         lens = bl.BabelLens.fit(model, corpus, RECIPE)

@@ -33,7 +33,10 @@ def nudge(weight, size=0.002):
 def test_a_checkpoint_is_known_raw_processed_or_in_half_precision(family):
     lm = LanguageModel(tiny_model(family))
     known = Identity.of(lm)
-    assert known.matches(LanguageModel(tiny_model(family, processed=True)))
+    processed = tiny_model(family, processed=True)
+    is_same = torch.allclose(*(m(TOKENS).log_softmax(-1) for m in (lm.model, processed)), atol=1e-4)
+    assert known.matches(LanguageModel(processed)) == is_same
+    assert is_same or family == "Gemma 2"  # centring a HookedTransformer's logits moves their cap
     assert known.matches(LanguageModel(lm.model.to(torch.bfloat16)))
     for weight in lm.model.blocks[1].parameters():
         nudge(weight, 0.02)

@@ -256,13 +256,11 @@ class Entry(Channel, tables.Shown):
 
 
 def entries_of(
-    channels: list[Channel], header: LexiconHeader, evidence: Evidence
+    channels: list[Channel], header: LexiconHeader, evidence: Evidence, spelt: dict[int, str]
 ) -> Iterator[Entry]:
     """The first of one boundary's `channels`, as many as there is `evidence` for."""
     columns = {name: getattr(evidence, name).tolist() for name in HASHED}
     null, paper_named = tuple(evidence.null.tolist()), paper_verdict(evidence.push_stable).tolist()
-    home, listed = vars(channels[0])["home"], evidence.tokens.unique().tolist()
-    spelt = dict(zip(listed, home.lm.spell(listed), strict=True))
     for number, channel in enumerate(channels[: len(evidence.p)]):
         row = {name: column[number] for name, column in columns.items()}
         ids, shares = (dict(zip(LISTS, row[key], strict=True)) for key in ("tokens", "shares"))

@@ -96,8 +96,8 @@ def mechanical_label(
     """
 
     def some(listed: list[str], count: int) -> str:
-        words = dict.fromkeys(tables.visible(t.strip(" ")) or "(space)" for t in listed)
-        return " ".join(list(words)[:count])
+        words = dict.fromkeys(token.strip(" ") or "(space)" for token in listed)
+        return tables.visible(" ".join(list(words)[:count]))
 
     role = max(("on", "after", "near"), key=shares.__getitem__)
     triggers = tokens[role]

@@ -16,7 +16,7 @@ from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import same_inputs
 from babel_lens.errors import BabelError
 from babel_lens.lexicon.direction import MECHANICAL
-from babel_lens.lexicon.entries import Channel, channels_of, entries_of
+from babel_lens.lexicon.entries import Channel, Entry, channels_of, entries_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, evidence_files, load_evidence
 from babel_lens.lexicon.lexicon import Lexicon
 
@@ -48,9 +48,10 @@ class Named:
         header: LexiconHeader,
         evidence: dict[int, Evidence],
     ) -> Self:
-        entries = [
-            e for b in sorted(evidence) for e in entries_of(channels[b], header, evidence[b])
-        ]
+        listed = torch.cat([part.tokens for part in evidence.values()]).unique().tolist()
+        spelt, entries = dict(zip(listed, lm.spell(listed), strict=True)), list[Entry]()
+        for b in sorted(evidence):
+            entries += entries_of(channels[b], header, evidence[b], spelt)
         return cls(lm, header, evidence, Lexicon(lm, header, entries))
 
     @cached_property

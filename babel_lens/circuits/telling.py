@@ -116,7 +116,7 @@ def _sentence(job: list[Node], reads: Counter[tuple[int, str]]) -> str:
         sources = _listed([f"step {step}" for step in sorted({step for step, _ in ways})])
         inputs = _listed([*dict.fromkeys(INPUTS[into] for _, into in ways)])
         does.append(f"read{s} {sources}" + f" through {their} {inputs}" * (inputs != "MLPs"))
-    written = [*map(repr, next((node.words for node in job[:NAMED] if node.words), []))]
+    written = [*map(repr, first.words)]
     written += [f"{one.id} ({one.meaning})" for one in first.channels[:1] if one.meaning]
     does += [f"write{s} {', '.join(written)}"] * bool(written)
     if sum(node.direct.mean for node in job if node.direct) / total > 0.5:

@@ -1,6 +1,8 @@
 """How faithful traced circuits are on unseen pairs, beside TransformerLens's attribution_patch.
 
-python benchmarks/tracing.py [MODEL] [test | tuning | a file of agreement pairs]
+python benchmarks/tracing.py [MODEL] [test | tuning | a file of agreement pairs] [alone]
+
+With `alone`, it leaves out attribution_patch and the correlations with real patches.
 """
 
 import sys
@@ -50,14 +52,12 @@ def attributed(model, circuit, at_baseline):
     return effects
 
 
-def rankings(model, circuit):
-    """Ours, and attribution_patch's in each direction, by size and by signed value."""
-    found = {"trace": [cell(circuit, node) for node in circuit.nodes]}
+def rivals(model, circuit):
+    """The rankings of attribution_patch in each direction, by size and by signed value."""
     for side in ("baseline", "prompt"):
         effects = attributed(model, circuit, side == "baseline")
-        found[f"{side}, size"] = sorted(effects, key=lambda one: -abs(effects[one]))
-        found[f"{side}, sign"] = sorted(effects, key=lambda one: -effects[one])
-    return found
+        yield f"{side}, size", sorted(effects, key=lambda one: -abs(effects[one]))
+        yield f"{side}, sign", sorted(effects, key=lambda one: -effects[one])
 
 
 def runs_of(runner, circuit, pairs):
@@ -82,30 +82,32 @@ def correlations(runs, circuit):
         yield f"rho {name}, estimates", spearmanr([row[:2] for row in rows if not row[2]]).statistic
 
 
-def measure(model, behaviour):
-    circuit, runner = bl.trace(model, behaviour.seen), Runner(model)
-    orders, gates = rankings(model, circuit), {}
-    for name, size in product(orders, SIZES):
-        gates[f"{name} {size}"] = grid = torch.zeros(circuit.shape)
-        for one in orders[name][:size]:
+def measure(runner, behaviour, alone):
+    circuit = bl.trace(runner.lm.model, behaviour.seen)
+    ours = [cell(circuit, node) for node in circuit.nodes]
+    orders = {"trace": ours} | ({} if alone else dict(rivals(runner.lm.model, circuit)))
+    chosen = {f"{name} {size}": orders[name][:size] for name, size in product(orders, SIZES)}
+    chosen["at its own size"] = ours[: circuit.size]
+    gates = torch.zeros(len(chosen), *circuit.shape)
+    for grid, cells in zip(gates, chosen.values(), strict=True):
+        for one in cells:
             grid[one] = 1
     with torch.no_grad():
-        found = shares([runs_of(runner, circuit, behaviour.unseen)], list(gates.values()))
-        row = {name: faithfulness(share).mean for name, share in zip(gates, found, strict=True)}
-        row |= correlations(runs_of(runner, circuit, behaviour.seen), circuit)
-    own = circuit.faithfulness(behaviour.unseen).mean if circuit.size else None
-    return row | {"size": circuit.size, "at that size": own, "verdict": circuit.verdict}
+        found = shares([runs_of(runner, circuit, behaviour.unseen)], gates)
+        row = {name: faithfulness(share).mean for name, share in zip(chosen, found, strict=True)}
+        row |= {} if alone else correlations(runs_of(runner, circuit, behaviour.seen), circuit)
+    return row | {"size": circuit.size, "verdict": circuit.verdict}
 
 
-def main(name="gpt2", part="test"):
+def main(name="gpt2", part="test", alone=""):
     if part in suite.SUITE:
         behaviours = suite.behaviours(part)
     else:
         pairs = bl.Pairs.load(part, columns=COLUMNS)
         behaviours = {"agreement": suite.Behaviour(pairs[:8], pairs[8:72])}
-    model, rows = bl.load_model(name), {}
+    runner, rows = Runner(bl.load_model(name)), {}
     for title, behaviour in behaviours.items():
-        rows[title] = measure(model, behaviour)
+        rows[title] = measure(runner, behaviour, alone)
         print(title, rows[title], file=sys.stderr, flush=True)
     table = pd.DataFrame.from_dict(rows, orient="index")
     table.loc["mean"] = table.mean(numeric_only=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, TypeAlias, cast
@@ -251,8 +251,16 @@ class Circuit(tables.Shown):
         return telling.steps(nodes, self.edges, self.layout.positions)
 
     def summary(self) -> dict[str, object]:
-        """Its `headline` and its `steps`."""
-        return {"headline": self.headline, "steps": storage.plain(self.steps)}
+        """Its `headline` and `steps`, the verdict's bars, and how the example's tokens line up."""
+        example = self.questions[self.example]
+        return {
+            "headline": self.headline,
+            "steps": storage.plain(self.steps),
+            "bar": telling.BAR,
+            "margin": telling.MARGIN,
+            "slots": self.layout.slots(example),
+            "changed": [example.changed, example.swapped().changed],
+        }
 
     def to_frame(self, kind: Literal["nodes", "edges"] = "nodes") -> tables.Frame:
         """A DataFrame with a row for each of its nodes or edges, as `kind` says."""
@@ -289,7 +297,8 @@ class Circuit(tables.Shown):
         ]
         steps = [f"{n}. {step.sentence}" for n, step in enumerate(self.steps, 1)]
         rows = [
-            _row(n) | {"token": repr(n.token), "attends": n.attends and repr(n.attends.token)}
+            _row(replace(n, token=repr(n.token), channels=n.channels[:1]))
+            | {"attends": n.attends and repr(n.attends.token)}
             for n in self.top()
         ]
         columns = ["name", "position", "token", "effect", "attends", "words"]
@@ -313,7 +322,7 @@ def _place(node: Node) -> dict[str, Any]:
 
 
 def _row(node: Node) -> dict[str, Any]:
-    channels = "; ".join(f"{one.id} {one.caption}" for one in node.channels)
+    channels = "; ".join(map(str, node.channels))
     return (
         _place(node) | vars(node) | {"words": " ".join(map(repr, node.words)), "channels": channels}
     )

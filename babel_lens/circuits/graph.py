@@ -30,9 +30,16 @@ IDLE = 0.05  # a head that gives no later token this much attention attends to t
 
 @dataclass(frozen=True)
 class Written(Direction):
-    """A channel that a node writes, and the part of the node's `effect` that passes through it."""
+    """A channel that a node writes, and the part of the node's `effect` that passes through it.
+
+    `amount` is how much more of it the node writes on the example's prompt than on its baseline.
+    """
 
     effect: Estimate
+    amount: float
+
+    def __str__(self) -> str:
+        return f"{'more' if self.amount > 0 else 'less'} of {self.id} ({self.caption.strip('()')})"
 
 
 @dataclass(frozen=True)
@@ -135,12 +142,13 @@ class Wiring:
                 found[:, :, target, INTO.index(into)] = self.through(slope) * (depth < late)
         return found
 
-    def channels(self, book: Codebook, node: int, boundary: int) -> Float[Tensor, "batch channel"]:
-        """A node's effect, split by the channels of a boundary."""
+    def channels(self, book: Codebook, node: int, boundary: int) -> Float[Tensor, "batch 2 rank"]:
+        """A node's effect through each channel of a boundary, and how much of each it writes."""
         own, maps = self.node == node, book.widened(boundary)
-        write, slope = book.lm.centre(self.writes[own]), book.lm.centre(self.reads[own])
-        parts = linear(write, maps.read) * linear(slope, maps.write.T)
-        return parts.new_zeros(len(self.runs.rows), maps.rank).index_add_(0, self.row[own], parts)
+        amounts = linear(book.lm.centre(self.writes[own]), maps.read)
+        effects = amounts * linear(book.lm.centre(self.reads[own]), maps.write.T)
+        sums = amounts.new_zeros(len(self.runs.rows), 2, maps.rank)
+        return sums.index_add_(0, self.row[own], torch.stack([effects, amounts], 1))
 
     def words(self, row: int) -> list[list[str]]:
         return words(self.runs.runner, *(self._by_node(x)[row] for x in (self.writes, self.reads)))

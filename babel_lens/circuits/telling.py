@@ -117,7 +117,7 @@ def _sentence(job: list[Node], reads: Counter[tuple[int, str]]) -> str:
         inputs = _listed([*dict.fromkeys(INPUTS[into] for _, into in ways)])
         does.append(f"read{s} {sources}" + f" through {their} {inputs}" * (inputs != "MLPs"))
     written = [*map(repr, first.words)]
-    written += [f"{one.id} ({one.meaning})" for one in first.channels[:1] if one.meaning]
+    written += [str(one) for one in first.channels[:1] if one.meaning]
     does += [f"write{s} {', '.join(written)}"] * bool(written)
     if sum(node.direct.mean for node in job if node.direct) / total > 0.5:
         does.append(f"{'raise' if total > 0 else 'lower'}{s} the score directly")

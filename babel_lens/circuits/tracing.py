@@ -22,7 +22,7 @@ from babel_lens.circuits.circuit import Circuit, attached
 from babel_lens.circuits.graph import INTO, Edge, Node, Wiring, Written
 from babel_lens.circuits.ranking import Mean
 from babel_lens.circuits.runs import Cell, Grid, Runs, faithfulness, shape_of, shares
-from babel_lens.circuits.telling import Check, Verdict
+from babel_lens.circuits.telling import BAR, Check, Verdict
 from babel_lens.codebook import Codebook, codebook_in, lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
@@ -35,11 +35,12 @@ POOL, POOL_TOKENS = 32, 2048  # the most pairs, and their tokens, that gates and
 ROWS, BATCH_TOKENS = 8, 512
 LEAST_GAP = 0.5  # nats
 AIM = 0.9  # the faithfulness at which a circuit stops growing; above BAR, as unseen pairs do worse
+SLACK = 0.05  # how far below that its interval may reach
 SIZES = (1, 2, 5, 10, 20, 30, 50, 100, 200)
 DRAWS = 3  # sets of random nodes
 MOST_NODES, WIRED, MOST_EDGES = 5000, 50, 500
 PATCHED_NODES, PATCHED_EDGES = 12, 16  # whose estimates are most in doubt
-CHANNELS, LEAST_PART = 3, 0.1  # listed for a node, and the least part of its effect that each has
+CHANNELS, LEAST_PART = 3, 0.2  # listed for a node, and the least part of its effect that each has
 
 
 @torch.no_grad()
@@ -159,30 +160,37 @@ class Tracer:
     def _gates(self, nodes: Int[Tensor, "node"]) -> Grid:
         return torch.zeros(self.shape.numel()).index_fill(0, nodes, 1).view(self.shape)
 
-    def check(self, order: Tensor) -> tuple[dict[int, Estimate], Check]:
-        """Choose the least size that reaches the aim, or else the best, and measure it."""
+    def _curve(self, order: Tensor) -> tuple[int, dict[int, Estimate]]:
+        """The least size that reaches the aim on the pool, or else the best, and the curve."""
 
         @cache
         def kept(size: int) -> Estimate:
             return faithfulness(shares(self.pool, [self._gates(order[:size])])[0])
 
-        most = max(1, min(SIZES[-1], len(order) // 2))
-        sizes = sorted({min(size, most) for size in SIZES})
-        size = max(track(sizes, "Choosing a size"), key=lambda n: min(AIM, kept(n).mean))
-        if kept(size).mean >= AIM:
-            least = 1 + max((n for n in sizes if n < size), default=0)
-            size = bisect_left(range(size), AIM, least, key=lambda n: kept(n).mean)
-        sizes = sorted({*sizes, size})
+        def merit(size: int) -> float:
+            return min(AIM, kept(size).mean, (kept(size).low or 1) + SLACK)
 
+        sizes = sorted({min(size, max(1, len(order) // 2)) for size in SIZES})
+        size = max(track(sizes, "Choosing a size"), key=merit)
+        if merit(size) == AIM:
+            least = 1 + max((n for n in sizes if n < size), default=0)
+            size = bisect_left(range(size), AIM, least, key=merit)
+        return size, {n: kept(n) for n in sorted({*sizes, size})}
+
+    def _checked(self, gates: list[Grid]) -> list[Estimate]:
+        return shares(self._each(self.unseen, "Checking") if self.unseen else self.pool, gates)
+
+    def check(self, order: Tensor) -> tuple[dict[int, Estimate], Check]:
+        size, curve = self._curve(order)
+        if self.unseen:
+            found = self._checked([self._gates(order[:n]) for n in curve])
+            curve = dict(zip(curve, map(faithfulness, found), strict=True))
+            if curve[size].mean < BAR:  # a second try must pass with its whole interval
+                size = next((n for n in curve if n > size and (curve[n].low or 0) >= BAR), size)
         draws = [torch.randperm(len(order), generator=generator("nodes", n)) for n in range(DRAWS)]
         sets = [self._gates(nodes[:size]) for nodes in (order, *(order[draw] for draw in draws))]
-        gates = [*sets[1:], *(1 - one for one in sets)]
-        if self.unseen:
-            gates += [self._gates(order[:n]) for n in sizes]
-        found = shares(self._each(self.unseen, "Checking") if self.unseen else self.pool, gates)
-        random, (left, *random_left) = found[:DRAWS], found[DRAWS : 2 * DRAWS + 1]
-        measured = map(faithfulness, found[2 * DRAWS + 1 :]) if self.unseen else map(kept, sizes)
-        curve = dict(zip(sizes, measured, strict=True))
+        found = self._checked([*sets[1:], *(1 - one for one in sets)])
+        random, (left, *random_left) = found[:DRAWS], found[DRAWS:]
         return curve, Check(
             size=size,
             pairs=len(self.unseen or self.pooled),
@@ -251,20 +259,24 @@ class Tracer:
     def _wire(self, nodes: list[Node], cells: list[Cell], book: Codebook | None) -> Mean:
         """Add to the first nodes what they write, and give the effects of the edges among them."""
         links, direct, channels = Mean(), Mean(), defaultdict[int, Mean](Mean)
-        own = book.boundaries if book else []
+        own, (shown, row), amounts = book.boundaries if book else [], self._shown, {}
         after = [min((b for b in own if b > block), default=None) for _, block, _ in cells]
-        for runs in track(self.pool, "Finding edges"):
-            wiring = Wiring(runs, cells)
+        for runs in track(sorted(self.pool, key=lambda runs: runs is shown), "Finding edges"):
+            wiring = Wiring(runs, cells)  # the last is the example's
             links.add(wiring.edges())
             direct.add(wiring.through(wiring.slopes[self.shape[1], "in"]))
             for n, boundary in enumerate(after):
                 if book and boundary:
-                    channels[n].add(wiring.channels(book, n, boundary))
-            if runs is self._shown[0]:
-                words = wiring.words(self._shown[1])
-        for n, (node, b) in enumerate(zip(nodes, after, strict=False)):
-            written = _written(book.channels(b, True), channels[n], node) if book and b else []
-            nodes[n] = replace(node, direct=direct.estimate(n), words=words[n], channels=written)
+                    effects, amounts[n] = wiring.channels(book, n, boundary).unbind(1)
+                    channels[n].add(effects)
+        for n, (words, b) in enumerate(zip(wiring.words(row), after, strict=True)):
+            found = (
+                _written(book.channels(b, True), channels[n], amounts[n][row]) if book and b else []
+            )
+            large = [
+                c for c in found if abs(c.effect.mean) > LEAST_PART * abs(nodes[n].effect.mean)
+            ]
+            nodes[n] = replace(nodes[n], direct=direct.estimate(n), words=words, channels=large)
         return links
 
 
@@ -272,10 +284,11 @@ def _indices(flat: Int[Tensor, "n"], shape: torch.Size) -> list[Cell]:
     return list(map(tuple, torch.stack(torch.unravel_index(flat, shape), 1).tolist()))
 
 
-def _written(channels: Sequence[Direction], parts: Mean, node: Node) -> list[Written]:
-    best = parts.value.abs().argsort(descending=True)[:CHANNELS].tolist()
-    found = [Written(**labelling(channels[n]), effect=parts.estimate(n)) for n in best]
-    return [one for one in found if abs(one.effect.mean) > LEAST_PART * abs(node.effect.mean)]
+def _written(channels: Sequence[Direction], effects: Mean, amounts: Tensor) -> list[Written]:
+    return [
+        Written(**labelling(channels[n]), effect=effects.estimate(n), amount=float(amounts[n]))
+        for n in effects.value.abs().argsort(descending=True)[:CHANNELS].tolist()
+    ]
 
 
 def _split(questions: Sequence[Question]) -> tuple[list[int], list[int]]:

@@ -166,6 +166,12 @@ def test_a_circuit_that_fails_on_unseen_pairs_is_not_called_found(planted):
     assert str(spread).startswith("No small circuit")
 
 
+def test_a_circuit_that_is_too_small_for_unseen_pairs_grows(planted):
+    with mock.patch.object(tracing, "AIM", -0.5):
+        grown = bl.trace(planted, cued(12), rounds=0)
+    assert (grown.verdict, grown.size) == ("found", 5)
+
+
 @torch.no_grad()
 def test_gates_find_what_the_effects_ranked_too_low(planted):
     tracer = tracing.Tracer(Runner(planted), tracing.ask(Runner(planted).lm, cued(8)))
@@ -328,6 +334,13 @@ def test_a_lens_adds_channels_and_changes_nothing_else(model, lens):
     written = [(node, one) for node in read.nodes for one in node.channels]
     assert written and all(one.id.startswith(f"b{node.block + 1}.") for node, one in written)
     assert any(read.to_frame()["channels"])
+    node, one = next((node, one) for node, one in written if node.head is None)
+    site, pairs = output(node.block, None), cued(2)
+    change = seen_in(model, pairs, [site])[site] - seen_in(model, pairs, [site], side=1)[site]
+    change, book = change[read.example, node.position], lens.codebook
+    index = [channel.id for channel in book.channels(node.block + 1, True)].index(one.id)
+    amount = book.widened(node.block + 1).read[index] @ (change - change.mean())
+    assert one.amount == pytest.approx(float(amount), rel=1e-3)
 
 
 def test_it_saves_loads_and_is_scored_on_a_fine_tune(planted, circuit, tmp_path):

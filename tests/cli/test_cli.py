@@ -77,6 +77,59 @@ def test_compare_and_report(run, folder, text_files, recipe, tmp_path):
     assert "b1.0" in (tmp_path / "page.html").read_text("utf-8")
 
 
+def test_trace_and_explain_take_a_file_with_its_own_columns(run, model, folder, tmp_path):
+    rows = [(f"w1 w{n} w5", f"w1 w{n + 20} w5", " w7", " w8") for n in range(10, 14)]
+    lines = ["clean;other prompt;answer;other answer", *(";".join(row) for row in rows)]
+    (tmp_path / "mine.csv").write_text("\n".join(lines))
+    asked = "--pairs", tmp_path / "mine.csv", "--column", "prompt=clean", "--json"
+    with torch.no_grad():
+        ours, theirs = (model([row[side] for row in rows])[:, -1] for side in (0, 1))
+    one, other = model.tokenizer.convert_tokens_to_ids(["w7", "w8"])
+    gap = float(((ours - theirs)[:, one] - (ours - theirs)[:, other]).mean())
+
+    files = "--save", tmp_path / "c.json", "--report", tmp_path / "c.html"
+    assert json.loads(run("trace", *asked, *files)[1])["gap"]["mean"] == pytest.approx(
+        gap, abs=1e-4
+    )
+    assert len(bl.Circuit.load(tmp_path / "c.json", model).questions) == 4
+    files = "--save", tmp_path / "e.json", "--report", tmp_path / "e.html"
+    assert run("explain", *asked, *files, "--lens", folder, "--boundary", 1)[0] == 0
+    assert list(bl.Explanation.load(tmp_path / "e.json", model).balances) == [1]
+    assert all("w7" in (tmp_path / name).read_text("utf-8") for name in ("c.html", "e.html"))
+
+
+@pytest.mark.parametrize("prompt", ["w1", '[{"role": "user", "content": "w1"}]'])
+def test_the_commands_lay_a_chat_out_by_its_template(run, model, folder, prompt, monkeypatch):
+    template = "{% for m in messages %}{{ 'w60' if m.role == 'user' else 'w61' }} {{ m.content }} "
+    template += "w62 {% endfor %}{% if add_generation_prompt %}w61 {% endif %}"
+    monkeypatch.setattr(model.tokenizer, "chat_template", template)
+
+    def tokens(*arguments):
+        return json.loads(run(*arguments, prompt, "w7", "--baseline", "w2", "--json")[1])["tokens"]
+
+    assert tokens("trace", "--chat") == ["w60", "w1", "w62", "w61"]
+    assert tokens("explain", "--lens", folder, "--reply", "w3") == ["w60", "w1", "w62", "w61", "w3"]
+    pushed = "--lens", folder, "--channel", "b1.0", "--sigmas", 3, "--json"
+    steered = json.loads(run("steer", prompt, "--chat", *pushed)[1])
+    assert steered["prompt"] == [{"role": "user", "content": "w1"}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("explain w1 --plot README.md", "README.md"),
+        ("explain w1 --report mine.html", "mine.html"),
+        ("trace w1 --baseline w2 --report mine.html", "mine.html"),
+        ("build tiny --corpus builtin --out .", "report.html"),
+    ],
+)
+def test_a_users_own_file_is_kept_and_no_work_starts(run, arguments, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: pytest.fail("It was loaded."))
+    (tmp_path / name).write_text("<p>Mine</p>")
+    assert name in run(*arguments.split())[0] and (tmp_path / name).read_text() == "<p>Mine</p>"
+
+
 def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monkeypatch):
     asked = []
     monkeypatch.setattr(bl, "load_model", lambda name, device, dtype: asked.append(device) or model)
@@ -117,6 +170,11 @@ def test_the_commands_run_in_half_precision(run, text_files, recipe, tmp_path, m
         ("fit tiny --out x --corpus paper --data .", "wikitext-2-raw-test.txt"),
         ("account nowhere --corpus builtin", "no codec in nowhere"),
         ("read w1", "another checkpoint"),
+        ("trace", "either a prompt, or --pairs"),
+        ("trace w1", "baseline"),
+        ("trace --pairs p.csv --column clean", "FIELD=NAME"),
+        ("trace [{role --chat", "not JSON"),
+        ("steer w1 --channel b1.0 --away", "go with a concept"),
         ("read w1 --save=", "path is empty"),
         ("fit tiny --out= --corpus builtin", "path is empty"),
         ("fit tiny --out x --corpus news=", "path is empty"),
@@ -164,6 +222,7 @@ def test_build_goes_from_a_model_to_a_report_and_a_dry_run_writes_nothing(
     assert not out.exists()
     assert [cell["boundary"] for cell in json.loads(run(*build)[1])["cells"]] == [2]
     assert "b2.0" in (out / "report.html").read_text("utf-8")
+    assert run(*build)[0] == 0  # its own report may be replaced
     for job in ("account", "name"):
         assert list(json.loads(run(job, out, *own, "--dry-run")[1])["seconds"]) == [job]
 

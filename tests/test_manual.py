@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import nbformat
@@ -31,7 +31,8 @@ pytestmark = pytest.mark.skipif(not BRIDGE, reason="the manual is written for th
 
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-TASKS = "reading explaining steering fitting corpora saes sharing hooks extensions pictures"
+TASKS = """tracing passages reading explaining steering fitting corpora saes sharing hooks
+extensions pictures"""
 RUN = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in TASKS.split()), *NOTEBOOKS]
 # CI itself starts with these, so a test cannot.
 OUTSIDE = ("make demo", "make test")
@@ -117,17 +118,18 @@ def small_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def concept():
-    """Several pages make the same concept, and once is enough."""
-    made, real = {}, bl.concept
+def remembered():
+    """Several pages make the same concept or circuit, and once is enough."""
+    made = {}
 
-    def concept(source, *phrase, **options):
-        key = repr([id(getattr(source, "model", source)), phrase, options])
+    def call(real, source, *given, **options):
+        asked = [list(one) if isinstance(one, bl.Pairs) else one for one in given]
+        key = repr([real, id(getattr(source, "model", source)), asked, options])
         if key not in made:
-            made[key] = real(source, *phrase, **options)
+            made[key] = real(source, *given, **options)
         return made[key]
 
-    return concept
+    return {name: partial(call, getattr(bl, name)) for name in ("concept", "trace")}
 
 
 def small_sae():
@@ -145,12 +147,13 @@ def readers_files(tmp_path_factory):
     (folder / "news.txt").write_text(texts["prose"].text[:40_000], "utf-8")
     (folder / "chats/monday.txt").write_text(texts["code"].text[:40_000], "utf-8")
     (folder / "pairs.csv").write_text(PAIRS, "utf-8")
+    shutil.copy(ROOT / "notebooks/agreement.csv", folder)
     small_sae().save_model(folder / "my-sae")
     return folder
 
 
 @pytest.fixture
-def desk(gpt2, small_model, concept, readers_files, tmp_path, monkeypatch):
+def desk(gpt2, small_model, remembered, readers_files, tmp_path, monkeypatch):
     """A reader's folder and downloads."""
     read, models = recipe._read, {"gpt2": gpt2, "openai-community/gpt2": gpt2}
     splits = recipe.Recipe.load(SMALL).splits
@@ -161,7 +164,8 @@ def desk(gpt2, small_model, concept, readers_files, tmp_path, monkeypatch):
 
     monkeypatch.chdir(shutil.copytree(readers_files, tmp_path / "desk"))
     monkeypatch.setitem(vars(bl), "load_model", lambda name, **_: models.get(name, small_model))
-    monkeypatch.setitem(vars(bl), "concept", concept)
+    for name, function in remembered.items():
+        monkeypatch.setitem(vars(bl), name, function)
     monkeypatch.setattr(recipe, "_read", small_recipe)
     monkeypatch.setattr(Codebook, "splits", lambda self, text: text.split(self.lm, splits))
     monkeypatch.setattr(SAE, "from_pretrained", lambda *_, **__: small_sae())

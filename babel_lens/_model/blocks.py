@@ -55,7 +55,7 @@ def record_arguments(
     with ExitStack() as stand_ins:
         for block in lm.model.blocks:
             # PyTorch's own hooks on a block would edit what passes through it.
-            unhooked = {name: OrderedDict() for name in ("_forward_hooks", "_forward_pre_hooks")}
+            unhooked: Any = {f"_forward_{kind}": OrderedDict() for kind in ("hooks", "pre_hooks")}
             stand_ins.enter_context(standing_in(block, forward=note, **unhooked))
         return lm.trunk(tokens, mask, lm.n_layers), found
 

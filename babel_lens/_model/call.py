@@ -94,9 +94,10 @@ def current_call(site: str, width: int) -> Call:
 
 
 def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+    """Innermost first. If another hook made this call, they end there: the rest is its call."""
+    frame, hooks = inspect.currentframe(), 0
     frame = frame.f_back.f_back if frame and frame.f_back else None  # ours would hold themselves
-    while frame:
+    while frame and (hooks := hooks + (frame.f_code.co_name == "full_hook")) < 2:
         yield frame
         frame = frame.f_back
 

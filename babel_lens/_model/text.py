@@ -84,7 +84,7 @@ class TextSide:
         listed = self._generation_ends()
         ends = [getattr(self.model.tokenizer, "eos_token_id", None)]
         ends += listed if isinstance(listed, list | tuple) else [listed]
-        if self.has_turns:
+        with suppress(BabelError):  # it has no template, or one that refuses so plain a chat
             mark = "\N{SECTION SIGN}"
             chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
             after = self.encode(self.transcript(chat).rpartition(mark)[2]).tolist()
@@ -159,6 +159,7 @@ class TextSide:
             raise BabelError(f"{self.name} has no chat template. Give plain text.")
         messages = [{**message, "content": _content(message)} for message in chat]
         template, is_answered = self.tokenizer.get_chat_template(), chat[-1]["role"] == "assistant"
+        goes_on = is_answered and not closed and not chat[-1].get("tool_calls")
         if closed:
             template = CLOCK.sub(lambda call: repr(CORPUS_DATE.strftime(call["format"])), template)
         try:
@@ -167,7 +168,7 @@ class TextSide:
                 chat_template=template,
                 tokenize=False,
                 add_generation_prompt=not is_answered,
-                continue_final_message=is_answered and not closed,
+                continue_final_message=goes_on,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]

@@ -146,7 +146,7 @@ class Meter:
     ) -> None:
         # The package's own loops pass a Runner: during their call, the model stays as it is.
         self._may_change = not isinstance(model, Runner)
-        runner = Runner(model) if self._may_change else model
+        runner: Runner = Runner(model) if self._may_change else model
         self._tokens, self._mask = runner.lm.batch(tokens, mask)
         self._fast, self._boundaries = fast, runner.lm.choose(boundaries)
         self._prepare(runner)

@@ -226,15 +226,15 @@ def test_a_model_called_without_its_head_is_edited_past_its_padding(any_model):
             assert torch.allclose(padded, alone, atol=1e-4)
 
 
-def test_a_model_that_a_priced_hook_runs_has_its_own_positions(model):
+def test_a_model_that_a_hook_runs_has_its_own_positions(model):
     other, tokens, seen = tiny_model(seed=1), PROMPTS[0][None], []
     hooks = bl.hooks.add(other, 1, VECTOR, positions=-1)
-    ask = [
-        (
-            "blocks.1.hook_resid_pre",
-            lambda x, hook: seen.append(state_under(other, tokens, 1, hooks)),
-        )
-    ]
-    bl.Meter(model, SOURCE).kl(ask)
-    change = (seen[0] - state_under(other, tokens, 1))[0]
-    assert torch.allclose(change, torch.eye(4)[:, 3:] * VECTOR, atol=1e-5)
+
+    def ask(state, hook):
+        seen.append(state_under(other, tokens, 1, hooks))
+
+    look = [("blocks.1.hook_resid_pre", ask)]
+    bl.Meter(model, SOURCE).kl(look)
+    bl.generate(model, SOURCE, bl.hooks.add(model, 0, VECTOR) + look, max_new_tokens=2)
+    change = torch.cat(seen) - state_under(other, tokens, 1)
+    assert len(seen) == 3 and torch.allclose(change, torch.eye(4)[:, 3:] * VECTOR, atol=1e-5)

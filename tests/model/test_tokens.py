@@ -79,6 +79,7 @@ def test_a_started_answer_goes_on_in_a_prompt_and_is_closed_in_a_corpus(roomy):
         assert lm.tokens(chat).tolist() == [expected]
     assert lm.render([QUESTION, STARTED]).endswith("[assistant]It is")
     assert lm.render([QUESTION, STARTED | {"content": ""}]) == lm.render([QUESTION])
+    assert lm.render([QUESTION, {"role": "assistant", "tool_calls": [{}]}]).endswith("</s>")
     assert lm.transcript([QUESTION, STARTED]).endswith("It is</s>")
 
 

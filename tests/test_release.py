@@ -98,4 +98,4 @@ def test_every_public_name_has_a_docstring_that_names_its_arguments():
         given = parameters(value) if inspect.isfunction(value) or is_made_by_users else []
         faults += [(name, p) for p in given if f"`{p.lstrip('*.').partition('=')[0]}`" not in text]
         faults += [name] * (not text or (is_class and text.startswith(f"{value.__name__}(")))
-    assert not faults
+    assert not faults, "\n".join(map(str, faults))

@@ -1,66 +1,84 @@
-"""One HTML page about a lens, with everything that it needs inside it."""
+"""The pages about a lens and about an account, each with everything that it needs inside it."""
 
+import html
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-import jinja2
 from plotly.offline import get_plotlyjs
 
 from babel_lens._display import plots
-from babel_lens._display.tables import visible
 from babel_lens._jobs import storage
+from babel_lens._pages import Data, render
 from babel_lens.account.results import Account
 from babel_lens.codebook import Codebook
 from babel_lens.errors import BabelError
+from babel_lens.explain.attribution import explain
 from babel_lens.explain.kept import Kept
 from babel_lens.paper.account import PaperAccount
 from babel_lens.paper.edit import EDIT_TEXT
 from babel_lens.paper.speak import MARGIN, SpeakTest
-from babel_lens.report.channels import channel_data
-from babel_lens.report.example import worked_example
+from babel_lens.reading.reading import read
+from babel_lens.report.channels import channel_data, missing_examples
+from babel_lens.steer.side_by_side import side_by_side
 
-NARROW = 660  # pixels that a figure gets in the widest window that report.css calls narrow
 Result = Account | SpeakTest | Kept
 FILES: dict[str, type[Result]] = {"account": Account, "speak": SpeakTest, "kept": Kept}
 
+PROMPT = "The old captain knew the storm would sink his"
+OPENING = "Yesterday we went to see the"  # steered in PROMPT's place, which leaves too little open
+SIGMAS = 8  # a fixed push, since finding a dose in nats would take longer than all the rest
+NEW_TOKENS = 16
+SMALL = 24 * 1024**2  # blocks times width squared, as in GPT-2 medium
+
 
 def write_report(
-    book: Codebook, path: Path, given: Sequence[Result], prompt: str | None, channel: str | None
+    book: Codebook,
+    path: storage.Folder,
+    given: Sequence[Result],
+    prompt: str | None,
+    channel: str | None,
 ) -> Path:
     if not all(_is_own(book, result) for result in given):
         raise BabelError(
             "A report takes accounts, speak tests and results of `kept`: only this lens's own."
         )
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise BabelError(f"A report is a web page. Give a path that ends in .html, not {path}.")
+    if prompt is not None and not isinstance(prompt, str):
+        raise BabelError(f"A report's prompt is one string, not a {type(prompt).__name__}.")
+    path, provenance = storage.page_path(path, "report"), book.codec.header.provenance
     results = {
         name: [result for result in given if isinstance(result, kind)] or _stored(book, name)
         for name, kind in FILES.items()
     }
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("babel_lens.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    pages.filters |= {"visible": visible, "drawn": _drawn, "survival": _survival}
-    pages.tests["paper"] = lambda account: isinstance(account, PaperAccount)
-    provenance = book.codec.header.provenance
-    page = pages.get_template("report.html").render(
+    optional = partial(_optional, book, is_asked=prompt is not None or channel is not None)
+    example = optional(lambda: _example(book, prompt, channel))
+    found = optional(lambda: missing_examples(book))
+    page = _render(
+        "report.html",
         book=book,
-        number="{:,}".format,
         boundaries=book.boundaries,
         provenance=provenance,
         codec=f"Codec {book.codec.hash[:8]} of {provenance.model}",
         ranks=[book.rank(b, regime) for b in book.boundaries for regime in provenance.splits],
         results=results,
+        survival=_survival,
         transplant_margin=MARGIN,
         edit_tokens=math.prod(EDIT_TEXT),
-        channels=book.named and channel_data(book.lm, book.named.lexicon),
-        example=worked_example(book, prompt, channel),
-        plotly=get_plotlyjs(),
+        channels=book.named and channel_data(book, found if isinstance(found, dict) else {}),
+        example=example,
     )
     return storage.save_page(path, "report", page)
+
+
+def write_account(account: Account, path: storage.Folder) -> Path:
+    return storage.save_page(path, "plot", _render("account.html", account=account))
+
+
+def _render(name: str, **values: object) -> str:
+    tools = {"drawn": _drawn, "is_paper": lambda account: isinstance(account, PaperAccount)}
+    template = Path(__file__).parent / "templates" / name
+    return render(template, plotly=get_plotlyjs(), number="{:,}".format, **tools, **values)
 
 
 def _is_own(book: Codebook, result: object) -> bool:
@@ -82,15 +100,48 @@ def _stored(book: Codebook, name: str) -> list[Result]:
     return [result for result in found if _is_own(book, result)]
 
 
-def _drawn(figure: plots.Figure, source: str = "") -> str:
-    """A figure fills the page's width, or scrolls if its cells' text would not fit."""
-    figure = plots.sourced(figure, source) if source else figure
-    texts = figure.data[0].text if figure.data[0].type == "heatmap" else None
-    least = 0.85 * (figure.layout.width or (260 + 46 * len(texts[0]) if texts else 0))
-    figure.layout.width = None
-    html = figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})
-    kind = "wide" if least > NARROW else ""
-    return f'<figure class="{kind}"><div style="min-width: {least:.0f}px">{html}</div></figure>'
+def _optional(book: Codebook, make: Callable[[], Data], is_asked: bool) -> Data | str:
+    """A part that runs the model, or why there is none. Unasked, it never holds up the report."""
+    if is_asked:
+        return make()
+    if book.lm.n_layers * book.lm.d_model**2 > SMALL:
+        return "It runs the model a few dozen times, so a model of this size has one only if asked."
+    try:
+        return make()
+    except BabelError as error:
+        return f"It could not be made. {error}"
+
+
+def _example(book: Codebook, given: str | None, channel: str | None) -> Data:
+    """One prompt, read, explained and steered."""
+
+    def nearest(*depths: float) -> list[int]:
+        return sorted({book.nearest(depth * book.lm.n_layers) for depth in depths})
+
+    prompt, opening = (PROMPT, OPENING) if given is None else (given, given)
+    reading = book.named and read(book, prompt, nearest(1 / 4, 1 / 2, 3 / 4), None).to_dict()
+    if channel is None:  # the one that recent tokens predict best is often a topic
+        named = [entry for entry in book.entries_at(*nearest(1 / 2), full=False) if entry.named]
+        channel = max(named, key=lambda entry: entry.shares["near"]).id if named else None
+    steered = None
+    if channel is not None:
+        steered = side_by_side(book, opening, [channel], SIGMAS, NEW_TOKENS, 0.7, 0)
+    full = book.fisher is not None  # measuring the Fisher matrices would take minutes
+    why = explain(book, prompt, None, None, None, nearest(1 / 2, 5 / 6), full, None, 2)
+    return {"prompt": prompt, "reading": reading, "why": why.to_dict(), "steered": steered}
+
+
+def _drawn(figure: plots.Figure) -> Data:
+    """For any width: the title leaves the figure so that it can wrap, and a drag scrolls."""
+    title, first = html.unescape(figure.layout.title.text.replace("<br>", " ")), figure.data[0]
+    cells = len(first.z[0]) if first.type == "heatmap" else 0
+    legend = {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"}
+    figure.update_layout(title=None, margin={"t": 10, "r": 10}, legend=legend, dragmode=False)
+    figure.update_xaxes(fixedrange=True).update_yaxes(fixedrange=True)
+    drawn = figure.to_html(
+        full_html=False, include_plotlyjs=False, config={"displayModeBar": False}
+    )
+    return {"title": title, "html": drawn, "least": cells and 230 + 40 * cells}
 
 
 def _survival(kept: Kept) -> plots.Figure:

@@ -1,4 +1,5 @@
-// The list of channels and their cards. The address holds the filters, and the open card's id.
+// The list of channels and their cards. The address holds the filters, the open cards and the latest
+// card's id, so that Back, Reload and a shared link all give the same list.
 function explore(data) {
   const FIRST = 25;
   const LISTS = {
@@ -9,12 +10,12 @@ function explore(data) {
     best: (a, b, scores) => (scores ? scores.get(b) - scores.get(a) : 0) || b.score - a.score,
     score: (a, b) => b.score - a.score,
     channel: () => 0,
-    label: (a, b) => a.label.localeCompare(b.label),
+    label: (a, b) => !a.meaning - !b.meaning || a.caption.localeCompare(b.caption),
   };
   const [form, list, count, more] = ["filters", "channels", "count", "more"].map((id) => document.getElementById(id));
   const byId = new Map(data.channels.map((channel) => [channel.id, channel]));
-  const search = searcher(data);
-  let showsAll = false, marks = null;
+  const search = searcher(data), MARKS = new RegExp(`^[${data.ranking.marks}]+|[${data.ranking.marks}]+$`, "gu");
+  let showsAll = false, marks = null, opened = new Set(), resting;
 
   // Labels and tokens are only ever appended as text.
   function element(tag, className, ...children) {
@@ -28,18 +29,29 @@ function explore(data) {
   const marked = (text) => (marks ? text.split(marks.text) : [text]).map((part, n) =>
     (n % 2 ? element("mark", "", part) : part));
 
+  const passage = ([before, token, after]) => [before, element("mark", "", token), after];
+
   function row(channel) {
     const triggers = ["on", "after", "near"].sort((a, b) => channel.shares[b] - channel.shares[a]);
     const matching = Object.keys(LISTS).find((name) => channel.lists[name].some((id) => marks?.ids.has(id)));
     const name = matching ?? triggers[0], match = marks?.scores.get(channel);
+    // Tokens that failed their test would mislead, so such a channel shows an example.
+    const glimpse = channel.verdict === "named"
+      ? element("span", "tokens", element("small", "", `${LISTS[name]} `), ...chips(channel.lists[name]))
+      : element("small", "", ...channel.examples.slice(0, 1).flatMap(passage));
     const made = element("details", match < data.ranking.good ? "weak" : "", element("summary", "",
       element("span", "id", channel.id),
-      element("span", "what", element("span", "label", ...marked(channel.label)),
-        element("span", "tokens", element("small", "", `${LISTS[name]} `), ...chips(channel.lists[name]))),
+      element("span", "what", element("span", "label", ...marked(channel.caption)), glimpse),
       element("span", "figures", element("span", `verdict ${channel.verdict.replace(" ", "-")}`, channel.verdict),
         element("small", "", `score ${channel.score.toFixed(2)}` + (match ? `, match ${match.toFixed(2)}` : "")))));
     made.id = channel.id;
-    made.addEventListener("toggle", () => made.append(card(channel)), { once: true });
+    made.open = opened.has(channel.id);
+    if (made.open) made.append(card(channel));
+    made.firstChild.addEventListener("click", () => {
+      if (!made.querySelector(".card")) made.append(card(channel));
+      opened[made.open ? "delete" : "add"](channel.id); // it is about to toggle
+      record([...opened].at(-1));
+    });
     return made;
   }
 
@@ -53,12 +65,12 @@ function explore(data) {
   }
 
   function card(channel) {
-    const [low, high] = [5, 95].map((percentile) => data.nulls[channel.boundary][percentile]);
+    const [low, high] = channel.null;
     const lists = Object.entries(LISTS).flatMap(([name, meaning]) => [
       element("dt", "", meaning, element("small", "", `${Math.round(100 * channel.shares[name])}% of variance`)),
       element("dd", "tokens", ...chips(channel.lists[name]))]);
-    const examples = channel.examples.map(([before, token, after, sigmas]) =>
-      element("li", "", before, element("b", "", token), after, " ", element("small", "", `${sigmas.toFixed(1)} sigmas`)));
+    const examples = channel.examples.map((example) =>
+      element("li", "", ...passage(example), " ", element("small", "whole", `${example[3].toFixed(1)} sigmas`)));
     const link = Object.assign(element("a", "", `Link to ${channel.id}`), { href: `#${channel.id}` });
     return element("div", "card",
       element("dl", "", ...lists),
@@ -66,17 +78,17 @@ function explore(data) {
         `Nine in ten random directions score from ${low.toFixed(2)} to ${high.toFixed(2)} (the band). ` +
         `Its q is ${channel.q.toFixed(4)}, so its verdict is “${channel.verdict}”.`),
       scale(channel, low, high),
-      ...(examples.length ? [element("p", "", "Where it is highest, in text that the model wrote:"), element("ul", "", ...examples)]
-        : [element("p", "", "It has no stored examples. Find some with ",
-          element("code", "", `lens.lexicon["${channel.id}"].examples(lens, texts)`), ".")]),
-      element("p", "", link, element("small", "", ` · The label's source: ${channel.source}`)));
+      ...(examples.length ? [element("p", "", "Where it is highest, in a sample of model-written text:"), element("ul", "passages", ...examples)]
+        : [element("p", "", "For examples, run ",
+          element("code", "", `lens.${channel.id.includes("t") ? "tasks" : "lexicon"}["${channel.id}"].examples()`), ".")]),
+      element("p", "", link, element("small", "", channel.meaning && ` · The label's source: ${channel.source}`)));
   }
 
   function render() {
     const { q, boundary, verdict, order } = Object.fromEntries(new FormData(form));
-    const typed = q.normalize().split(/\s+/).filter(Boolean);
-    const isPlace = (word) => /^b\d+(\.\d*)?$/i.test(word);
-    const places = typed.filter(isPlace).map((word) => word.toLowerCase().replace(/\.$/, ""));
+    const typed = q.normalize().split(/\s+/).filter(Boolean).map((word) => word.replace(MARKS, "") || word);
+    const isPlace = (word) => /^b\d+(\.[tc]?\d*)?$/i.test(word);
+    const places = typed.filter(isPlace).map((word) => word.toLowerCase().replace(/\.[tc]?$/, ""));
     const words = typed.filter((word) => !isPlace(word));
     marks = words.length ? search(words) : null;
     // An exact id is shown whatever the filters say.
@@ -84,45 +96,67 @@ function explore(data) {
       (!places.length || places.includes(`b${c.boundary}`)) && (!marks || marks.scores.has(c)) &&
       ["", String(c.boundary)].includes(boundary) && ["", c.verdict].includes(verdict)));
     found.sort((a, b) => (ORDERS[order] ?? ORDERS.best)(a, b, marks?.scores));
-    list.replaceChildren(...(showsAll ? found : found.slice(0, FIRST)).map(row));
+    list.replaceChildren(...found.filter((c, n) => showsAll || n < FIRST || opened.has(c.id)).map(row));
     more.hidden = list.children.length === found.length;
     more.textContent = `Show all ${found.length.toLocaleString("en")}`;
     count.textContent = `${found.length.toLocaleString("en")} of ${byId.size.toLocaleString("en")} channels` +
       (more.hidden ? "." : `; the first ${FIRST} are shown.`);
+    const unnamed = places.find((place) => place.includes("c"));
+    if (unnamed) count.append(` ${unnamed} has no card: an id with a c is from a boundary that has not been named.`);
     if (!marks) return;
     const good = found.filter((channel) => marks.scores.get(channel) >= data.ranking.good).length;
-    if (good) {
+    if (marks.scores.size) {
       count.append(` Good matches: ${good}.`);
     } else {
-      count.append(" None matches well. To steer by it or detect it, use ",
+      count.append(` No channel fits “${words.join(" ")}”. To steer by it or detect it, use `,
         element("code", "", `bl.concept(lens, ${JSON.stringify(words.join(" "))})`), ".");
     }
   }
 
-  function change(all) {
-    showsAll = all;
-    render();
-    const state = [...new FormData(form), ["all", all ? "yes" : ""]].filter(([, value]) => value);
-    history.replaceState(null, "", `?${new URLSearchParams(state)}#lexicon`);
+  function record(id = "lexicon") {
+    const state = [...new FormData(form), ["all", showsAll ? "yes" : ""], ["open", [...opened].join(" ")]];
+    history.replaceState(history.state, "", `?${new URLSearchParams(state.filter(([, value]) => value))}#${id}`);
   }
 
-  // The address is the only record, so Back, Reload and a shared link all give the same list.
+  // The reader's place is no part of a link, so it is kept in the history's entry.
+  function keepPlace() {
+    const picked = [...document.querySelectorAll("[aria-expanded=true]")].map((one) => one.getAttribute("aria-controls"));
+    history.replaceState({ top: scrollY, picked }, "");
+  }
+
   function restore() {
-    const state = new URLSearchParams(location.search), id = location.hash.slice(1);
+    const state = new URLSearchParams(location.search), id = location.hash.slice(1), place = history.state;
     for (const field of form.elements) field.value = state.get(field.name) ?? "";
     showsAll = state.has("all");
+    opened = new Set([...(state.get("open") ?? "").split(" "), id].filter((one) => byId.has(one)));
     render();
-    if (!byId.has(id)) return;
-    if (!document.getElementById(id)) {
+    if (byId.has(id) && !document.getElementById(id)) { // the filters hide it
+      form.reset();
       form.elements.q.value = id;
       render();
     }
-    Object.assign(document.getElementById(id), { open: true }).scrollIntoView();
+    for (const panel of place?.picked ?? []) pick(document.querySelector(`[aria-controls="${panel}"]`));
+    if (place) return scrollTo(0, place.top);
+    document.getElementById(id)?.scrollIntoView();
+    if (byId.has(id)) document.getElementById(id).firstChild.focus({ preventScroll: true });
   }
 
+  function change(all) {
+    showsAll = all;
+    if (!all) opened.clear();
+    render();
+    record();
+  }
+
+  history.scrollRestoration = "manual";
   form.addEventListener("input", () => change(false));
   form.addEventListener("submit", (event) => event.preventDefault());
   more.addEventListener("click", () => change(true));
+  addEventListener("click", keepPlace);
+  addEventListener("scroll", () => {
+    clearTimeout(resting);
+    resting = setTimeout(keepPlace, 300); // browsers limit how often the history may be written
+  });
   addEventListener("popstate", restore);
-  restore();
+  addEventListener("DOMContentLoaded", restore);
 }

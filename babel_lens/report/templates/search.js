@@ -49,31 +49,24 @@ function searcher({ channels, tokens, ranking, pieces, embedded, embeddings }) {
   }
 
   function labelMatch(channel, patterns) {
-    if (channel.source === "mechanical") return 0;
-    const found = patterns.filter((one) => one.test(channel.label)).length;
-    const length = Math.max(content(channel.label.split(/\s+/)).length, found);
+    const found = patterns.filter((one) => one.test(channel.meaning)).length;
+    const length = Math.max(content(channel.meaning.split(/\s+/)).length, found, 1);
     return (found / patterns.length) ** 2 * (0.5 + (0.4 * found) / length);
   }
 
-  // Each matching channel's score, and what to mark: tokens by id, and text in a label.
+  // Each match's score, and what to mark: tokens by id, and text in a label. Unless one is good, there are none.
   return function search(query) {
     const words = content(query), terms = words.map(stem), cosine = cosines(words);
     const patterns = words.map((word) => new RegExp(pattern(word), "iu")), scores = new Map();
-    const having = (test) => new Set(Object.keys(tokens).map(Number).filter((id) => test(tokens[id])));
-    const ids = having((token) => terms.includes(stem(token)));
+    const ids = new Set(Object.keys(tokens).map(Number).filter((id) => terms.includes(stem(tokens[id]))));
     for (const channel of channels) {
       const byLabel = labelMatch(channel, patterns), alike = likeness(channel, cosine);
-      const least = ranking.unnamed;
-      const byTokens = channel.verdict === "named" ? least + (1 - least) * alike : least * alike;
-      const score = 1 - (1 - byLabel) * (1 - byTokens);
-      const mentions = byLabel || listed(channel).some((id) => ids.has(id));
-      if (mentions || score >= ranking.good) scores.set(channel, score);
+      const least = ranking.unnamed, isNamed = channel.verdict === "named";
+      const score = 1 - (1 - byLabel) * (1 - (isNamed ? least + (1 - least) * alike : least * alike));
+      const held = listed(channel).filter((id) => ids.has(id)).map((id) => stem(tokens[id]));
+      if (score >= ranking.good || byLabel || (isNamed && terms.every((term) => held.includes(term)))) scores.set(channel, score);
     }
-    if (scores.size) return { scores, ids, text: new RegExp(`(${words.map(pattern).join("|")})`, "iu") };
-
-    // No whole word matches, perhaps because it is still being typed.
-    const text = new RegExp(`(${literal(query.join(" "))})`, "iu"), partly = having((token) => text.test(token));
-    const holding = channels.filter((c) => text.test(c.label) || listed(c).some((id) => partly.has(id)));
-    return { scores: new Map(holding.map((channel) => [channel, 0])), ids: partly, text };
+    if (Math.max(...scores.values()) < ranking.good) scores.clear();
+    return { scores, ids, text: new RegExp(`(${words.map(pattern).join("|")})`, "iu") };
   };
 }

@@ -1,6 +1,7 @@
 """Pages that open offline, made from a result's plain data. All share the design in templates/."""
 
 import html
+import re
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +17,7 @@ Data = dict[str, Any]  # what a result's `to_dict` gives
 AROUND = 20  # tokens that are shown on each side of a change, and at a prompt's end
 MOST_CODE = 150_000  # characters of pairs that a page's Python spells out
 COLUMNS, SLIGHT = 10, 0.02  # tokens in an explanation's grid, and the least share of the strongest
+QUOTED = re.compile(r"""(?<!\w)('(?:[^'\\]|\\.)+'|"(?:[^"\\]|\\.)+")(?!\w)""")  # as repr writes
 TOLD = 3  # items with passages at the best boundary, and other boundaries with one
 
 
@@ -29,7 +31,7 @@ def render(template: Path | str, **values: object) -> str:
         finalize=lambda value: visible(value) if type(value) is str else value,
         trim_blocks=True,
     )
-    pages.globals |= {"stretches": _stretches, "columns_of": _columns}
+    pages.globals |= {"stretches": _stretches, "columns_of": _columns, "quotes": QUOTED.split}
     return pages.get_template(Path(template).name).render(values)
 
 

@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, cast
 
 import torch
@@ -17,6 +18,8 @@ from babel_lens._jobs.progress import track
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, whole_number
 from babel_lens._model import Hooks, Identity, LanguageModel, Model, Runner
+from babel_lens._pages import inline
+from babel_lens._pages.circuit import circuit_page, save_graph
 from babel_lens.circuits import telling
 from babel_lens.circuits.graph import Edge, Node
 from babel_lens.circuits.runs import Grid, Runs, faithfulness, shape_of, shares
@@ -211,6 +214,23 @@ class Circuit(tables.Shown):
     def save(self, path: storage.Folder) -> None:
         """Write it as JSON, with its prompts, to the file `path`."""
         storage.save_json(path, KIND, self)
+
+    def report(self, path: storage.Folder, *, text: Texts | None = None) -> Path:
+        """Write one page that opens offline to `path`, and return that.
+
+        It holds the prompts, and passages for the leading node of each step. Those come from
+        `text`, by default a built-in sample.
+        """
+        path = storage.page_path(path, KIND)
+        page = circuit_page(self.to_dict(), lambda n: self.passages(self.nodes[n], text=text))
+        return storage.save_page(path, KIND, page)
+
+    def to_neuronpedia(self, path: storage.Folder) -> Path:
+        """Write it to `path` as the graph JSON that Neuronpedia reads, and return that."""
+        return save_graph(path, self.to_dict())
+
+    def _repr_html_(self) -> str:
+        return inline(circuit_page(self.to_dict()))
 
     @classmethod
     def load(cls, path: storage.Folder, model: Model) -> "Circuit":

@@ -1,7 +1,7 @@
 // Shows the chosen number of nodes, and draws the edges between their boxes.
 // An edge is [source's rank, target's rank, input, effect], and `size` is the circuit's own.
 function drawCircuit(edges, size) {
-  const WEAKEST = 0.06, ARROWS_PER_BOX = 1.5; // the former is a share of the strongest arrow
+  const WEAKEST = 0.06, ARROWS_PER_BOX = 1.2; // the former is a share of the strongest arrow
   const graph = document.getElementById("graph"), svg = graph.querySelector("svg"), score = document.getElementById("score");
   const all = (selector, within = graph) => [...within.querySelectorAll(selector)];
   const buttons = new Map(all("[data-rank]").map((button) => [Number(button.dataset.rank), button]));
@@ -16,7 +16,7 @@ function drawCircuit(edges, size) {
     }
     for (const box of boxes) box.hidden = box !== score && !box.querySelector("button:not([hidden])");
     for (const row of all("tr:not(.axis)")) row.hidden = !row.querySelector(SHOWN);
-    const used = new Set(all(SHOWN).map((box) => box.parentNode.dataset.column));
+    const used = new Set(all(SHOWN).map((box) => box.closest("td").dataset.column));
     for (const cell of all("td")) cell.hidden = !used.has(cell.dataset.column);
     for (const line of all("[data-size]", document)) line.hidden = Number(line.dataset.size) !== count;
     draw();
@@ -37,30 +37,32 @@ function drawCircuit(edges, size) {
     return strong.slice(0, ARROWS_PER_BOX * all(SHOWN).length);
   }
 
-  // A curve's four points. Within a column it goes round the boxes that lie between its ends.
-  function route(from, to, lane) {
-    const origin = graph.getBoundingClientRect();
-    const place = (box) => {
-      const { left, top, width, height } = box.getBoundingClientRect();
-      return { x: left - origin.left + width / 2, y: top - origin.top + height / 2, w: width / 2, h: height / 2 };
-    };
-    const a = place(from), b = place(to), shift = 7 * lane, up = Math.sign(a.y - b.y);
-    if (Math.abs(a.x - b.x) > 2) {
-      const end = [b.x - b.w, b.y + shift];
-      if (Math.abs(a.y - b.y) < a.h + 12) return [[a.x + a.w, a.y + shift], [a.x + a.w + 10, a.y + shift], [end[0] - 10, end[1]], end];
-      return [[a.x + a.w, a.y + shift], [(a.x + a.w + end[0]) / 2, a.y + shift], [Math.min(end[0] - 24, (a.x + a.w + end[0]) / 2), end[1]], end];
+  function outline(box) {
+    const { left, top, width, height } = box.getBoundingClientRect(), origin = graph.getBoundingClientRect();
+    return { x: left - origin.left + width / 2, y: top - origin.top + height / 2, w: width / 2, h: height / 2 };
+  }
+
+  // A curve's four points. It leaves and enters by the sides that keep it short and clear of the boxes.
+  function route(a, b, shift, outlines) {
+    const SIDES = [[0, -1], [1, 0], [0, 1], [-1, 0]], reach = Math.min(Math.hypot(a.x - b.x, a.y - b.y) / 4, 90);
+    const port = (box, [dx, dy], out) => [box.x + dx * (box.w + out) + dy * dy * shift, box.y + dy * (box.h + out) + dx * dx * shift];
+    const curves = [reach, 2 * reach, 6].flatMap((out) => SIDES.flatMap((from) => SIDES.map((to) =>
+      [port(a, from, 0), port(a, from, out), port(b, to, out), port(b, to, 0)])));
+    const isBlocked = ([x, y], gap) => x > graph.clientWidth || outlines.some((c) => Math.abs(x - c.x) < c.w + gap && Math.abs(y - c.y) < c.h + gap);
+    function cost([p, q, r, s]) {
+      const at = (t) => p.map((_, i) => (1 - t) ** 3 * p[i] + 3 * t * (1 - t) * ((1 - t) * q[i] + t * r[i]) + t ** 3 * s[i]);
+      const points = Array.from({ length: 25 }, (_, n) => at(n / 24));
+      const stepCost = (point, n) => Math.hypot(point[0] - points[n][0], point[1] - points[n][1]) * (isBlocked(point, -1) ? 12 : isBlocked(point, 8) ? 2 : 1);
+      return points.slice(1).reduce((sum, point, n) => sum + stepCost(point, n), 0);
     }
-    const between = all(SHOWN).map(place).filter((c) => Math.abs(c.x - a.x) <= 2 && (c.y - a.y) * (c.y - b.y) < 0);
-    const [start, end] = [[a.x + shift, a.y - up * a.h], [b.x + shift, b.y + up * b.h]];
-    if (!between.length) return [start, start, start, end];
-    const wide = a.x + Math.max(a.w, b.w, ...between.map((c) => c.w)) + 18 + 5 * between.length;
-    return [[a.x + a.w, a.y + shift], [wide, a.y + shift], [wide, b.y + shift], [b.x + b.w, b.y + shift]];
+    const costs = curves.map((curve, n) => cost(curve) * (n < 16 ? 1 : 1.25)); // the first kind looks best
+    return curves[costs.indexOf(Math.min(...costs))];
   }
 
   function draw() {
-    const found = arrows(), chosen = graph.querySelector("[aria-expanded=true]")?.closest(".box");
+    const found = arrows(), outlines = all(SHOWN).map(outline), chosen = graph.querySelector("[aria-expanded=true]")?.closest(".box");
     svg.innerHTML = found.map(({ from, to, into, effect }) => {
-      const [start, first, second, end] = route(from, to, { q: -1, k: 1 }[into] ?? 0);
+      const [start, first, second, end] = route(outline(from), outline(to), { q: -9, k: 9 }[into] ?? 0, outlines);
       const width = 1 + 4 * Math.abs(effect / found[0].effect), head = 4 + width;
       const angle = (Math.atan2(end[1] - second[1], end[0] - second[0]) * 180) / Math.PI;
       return `<g class="${into} ${[from, to].includes(chosen) ? "chosen" : ""}">

@@ -23,7 +23,7 @@ def circuit_page(circuit: Data, find: Callable[[int], object] | None = None) -> 
     given = [question["given"] for question in circuit["questions"]]
     options = [f"rounds={circuit['rounds']}"]
     code = python(circuit["model_name"], [], "circuit = bl.trace(model, ", given, options)
-    first = min(passages, key=lambda n: (-len(passages[n]["passages"]), n), default=0)
+    first = min((n for n, found in passages.items() if len(found["passages"]) > 1), default=0)
     drawn = {"first": first, "nodes": nodes, "edges": edges, "columns": columns, "boxes": boxes}
     return render("circuit.html", circuit=circuit, passages=passages, code=code, **drawn)
 

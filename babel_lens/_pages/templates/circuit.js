@@ -1,7 +1,7 @@
 // Shows the chosen number of nodes, and draws the edges between their boxes.
 // An edge is [source's rank, target's rank, input, effect], and `size` is the circuit's own.
 function drawCircuit(edges, size) {
-  const WEAKEST = 0.06, ARROWS_PER_BOX = 1.2; // the former is a share of the strongest arrow
+  const WEAKEST = 0.03; // of the strongest arrow
   const graph = document.getElementById("graph"), svg = graph.querySelector("svg"), score = document.getElementById("score");
   const all = (selector, within = graph) => [...within.querySelectorAll(selector)];
   const buttons = new Map(all("[data-rank]").map((button) => [Number(button.dataset.rank), button]));
@@ -22,8 +22,9 @@ function drawCircuit(edges, size) {
     draw();
   }
 
-  // The edges' effects, summed for each input and pair of boxes. The strongest come first.
-  function arrows() {
+  // The edges' effects, summed for each input and pair of boxes. All would be a tangle, so a step gets
+  // its strongest arrow in and out, the score its two strongest, and the chosen box a few more.
+  function arrows(chosen) {
     const sums = new Map();
     const direct = [...buttons].map(([rank, button]) => [rank, null, "direct", Number(button.dataset.direct)]);
     for (const [source, target, into, effect] of [...edges, ...direct]) {
@@ -34,7 +35,9 @@ function drawCircuit(edges, size) {
     }
     const sorted = [...sums.values()].sort((a, b) => Math.abs(b.effect) - Math.abs(a.effect));
     const strong = sorted.filter(({ effect }) => Math.abs(effect) > WEAKEST * Math.abs(sorted[0].effect));
-    return strong.slice(0, ARROWS_PER_BOX * all(SHOWN).length);
+    const best = (box, count) => ["from", "to"].flatMap((end) => strong.filter((one) => one[end] === box).slice(0, count));
+    const kept = new Set([...all(".step").flatMap((box) => best(box, 1)), ...best(score, 2), ...best(chosen, 3)]);
+    return strong.filter((one) => kept.has(one));
   }
 
   function outline(box) {
@@ -48,7 +51,7 @@ function drawCircuit(edges, size) {
     const port = (box, [dx, dy], out) => [box.x + dx * (box.w + out) + dy * dy * shift, box.y + dy * (box.h + out) + dx * dx * shift];
     const curves = [reach, 2 * reach, 6].flatMap((out) => SIDES.flatMap((from) => SIDES.map((to) =>
       [port(a, from, 0), port(a, from, out), port(b, to, out), port(b, to, 0)])));
-    const isBlocked = ([x, y], gap) => x > graph.clientWidth || outlines.some((c) => Math.abs(x - c.x) < c.w + gap && Math.abs(y - c.y) < c.h + gap);
+    const isBlocked = ([x, y], gap) => x < 0 || x > graph.clientWidth || outlines.some((c) => Math.abs(x - c.x) < c.w + gap && Math.abs(y - c.y) < c.h + gap);
     function cost([p, q, r, s]) {
       const at = (t) => p.map((_, i) => (1 - t) ** 3 * p[i] + 3 * t * (1 - t) * ((1 - t) * q[i] + t * r[i]) + t ** 3 * s[i]);
       const points = Array.from({ length: 25 }, (_, n) => at(n / 24));
@@ -60,7 +63,8 @@ function drawCircuit(edges, size) {
   }
 
   function draw() {
-    const found = arrows(), outlines = all(SHOWN).map(outline), chosen = graph.querySelector("[aria-expanded=true]")?.closest(".box");
+    const chosen = graph.querySelector("[aria-expanded=true]")?.closest(".box");
+    const found = arrows(chosen), outlines = all(SHOWN).map(outline);
     svg.innerHTML = found.map(({ from, to, into, effect }) => {
       const [start, first, second, end] = route(outline(from), outline(to), { q: -9, k: 9 }[into] ?? 0, outlines);
       const width = 1 + 4 * Math.abs(effect / found[0].effect), head = 4 + width;

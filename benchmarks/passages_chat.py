@@ -10,6 +10,7 @@ in a chat that has it, each with its passages. Whether one of them helps is left
 import sys
 
 import babel_lens as bl
+from babel_lens.codebook import lm_of
 
 MODEL, BOUNDARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 15
 
@@ -26,3 +27,27 @@ THINGS = {
     "places": ("country city travel", "Where should I go in May?", "You could visit Lisbon"),
     "the assistant itself": ("AI assistant", "Who are you?", "I am an AI assistant"),
 }
+
+
+def main(folder):
+    lens = bl.BabelLens.from_pretrained(bl.load_model(MODEL), folder)
+    for thing, (words, request, reply) in THINGS.items():
+        print(f"\n== {thing}")
+        chat = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+        state = lm_of(lens).observe(lm_of(lens).tokens(chat), stop=BOUNDARY)[1][BOUNDARY]
+        strongest = lens.codec(BOUNDARY).encode(state[0, -1]).abs().topk(3).indices.tolist()
+        channels = lens.codebook.channels(BOUNDARY, False)
+        for how, found in [
+            ("found", lens.lexicon.find(words)[:3]),
+            ("read", [channels[n] for n in strongest]),
+        ]:
+            for channel in found:
+                passages = channel.examples(lens)
+                sides = passages.brief(5), bl.Passages("", passages.opposite).brief(3)
+                print(
+                    f"{how} {channel.id} {channel.caption}\n    {sides[0]!r}\n    not {sides[1]!r}"
+                )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,22 +1,18 @@
 """A marked token in its sentence, and the result that lists some."""
 
-import heapq
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from typing import Literal
 
-from torch import Tensor
-
 from babel_lens._display import tables
 from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel
-from babel_lens.data.texts import Texts, windows
 
 Verdict = Literal["fits", "no passage fits", "untested"]
 
-BEFORE, AFTER = 16, 5  # the most tokens that are shown around the marked one
+BEFORE, AFTER = 24, 5  # the most tokens that are shown around the marked one
 INSIDE_A_CHARACTER = re.compile("<0x[89AB][0-9A-F]>")
 
 
@@ -24,7 +20,7 @@ INSIDE_A_CHARACTER = re.compile("<0x[89AB][0-9A-F]>")
 class Passage:
     """A `token` with the text `before` and `after` it, and the direction's value there in `sigmas`.
 
-    If it was tested, `effect` is how far it moved the answer, as a share of the question's move.
+    If it was tested, `effect` is how far its state moved the baseline's score, in nats.
     """
 
     before: str
@@ -42,7 +38,7 @@ class Passages(tables.Shown):
     """A list of `passages` under a `title`, strongest first, and those of the `opposite` side.
 
     The `verdict` is "fits" or "no passage fits", or "untested" where there was no answer to move.
-    `chance` is the effect that a passage had to beat, which is that of the best random one.
+    `chance` is the effect that a passage had to beat, which random passages set.
     """
 
     title: str
@@ -97,22 +93,6 @@ def excerpt(lm: LanguageModel, row: Sequence[int], at: int) -> tuple[str, str, s
     last = max([n for n in words if n >= stop] or [*characters, stop])
     before, token, after = map(lm.decode, (near[first:start], near[start:stop], near[stop:last]))
     return before, token, after
-
-
-def strongest(
-    lm: LanguageModel, values: Callable[[Tensor], Tensor], texts: Texts, count: int
-) -> list[Passage]:
-    """`values` reads the channel at each token of a row of ids. No two passages share a peak."""
-
-    def peaks(row: Tensor) -> Iterator[Passage]:
-        heights, taken = values(row).tolist(), set[int]()
-        for at in sorted(range(1, len(row)), key=heights.__getitem__, reverse=True):
-            if at not in taken:
-                taken.update(range(at - AFTER, at + AFTER + 1))
-                yield Passage(*excerpt(lm, row.tolist(), at), heights[at])
-
-    found = (passage for row in windows(lm, texts) for passage in peaks(row))
-    return heapq.nlargest(count, found, key=lambda passage: passage.sigmas)
 
 
 @cache

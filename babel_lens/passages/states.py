@@ -9,21 +9,27 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from huggingface_hub import cached_assets_path
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
+from babel_lens._maths.algebra import damped
+from babel_lens._maths.stats import generator
 from babel_lens._model import CHUNK_TOKENS, LanguageModel, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.data.sampling import own_chats
-from babel_lens.data.texts import Texts, padded, shipped_documents, windows
+from babel_lens.data.texts import Texts, checked, padded, shipped_documents, windows
 from babel_lens.errors import BabelError
 
 MEMORY, DISK = 2 * 2**30, 6 * 2**30  # bytes: for each model, and for all models together
 CHATS = 64  # of a chat model's own
+LONGEST_WORD = 8  # characters to a token, on average; more text is refused before it is tokenised
 OUTLIER = 5  # times the median length; a token that attention rests on says nothing of its text
+DAMPING = 0.3  # of the covariance, as a share of its mean eigenvalue
+TINY = 1e-12  # a text of one token has no variance
 CHUNK = 4096  # states that are widened to float32 at once
 
 
@@ -38,17 +44,33 @@ class States:
     def __getitem__(self, tokens: Tensor | list[int]) -> Float[Tensor, "chosen d_model"]:
         return self.units[tokens].float() * self.lengths[tokens, None]
 
-    def along(self, reads: Float[Tensor, "k d_model"]) -> Float[Tensor, "k token"]:
-        return (
-            torch.cat([reads @ part.float().T for part in self.units.split(CHUNK)], 1)
-            * self.lengths
-        )
+    def along(self, reads: Float[Tensor, "*k d_model"]) -> Float[Tensor, "*k token"]:
+        parts = [reads @ part.float().T for part in self.units.split(CHUNK)]
+        return torch.cat(parts, -1) * self.lengths
+
+    def sigmas(self, reads: Float[Tensor, "*k d_model"]) -> Float[Tensor, "*k token"]:
+        variance = (reads @ self.covariance * reads).sum(-1, keepdim=True).clamp(min=TINY)
+        return (self.along(reads) - reads @ self.mean[:, None]) / variance.sqrt()
+
+    def random(self, count: int) -> Float[Tensor, "count d_model"]:
+        """Directions that have the states' own covariance."""
+        rng = generator("passages")
+        drawn = self.ordinary.float().multinomial(CHUNK, replacement=True, generator=rng)
+        return torch.randn(count, CHUNK, generator=rng) @ (self[drawn] - self.mean)
+
+    def place(self, token: int) -> tuple[list[int], int]:
+        row, at = self.places[token].tolist()
+        return self.rows[row].tolist(), at
+
+    @cached_property
+    def words(self) -> Int[Tensor, "token 5"]:
+        """The ids of each token, and of two on either side of it."""
+        return F.pad(torch.cat([row[1:] for row in self.rows]), (2, 2)).unfold(0, 5, 1)
 
     @cached_property
     def places(self) -> Int[Tensor, "token 2"]:
         """Each token's row, and its position there."""
-        _, mask = padded(self.rows)
-        return mask[:, 1:].nonzero() + torch.tensor([0, 1])
+        return padded(self.rows)[1][:, 1:].nonzero() + torch.tensor([0, 1])
 
     @cached_property
     def ordinary(self) -> Bool[Tensor, "token"]:
@@ -62,39 +84,57 @@ class States:
         return torch.tensor(is_new) & (self.lengths <= OUTLIER * self.lengths.median())
 
     @cached_property
+    def mean(self) -> Float[Tensor, "d_model"]:
+        return sum(part.sum(0) for part in self._parts(self.ordinary)) / self.ordinary.sum()
+
+    @cached_property
     def covariance(self) -> Float[Tensor, "d_model d_model"]:
-        parts = self.ordinary.nonzero()[:, 0].split(CHUNK)
-        mean = sum(self[part].sum(0) for part in parts) / self.ordinary.sum()
-        centred = (self[part] - mean for part in parts)
-        return sum(x.T @ x for x in centred) / self.ordinary.sum()
+        centred = (part - self.mean for part in self._parts(self.ordinary))
+        return sum(part.T @ part for part in centred) / self.ordinary.sum()
+
+    @cached_property
+    def precision(self) -> Float[Tensor, "d_model d_model"]:
+        """It turns a change of state into the direction that tells it best from all other text."""
+        floor = TINY * torch.eye(len(self.covariance))
+        return damped(self.covariance + floor, DAMPING).inverse()
+
+    @cached_property
+    def oddness(self) -> Float[Tensor, "token"]:
+        """Mahalanobis length, over its mean. An odd state lies far along every direction."""
+        centred = (part - self.mean for part in self._parts(self.lengths >= 0))
+        squares = torch.cat([(part @ self.precision * part).sum(1) for part in centred])
+        sizes = squares.clamp(min=TINY).sqrt()
+        return sizes / sizes[self.ordinary].mean()
+
+    def _parts(self, chosen: Bool[Tensor, "token"]) -> Iterator[Float[Tensor, "chunk d_model"]]:
+        return (self[part] for part in chosen.nonzero()[:, 0].split(CHUNK))
 
 
 def states_of(runner: Runner, boundary: int, text: Texts | None) -> States:
     """A user's `text` never reaches the disk, and nothing is kept of a model with hooks on it."""
-    lm = runner.lm
-    rows = _rows(lm, default_text(lm) if text is None else text)
+    lm, template = runner.lm, getattr(runner.lm.tokenizer, "chat_template", None)
+    is_default = text is None
+    rows = _rows(
+        lm, runner.once(f"text {template}", lambda: default_text(lm)) if is_default else text
+    )
     if runner.attached:
         return _computed(runner, rows, [boundary])[boundary]
     held: dict[str, States] = runner.once("passages", dict)
-    model = runner.once("job key", lambda: job_key(lm))
-    key = storage.digest(storage.plain([model, [row.tolist() for row in rows]]))
-    names = [f"{key}-{b}.safetensors" for b in lm.boundaries]
+    key = storage.digest([runner.once("job key", lambda: job_key(lm)), [r.tolist() for r in rows]])
+    names, size = [f"{key}-{b}.safetensors" for b in lm.boundaries], _bytes(lm, sum(map(len, rows)))
     found = held.pop(names[boundary], None)
-    if found is None and text is None:
+    if found is None and is_default:
         found = _load(runner, rows, boundary, names[boundary])
-    if found is None:
-        # One pass gives every boundary, so keep as many of the nearest as there is room for.
-        nearest = sorted(lm.boundaries, key=lambda b: abs(b - boundary))
-        kept = nearest[: MEMORY // _bytes(lm, sum(map(len, rows)))]
-        _make_room(held, len(kept) * _bytes(lm, sum(map(len, rows))))
-        computed = _computed(runner, rows, kept[::-1])
-        held |= {names[b]: states for b, states in computed.items()}
-        if text is None:
-            _save({names[b]: states for b, states in computed.items()})
-        found = held.pop(names[boundary])
-    _make_room(held, found.units.nbytes)
-    held[names[boundary]] = found
-    return found
+    if found is None:  # one pass gives every boundary, so the nearest ones are kept too
+        kept = sorted(lm.boundaries, key=lambda b: abs(b - boundary))[: MEMORY // size]
+        _make_room(held, len(kept) * size)
+        computed = {names[b]: one for b, one in _computed(runner, rows, kept[::-1]).items()}
+        if is_default:
+            _save(computed)
+        found = computed.pop(names[boundary])
+        held |= computed
+    _make_room(held, size)
+    return held.setdefault(names[boundary], found)
 
 
 def default_text(lm: LanguageModel) -> Texts:
@@ -107,12 +147,14 @@ def _bytes(lm: LanguageModel, tokens: int) -> int:
 
 def _rows(lm: LanguageModel, text: Texts) -> list[Tensor]:
     """Longest first, so that a batch holds little padding."""
-    rows, tokens = [], 0
-    for row in windows(lm, text):
+    texts, rows, most = checked(text, "text"), [], MEMORY // _bytes(lm, 1)
+    too_long = BabelError(f"The text is too long. Give at most {most:,} tokens for this model.")
+    if sum(len(str(one)) for one in texts) > LONGEST_WORD * most:
+        raise too_long
+    for row in windows(lm, texts):
         rows.append(row)
-        if _bytes(lm, tokens := tokens + len(row)) > MEMORY:
-            most = MEMORY // _bytes(lm, 1)
-            raise BabelError(f"The text is too long. Give at most {most:,} tokens for this model.")
+        if (most := most - len(row)) < 0:
+            raise too_long
     return sorted(rows, key=len, reverse=True)
 
 
@@ -131,7 +173,7 @@ def _computed(runner: Runner, rows: list[Tensor], boundaries: list[int]) -> dict
     }
     for batch in track(list(_batches(rows)), "reading the text"):
         tokens, mask = (part.to(lm.device) for part in padded(batch))
-        if runner.attached:
+        if runner.attached or not runner.can_step(tokens.shape[1]):
             _, states = lm.observe(tokens, mask, max(boundaries))
         else:
             states = runner.record(tokens, stop=max(boundaries), keep=boundaries).states
@@ -139,7 +181,7 @@ def _computed(runner: Runner, rows: list[Tensor], boundaries: list[int]) -> dict
         for b in boundaries:
             state = lm.centre(states[b][:, 1:][mask[:, 1:]])
             found[b].lengths[place] = state.norm(dim=1)
-            found[b].units[place] = torch.nn.functional.normalize(state, dim=1)
+            found[b].units[place] = F.normalize(state, dim=1)
     return found
 
 

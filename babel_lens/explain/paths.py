@@ -203,15 +203,21 @@ class Contrast:
 
     @cached_property
     def alone(self) -> dict[int, Float[Tensor, "token d_model"]]:
-        """By boundary, the change that each replaced token makes with no context but the first."""
-        ours, theirs = self.batch.tokens, self.batch.aligned(self.base.batch.tokens)
-        first, own, other = (t.expand_as(ours)[self.moved] for t in (ours[:, :1], ours, theirs))
-        rows = torch.stack([first.repeat(2), torch.cat([own, other])], 1)
-        differs = own != other
+        """By boundary, the change that each replaced token makes out of its context.
+
+        It then follows only the prompt's first token and the one before it, which may begin its word.
+        """
+
+        def excerpts(tokens: Tensor) -> Int[Tensor, "batch pos 3"]:
+            before = torch.cat([tokens[:, :1], tokens[:, :-1]], 1)
+            return torch.stack([tokens[:, :1].expand_as(tokens), before, tokens], 2)
+
+        ours = excerpts(self.batch.tokens)[self.moved]
+        theirs = self.batch.aligned(excerpts(self.base.batch.tokens))[self.moved]
         found = {b: torch.zeros_like(self.change(b)) for b in self.boundaries}
-        if differs.any():
-            recording = self.runner.record(rows[differs.repeat(2)], stop=self.boundaries[-1])
+        if (differs := ours[:, 2] != theirs[:, 2]).any():
+            rows = torch.cat([ours[differs], theirs[differs]])
+            states = self.runner.record(rows, stop=self.boundaries[-1]).states
             for b, change in found.items():
-                one, two = self.runner.lm.centre(recording.states[b][:, 1]).float().chunk(2)
-                change[differs] = one - two
+                change[differs] = torch.sub(*self.runner.lm.centre(states[b][:, 2]).chunk(2))
         return found

@@ -1,8 +1,7 @@
 """What GPT-2's full reading keeps: behaviours.py TABLE [ARGUMENT ...]
 
 kept OUT             every family at every boundary, with and without the full reading; saved in OUT
-fresh                the same for pairs that owe nothing to the builtin suite's templates
-left-out [PART N...] each family, with N task channels that were fitted without it
+unfitted             the same for the suite's test behaviours, which nothing was fitted on
 together [DATA]      all boundaries replaced at once
 cells BLOCKS [DATA]  the KL on the first blocks of each holdout, beside the floors
 german               the KL on a paragraph of German
@@ -10,15 +9,13 @@ sae SAE OUT [DATA]   an SAE beside the codecs and PCA, with behaviours; saved as
 """
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
+import suite
 import torch
 
 import babel_lens as bl
 from babel_lens._jobs.storage import shipped
-from babel_lens.codebook import codebook_of
-from babel_lens.explain import kept, widening
 
 GERMAN = (
     "Am Montag hat der Stadtrat beschlossen, die alte Brücke über den Fluss im nächsten Jahr zu "
@@ -53,23 +50,10 @@ def every_family(lens, out):
         print(result)
 
 
-def fresh(lens):
-    pairs = bl.Pairs.load(Path(__file__).with_name("fresh-pairs.jsonl"))
+def unfitted(lens):
+    pairs = bl.Pairs(p for one in suite.behaviours("test").values() for p in one.unseen[:8])
     for full in (True, False):
-        print(lens.kept(pairs, range(2, 13, 2), full=full))
-
-
-def left_out(lens, part="test", *channels):
-    book, boundaries, pairs = codebook_of(lens), [8, 10], some(part, 12)
-    every, rows = widening.states_of(book, some("fit", 48), boundaries), []
-    for number, family in enumerate(every.families):
-        others = replace(every, weight=every.weight * (every.family != number))
-        rows.append([family])
-        for count in map(int, channels or [16]):
-            wide = widening.with_channels(book, others, count, afresh=True, source=family)
-            result = kept.measure_kept(wide, pairs[family], boundaries, True, False, None)
-            rows[-1] += [result.share(family, b).mean for b in boundaries]
-    show(["left out", *boundaries * max(1, len(channels))], rows)
+        print(lens.kept(pairs, [4, 8, 10], full=full))
 
 
 def together(lens, *data):
@@ -110,7 +94,7 @@ def sae(lens, folder, out, *data):
 
 
 if __name__ == "__main__":
-    tables = {"kept": every_family, "fresh": fresh, "left-out": left_out, "together": together}
+    tables = {"kept": every_family, "unfitted": unfitted, "together": together}
     (tables | {"cells": cells, "german": german, "sae": sae})[sys.argv[1]](
         gpt2_lens(), *sys.argv[2:]
     )

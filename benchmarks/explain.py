@@ -7,6 +7,7 @@ import babel_lens as bl
 PROMPT = "When Mary and John went to the big store on Friday, {} gave a cold drink to"
 lens = bl.BabelLens.from_pretrained(bl.load_model("gpt2"))
 prompt, baseline = PROMPT.format("John quickly"), PROMPT.format("Mary quickly")
+pairs = bl.Pairs.builtin()["tense"][:16]
 
 
 def timed(what, function):
@@ -23,4 +24,5 @@ print(lens.model.to_tokens(prompt).shape[1], "tokens")
 timed("first call, which prepares the model and the words", with_baseline)
 timed("with a baseline", with_baseline)
 timed("without a baseline", lambda: str(lens.explain(prompt)))
-timed("widen, for 16 pairs", lambda: lens.widen(bl.Pairs.builtin()["tense"][:16]))
+timed("over 8 pairs, at one boundary", lambda: lens.explain(pairs[:8], boundary=8))
+timed("widen, for 16 pairs", lambda: lens.widen(pairs))

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import pandas as pd
 import scipy.stats
 import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens._jobs.progress import track
@@ -16,13 +19,11 @@ from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
 from babel_lens.explain import items
 from babel_lens.explain.explanation import Balance, Explanation
-from babel_lens.explain.items import TOP, Axes, Dictionary, Ledger, Parts, Reader
+from babel_lens.explain.items import DARK, TOP, UNPAIRED, Axes, Dictionary, Ledger, Parts, Reader
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Answer, Layout, Question, ask, batches, is_right, remarks
-from babel_lens.lexicon.direction import Direction, labelling
 
 SAMPLE, SAMPLE_TOKENS, LEAST_SAMPLE = 32, 2048, 8  # pairs that are held at once
-KEY = ["slot", "id"]
 
 
 @full_precision()
@@ -99,71 +100,82 @@ def _sample(questions: list[Question]) -> tuple[list[Question], list[Question]]:
 
 
 class Tally:
-    """Each item's sums over the questions so far, at one boundary."""
+    """Each item's sums over the questions so far, at one boundary.
+
+    They are sparse, by slot and by the number of the direction. The dark ones come first.
+    """
 
     def __init__(self, b: int, reader: Reader, held: list[Contrast]) -> None:
-        self.b, self.reader = b, reader
-        self.directions = {items.UNPAIRED.id: items.UNPAIRED}
-        self.sums: pd.DataFrame | None = None
-        # One question keeps its parts. They are small, and its hooks then need no further run.
+        self.b, self.reader, self.numbers = b, reader, {DARK.id: 0, UNPAIRED.id: 1}
+        self.directions = [DARK, UNPAIRED]
+        self.sums = _summed(torch.zeros(2, 0, dtype=torch.long), torch.zeros(0, 3))
+        # One question keeps its parts, so that its hooks need no further run.
         self.own = self._parts(held[0]) if len(held) == len(held[0].batch) == 1 else None
-        self.by_member = pd.concat(map(self.add, held)).groupby(["member", *KEY]).effect.sum()
+        self.members = {
+            n: own for c in held for n, own in zip(c.batch.numbers, self.add(c), strict=True)
+        }
 
     def _parts(self, contrast: Contrast) -> Parts:
         return items.with_dark(self.reader(contrast, self.b), contrast.change(self.b))
 
-    def add(self, contrast: Contrast) -> pd.DataFrame:
-        """Count a batch in, and return each of its questions' items."""
+    def add(self, contrast: Contrast) -> list[Tensor]:
+        """Count a batch in. Returns each question's effects, changes and squared effects."""
         parts, integral = self.own or self._parts(contrast), contrast.integrals[self.b]
-        new = {d.id: d for d in parts.directions if d.id not in self.directions}
-        self.directions |= {name: Direction(**labelling(d)) for name, d in new.items()}
+        for direction in parts.directions:
+            if self.numbers.setdefault(direction.id, len(self.numbers)) == len(self.directions):
+                self.directions.append(direction)
         token, part = parts.amounts.nonzero().T
         change = parts.amounts[token, part]
         effect = change * linear(integral.slope, parts.vectors)[token, part]
-        ids = pd.Series([direction.id for direction in parts.directions]).array[part.cpu().numpy()]
-        found = _entries(contrast, token, ids, effect, change)
+        number = part.new_tensor([self.numbers[d.id] for d in parts.directions])[part]
         if not contrast.is_aligned:  # then the line does not start at the baseline's own score
-            last = contrast.rows.bincount().cumsum(0) - 1
-            missed = integral.score - contrast.scores[1]
-            found = pd.concat(
-                [found, _entries(contrast, last, items.UNPAIRED.id, missed, missed.sign())]
+            last, missed = (
+                contrast.rows.bincount().cumsum(0) - 1,
+                integral.score - contrast.scores[1],
             )
-        found = found.groupby(["member", "row", *KEY]).sum()
-        found = found.astype(float).assign(square=lambda f: f.effect**2)
-        sums = (found if self.own else found.assign(change=found.change.abs())).groupby(KEY).sum()
-        self.sums = sums if self.sums is None else self.sums.add(sums, fill_value=0)
+            token, number = torch.cat([token, last]), F.pad(number, (0, len(last)), value=1)
+            effect, change = torch.cat([effect, missed]), F.pad(change, (0, len(last)), value=1)
+        places, found = torch.stack([contrast.slots[token], number]).cpu(), []
+        for row in range(len(contrast.batch)):
+            own = (contrast.rows[token] == row).cpu()
+            sums = _summed(places[:, own], torch.stack([effect, change], 1).cpu()[own])
+            effects, changes = sums.values().T
+            values = [effects, changes if self.own else changes.abs(), effects**2]
+            found.append(_summed(sums.indices(), torch.stack(values, 1)))
+        self.sums = sum(found, self.sums).coalesce()
         return found
 
     def top_vector(self, contrast: Contrast) -> Tensor:
         """What the top items make up. Of several pairs, none has a say in which are its top."""
-        assert self.sums is not None
         parts, vectors = self.own or self.reader(contrast, self.b), []
-        for member in contrast.members.unique().tolist():
-            effects = self.sums.effect
-            if not self.own and member in self.by_member:
-                effects = effects.sub(self.by_member[member], fill_value=0)
-            readable = effects.drop([items.DARK.id, items.UNPAIRED.id], level="id", errors="ignore")
-            vector = parts.only(readable.abs().nlargest(TOP).index.tolist(), contrast.slots)
-            vectors.append(vector * (contrast.members == member)[:, None])
+        for member in contrast.batch.numbers:
+            sums = self.sums if self.own else (self.sums - self.members[member]).coalesce()
+            readable = sums.indices()[1] > 1
+            order = sums.values()[readable, 0].abs().argsort(descending=True, stable=True)[:TOP]
+            top = sums.indices()[:, readable][:, order].T.tolist()
+            keys = [(slot, self.directions[number].id) for slot, number in top]
+            vectors.append(parts.only(keys, contrast.slots) * (contrast.members == member)[:, None])
         return torch.stack(vectors).sum(0)
 
     def ledger(self, book: Codebook, count: int) -> Ledger:
-        assert self.sums is not None
-        rows = (self.sums / count).sort_values("effect", key=abs, ascending=False, kind="stable")
-        variance = (rows.pop("square") - rows.effect**2).clip(lower=0)
+        order = self.sums.values()[:, 0].abs().argsort(descending=True, stable=True)
+        slot, number = self.sums.indices()[:, order].numpy()
+        effect, change, square = self.sums.values()[order].T.numpy() / count
+        rows = {"slot": slot, "id": np.array([*self.numbers])[number], "effect": effect}
+        rows["change"] = change
         if count > 1:
-            spread = (variance / (count - 1)) ** 0.5
-            rows["margin"] = scipy.stats.t.isf(LEVEL / 2, count - 1) * spread
+            spread = np.sqrt((square - effect**2).clip(0) / (count - 1))
+            margin = scipy.stats.t.isf(LEVEL / 2, count - 1) * spread
+            rows |= {"low": effect - margin, "high": effect + margin}
         channels = book.channels(self.b, True) if self.b in book.boundaries else []
-        maps = book.widened(self.b) if channels else None  # an SAE may read a boundary with none
-        reads = {channel.id: maps.read[channel.index] for channel in channels if maps}
-        ledger = Ledger(rows.reset_index(), self.directions, self.reader, self.own, reads)
+        reads = dict(
+            zip([c.id for c in channels], channels and book.widened(self.b).read, strict=True)
+        )
+        directions = dict(zip(self.numbers, self.directions, strict=True))
+        ledger = Ledger(pd.DataFrame(rows), directions, self.reader, self.own, reads)
         return self.reader.told(book, self.b, ledger) if isinstance(self.reader, Axes) else ledger
 
 
-def _entries(
-    contrast: Contrast, token: Tensor, ids: object, effect: Tensor, change: Tensor
-) -> pd.DataFrame:
-    places = {"member": contrast.members, "row": contrast.rows, "slot": contrast.slots}
-    columns = {k: v[token] for k, v in places.items()} | {"effect": effect, "change": change}
-    return pd.DataFrame({k: v.cpu().numpy() for k, v in columns.items()}).assign(id=ids)
+def _summed(places: Int[Tensor, "2 entry"], values: Float[Tensor, "entry k"]) -> Tensor:
+    size = 2**24, 2**32, values.shape[1]
+    return torch.sparse_coo_tensor(places, values.double(), size, check_invariants=False).coalesce()

@@ -1,13 +1,12 @@
 """An explanation: its items, its hooks, its file, its table and its picture."""
 
-import base64
 import textwrap
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 import pandas as pd
-import safetensors.torch
+import safetensors
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -23,11 +22,10 @@ from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
-from babel_lens.explain.items import TOP, UNPAIRED, Axes, Item, Key, Ledger, Parts
+from babel_lens.explain.items import TOP, UNPAIRED, Item, Key, Ledger, StoredLedger
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
 from babel_lens.hooks.core import at_positions, edit
-from babel_lens.lexicon.direction import Direction
 from babel_lens.passages import Contrast as PassageTest
 from babel_lens.passages import Passages, find_passages
 
@@ -70,9 +68,10 @@ class Balance:
     @classmethod
     def of(cls, ledger: Ledger, differences: Tensor, patched: Tensor) -> "Balance":
         """From each question's difference, and how far the patch moved the first few."""
-        kinds = ledger.rows.id.map({k: SUMS[d.kind] for k, d in ledger.directions.items()})
-        sums = {name: float(ledger.rows.effect[kinds == name].sum()) for name in SUMS.values()}
-        unpaired = float(ledger.rows.effect[ledger.rows.id == UNPAIRED.id].sum())
+        effects, sums = ledger.rows.groupby("id").effect.sum(), dict.fromkeys(SUMS.values(), 0.0)
+        for name, effect in effects.items():
+            sums[SUMS[ledger.directions[name].kind]] += effect
+        unpaired = float(effects.get(UNPAIRED.id, 0))
         total, checked = float(differences.mean()), differences[: len(patched)]
         gap = block_mean(checked)
         is_clear = abs(gap.mean) >= LEAST_DIFFERENCE and (gap.low or 1) * (gap.high or 1) > 0
@@ -93,12 +92,8 @@ class _File:
     fields: dict[str, Any]
     questions: list[Question]
     balances: dict[int, Balance]
-    rows: dict[int, dict[str, list[Any]]]
-    directions: dict[int, list[Direction]]
-    columns: dict[int, list[str]]
-    near: dict[int, dict[str, list[str]]]
+    ledgers: dict[int, StoredLedger]
     found: dict[str, Passages]
-    tensors: str  # safetensors, in base 64
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -261,11 +256,8 @@ class Explanation(tables.Shown):
         sizes, at = change.norm(dim=2).max(1)
         if not (used := sizes.nonzero()[:, 0].tolist()):
             return Passages(title, [], verdict="no passage fits")
-        batch, at, change = (
-            Batch(self.questions, used, self._lm.device),
-            at[used],
-            change[used, at[used]],
-        )
+        batch, at = Batch(self.questions, used, self._lm.device), at[used]
+        change = change[used, at]
         if self.baseline:
             batch, at = batch.baseline, batch.partner[range(len(used)), at]
         contrast = PassageTest(batch.tokens, at, change, partial(batch.score, runner.head))
@@ -290,28 +282,10 @@ class Explanation(tables.Shown):
 
     def save(self, path: storage.Folder) -> None:
         """Write it as JSON to the file `path`, for `load` to open. No other kind is replaced."""
-        ledgers = self._ledgers.items()
-        tensors = {
-            b: {k: v for k, v in vars(source).items() if isinstance(v, Tensor)}
-            for b, ledger in ledgers
-            if isinstance(source := ledger.own or ledger.reader, Parts | Axes)
-        }
-        for b, ledger in ledgers:
-            ids = set(ledger.top(TOP).id) & set(ledger.reads)
-            tensors[b] = tensors.get(b, {}) | {f"read.{k}": ledger.reads[k] for k in sorted(ids)}
-        file = _File(
-            self._lm.name,
-            Identity.of(self._lm),
-            {name: getattr(self, name) for name in ("score", "right", "notes", "options")},
-            self.questions,
-            self.balances,
-            {b: ledger.rows.to_dict("list") for b, ledger in ledgers},
-            {b: list(ledger.directions.values()) for b, ledger in ledgers},
-            {b: [d.id for d in ledger.own.directions] for b, ledger in ledgers if ledger.own},
-            {b: ledger.near for b, ledger in ledgers},
-            self._found,
-            base64.b64encode(storage.tensor_bytes(storage.by_boundary(tensors))).decode(),
-        )
+        fields = {name: getattr(self, name) for name in ("score", "right", "notes", "options")}
+        ledgers = {b: ledger.stored() for b, ledger in self._ledgers.items()}
+        model = self._lm.name, Identity.of(self._lm)
+        file = _File(*model, fields, self.questions, self.balances, ledgers, self._found)
         storage.save_json(path, "explanation", file)
 
     @classmethod
@@ -321,14 +295,7 @@ class Explanation(tables.Shown):
         file = storage.read_json(path, "explanation", _File)
         file.identity.require(lm, path.name, file.model, "Load that model, or explain again")
         try:
-            tensors, ledgers = safetensors.torch.load(base64.b64decode(file.tensors)), {}
-            for b in file.balances:
-                own, known = storage.group(tensors, f"b{b}"), {d.id: d for d in file.directions[b]}
-                axes = Axes(own["slots"], own["vectors"]) if "slots" in own else None
-                columns = [known[name] for name in file.columns.get(b, [])]
-                parts = Parts(columns, own["amounts"], own["vectors"]) if columns else None
-                rows, reads = pd.DataFrame(file.rows[b]), storage.group(own, "read")
-                ledgers[b] = Ledger(rows, known, axes, parts, reads, file.near[b])
+            ledgers = {b: Ledger.restored(file.ledgers[b]) for b in file.balances}
             kept = {"questions": file.questions, "balances": file.balances}
             return cls(**file.fields, **kept, _lm=lm, _ledgers=ledgers, _found=file.found)
         except (*storage.NOT_OURS, safetensors.SafetensorError) as error:
@@ -355,9 +322,7 @@ class Explanation(tables.Shown):
         if abs(1 - shares[b].mean) > 0.5:
             said.append("So they do not explain it.")
         if len(means := sorted(share.mean for share in shares.values())) > 1:
-            said.append(
-                f"Over all the boundaries, that share is {means[0]:.0%} to {means[-1]:.0%}."
-            )
+            said.append(f"Over the boundaries, that share is {means[0]:.0%} to {means[-1]:.0%}.")
         return " ".join(said)
 
     def _place(self, position: Position) -> str:
@@ -386,19 +351,9 @@ class Explanation(tables.Shown):
             | {"by_position": self.by_position(b), "items": list(map(self._record, self.top(b)))}
             for b, balance in self.balances.items()
         ]
-        names = [
-            "tokens",
-            "baseline",
-            "answer",
-            "against",
-            "score",
-            "right",
-            "verdict",
-            "notes",
-            "options",
-            "positions",
-        ]
-        return {name: getattr(self, name) for name in names} | {
+        asked = "tokens", "baseline", "answer", "against", "positions", "options"
+        found = "score", "right", "verdict", "notes"
+        return {name: getattr(self, name) for name in asked + found} | {
             "model": self._lm.name,
             "given": [question.given for question in self.questions],
             "boundaries": boundaries,
@@ -410,9 +365,7 @@ class Explanation(tables.Shown):
 
     def to_frame(self) -> tables.Frame:
         """A DataFrame with a row for each of its `items`, with the token at its position."""
-        frames = [
-            ledger.frame(ledger.rows, b, self.positions) for b, ledger in self._ledgers.items()
-        ]
+        frames = [own.frame(b, self.positions) for b, own in self._ledgers.items()]
         found = pd.concat(frames).sort_values("effect", key=abs, ascending=False, kind="stable")
         tokens = found.position.map(dict(enumerate(self.tokens)))
         return found.assign(token=tokens.fillna(found.position)).reset_index(drop=True)
@@ -487,9 +440,8 @@ class Explanation(tables.Shown):
 
 
 def _percent(share: Estimate) -> str:
-    return f"{share.mean:.0%}" + (
-        "" if share.low is None else f" [{share.low:.0%}, {share.high:.0%}]"
-    )
+    spread = "" if share.low is None else f" [{share.low:.0%}, {share.high:.0%}]"
+    return f"{share.mean:.0%}{spread}"
 
 
 def _phrase(item: Item) -> str:

@@ -4,26 +4,29 @@ To add a kind, write a function that returns its `Parts`, and add them in one of
 `reader_of` chooses among.
 """
 
+import base64
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import chain, compress
-from typing import Protocol
+from typing import Any, Protocol
 
 import pandas as pd
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from babel_lens._jobs import storage
 from babel_lens._maths.kernels import linear
 from babel_lens._model import Hooks
 from babel_lens.codebook import Codebook
 from babel_lens.codec.words import WordReader, token_directions
 from babel_lens.explain.paths import Contrast
 from babel_lens.explain.questions import Position
-from babel_lens.lexicon.direction import Direction, word
+from babel_lens.lexicon.direction import Direction, labelling, word
 
 TOP = 20
 WORDY_TOKENS = 10  # words are dear to find, so only a prompt's tokens that matter most get any
@@ -100,10 +103,19 @@ Reader = Callable[[Contrast, int], Parts]  # of a contrast at a boundary
 
 
 @dataclass(frozen=True)
+class StoredLedger:
+    rows: dict[str, list[Any]]
+    directions: list[Direction]
+    columns: list[str]  # the ids of a single question's parts
+    near: dict[str, list[str]]
+    tensors: str  # safetensors, in base 64
+
+
+@dataclass(frozen=True)
 class Ledger:
     """One boundary's items, strongest first, and the means to rebuild the change that they make."""
 
-    rows: pd.DataFrame  # slot, id, effect, change and, of several questions, the effect's margin
+    rows: pd.DataFrame  # slot, id, effect, change and, of several questions, low and high
     directions: dict[str, Direction]
     reader: Reader | None  # a file keeps only `Axes`
     own: Parts | None  # of a single question
@@ -114,19 +126,46 @@ class Ledger:
         """The strongest rows that are not dark, or all of them."""
         return self.rows[~self.rows.id.isin([DARK.id, UNPAIRED.id])][:count]
 
-    def frame(self, rows: pd.DataFrame, boundary: int, positions: list[Position]) -> pd.DataFrame:
-        """The fields of their items. A label that failed its test gives way to the caption."""
-        named = [self.directions[name] for name in rows.id.unique()]
-        labels = [vars(d) | {"label": d.meaning or d.caption} for d in named]
-        found = rows.merge(pd.DataFrame(labels, columns=[*vars(DARK)]), "left", "id")
+    def frame(self, boundary: int, positions: list[Position]) -> pd.DataFrame:
+        """The fields of all its items, but for their nearest channels."""
+        found = self.rows.merge(pd.DataFrame(map(_shown, self.directions.values())), "left", "id")
         found = found.assign(boundary=boundary, position=found.slot.map(dict(enumerate(positions))))
-        if "margin" in found:
-            found = found.assign(low=found.effect - found.margin, high=found.effect + found.margin)
         return found[[one.name for one in fields(Item) if one.name in found]]
 
     def items(self, rows: pd.DataFrame, boundary: int, positions: list[Position]) -> list[Item]:
-        records = self.frame(rows, boundary, positions).to_dict("records")
-        return [Item(**record, channels=self.near.get(record["id"], [])) for record in records]
+        return [
+            Item(
+                **_shown(self.directions[row["id"]]) | row,
+                boundary=boundary,
+                position=positions[slot],
+                channels=self.near.get(row["id"], []),
+            )
+            for row in rows.to_dict("records")
+            for slot in [row.pop("slot")]
+        ]
+
+    def stored(self) -> StoredLedger:
+        tensors = {f"read.{k}": self.reads[k].clone() for k in self.top(TOP).id if k in self.reads}
+        if isinstance(source := self.own or self.reader, Parts | Axes):
+            tensors |= {k: v for k, v in vars(source).items() if isinstance(v, Tensor)}
+        columns = [direction.id for direction in self.own.directions] if self.own else []
+        directions = [Direction(**labelling(one)) for one in self.directions.values()]
+        rows, data = self.rows.to_dict("list"), base64.b64encode(storage.tensor_bytes(tensors))
+        return StoredLedger(rows, directions, columns, self.near, data.decode())
+
+    @classmethod
+    def restored(cls, file: StoredLedger) -> "Ledger":
+        tensors = safetensors.torch.load(base64.b64decode(file.tensors))
+        known, reads = {d.id: d for d in file.directions}, storage.group(tensors, "read")
+        axes = Axes(tensors["slots"], tensors["vectors"]) if "slots" in tensors else None
+        columns = [known[name] for name in file.columns]
+        own = Parts(columns, tensors["amounts"], tensors["vectors"]) if columns else None
+        return cls(pd.DataFrame(file.rows), known, axes, own, reads, file.near)
+
+
+def _shown(direction: Direction) -> dict[str, Any]:
+    """A label that failed its test gives way to the caption."""
+    return labelling(direction) | {"label": direction.meaning or direction.caption}
 
 
 def with_dark(parts: Parts, change: Float[Tensor, "token d_model"]) -> Parts:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from rich.table import Table
+from rich.console import RenderableType
 from torch import Tensor
 
 from babel_lens._display import plots, tables
@@ -90,38 +90,37 @@ class Kept(tables.Shown, storage.Stored):
         """Every family under the lens itself, or one `family` under every method."""
         if family is not None and family not in self.rows[0].shares:
             raise BabelError(f"Choose a family from {list(self.rows[0].shares)}, not {family!r}.")
-        series: dict[str, dict[int | None, Estimate]] = {}
-        for row in self.rows if family else self._of(self.rows[0].method):
-            for name in [family] if family else row.shares:
-                series.setdefault(row.method if family else name, {})[row.boundary] = row.shares[
-                    name
-                ]
-        title = f"What survives of {family}" if family else f"What survives: {self.rows[0].method}"
-        y, levels = "share of the behaviour", {"all of it": 1.0}
-        if self.rows[0].boundary is None:
-            heights = {"at once": {name: shares[None] for name, shares in series.items()}}
-            return plots.bars(f"{title}, at all boundaries at once", "", y, heights, levels=levels)
-        lines = {name: [(b or 0, s) for b, s in found.items()] for name, found in series.items()}
-        return plots.lines(title, "boundary", y, lines, levels=levels)
+        rows = self.rows if family else self._of(self.rows[0].method)
+        shares = [
+            {"boundary": row.boundary, "series": row.method if family else name, "share": share}
+            for row in rows
+            for name, share in row.shares.items()
+            if family in (None, name)
+        ]
+        at_once = rows[0].boundary is None
+        title = f"What survives of {family}" if family else f"What survives: {rows[0].method}"
+        title += ", at all boundaries at once" * at_once
+        x, by = ("series", None) if at_once else ("boundary", "series")
+        chart = tables.Chart(title, x, ["share"], "share of the behaviour", by, {"all of it": 1.0})
+        return tables.View(title, shares, {"series": ""}, chart=chart).plot()
 
-    def __rich__(self) -> tables.Group:
+    def _view(self) -> tables.View:
         def cell(share: Estimate) -> str:
             if share.low is None or share.high is None:
                 return f"{share.mean:.2f}"
             return f"{share.mean:.2f}±{(share.high - share.low) / 2:.2f}"
 
-        def table(title: str, rows: list[KeptRow], columns: list[str]) -> Table:
+        def table(title: str, rows: list[KeptRow], columns: list[str]) -> RenderableType:
             cells = [[name, *(cell(r.shares[name]) for r in rows)] for name in rows[0].shares]
             cells.append(["numbers per token", *(str(r.rank or "") for r in rows)])
             return tables.table(f"Kept: {title}", ["family", *columns], cells)
 
         where = {r.boundary: "all" if r.boundary is None else f"b{r.boundary}" for r in self.rows}
+        methods = list(dict.fromkeys(row.method for row in self.rows))
         if len(where) == 1:
-            parts = [
-                table(where[self.rows[0].boundary], self.rows, [row.method for row in self.rows])
-            ]
+            parts = [table(where[self.rows[0].boundary], self.rows, methods)]
         else:
-            every = map(self._of, dict.fromkeys(row.method for row in self.rows))
+            every = map(self._of, methods)
             pages = [own[n : n + PAGE] for own in every for n in range(0, len(own), PAGE)]
             parts = [table(p[0].method, p, [where[row.boundary] for row in p]) for p in pages]
         wrong = ", ".join(f"{n} of {name}" for name, n in self.left_out.items() if n) or "none"
@@ -129,7 +128,7 @@ class Kept(tables.Shown, storage.Stored):
             "1 is as strong as in the clean model; ± is half a 95% interval.",
             f"Pairs counted: {sum(self.counted.values())}. Left out, as the model errs: {wrong}.",
         ]
-        return tables.stack(*parts, *map(tables.visible, notes))
+        return tables.View("", [], notes=notes, more=parts)
 
 
 def codec_edits(book: Codebook, boundaries: list[int], full: bool) -> Edits:

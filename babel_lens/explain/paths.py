@@ -36,14 +36,30 @@ class Point:
     slope: State
 
 
+class Start:
+    """The first tokens of a batch, which never change. The fused copy runs them only once."""
+
+    def __init__(self, runner: Runner, tokens: Int[Tensor, "batch pos"], length: int) -> None:
+        self.blocks = runner.replica or []
+        self.length, self.past = length if self.blocks else 0, [[] for _ in self.blocks]
+        state = runner.start(tokens).states[0][:, : self.length]
+        for block, past in zip(self.blocks if self.length else [], self.past, strict=False):
+            state = block(state, past=past)
+
+    def padded(self, later: Tensor) -> State:
+        return F.pad(later, (0, 0, self.length, 0))
+
+
 class Run:
     """A batch's states at some boundaries, and passes that go on from edited states.
 
     In a `blank` run, every token but the first is replaced by the average of ordinary tokens.
     """
 
-    def __init__(self, runner: Runner, batch: Batch, boundaries: list[int], blank: bool = False):
-        self.runner, self.batch, self.states = runner, batch, dict[int, State]()
+    def __init__(
+        self, runner: Runner, batch: Batch, boundaries: list[int], start: Start, blank: bool
+    ) -> None:
+        self.runner, self.batch, self.start, self.states = runner, batch, start, dict[int, State]()
         self._recording = cache(lambda copies: runner.start(batch.tokens.repeat(copies, 1)))
         state, self.embedding = self._recording(1).states[0], self._recording(1).embedding
         if blank:
@@ -52,11 +68,19 @@ class Run:
             shift = (usual.states[0].mean(0) - own.states[0]).view_as(state)
             state = state + F.pad(shift[:, 1:], (0, 0, 1, 0))
             self.embedding = usual.embedding.mean(0).expand_as(state)
+        state = state[:, start.length :]
         for b in range(boundaries[-1] + 1):
-            state = runner.block(b - 1, state, self._recording(1)) if b else state
+            state = self._block(b - 1, state) if b else state
             if b in boundaries:
                 require_finite(state, f"at {runner.lm.site(b)}")
-                self.states[b] = state
+                self.states[b] = start.padded(state)
+
+    def _block(self, index: int, later: Tensor) -> Tensor:
+        copies = len(later) // len(self.batch)
+        if not self.start.blocks:
+            return self.runner.block(index, later, self._recording(copies))
+        past = [values.repeat(copies, 1, 1, 1) for values in self.start.past[index]]
+        return self.start.blocks[index](later, past=past)
 
     @cached_property
     def ends(self) -> dict[int, Point]:
@@ -67,15 +91,14 @@ class Run:
         """The scores, and all the states at each boundary. A start joins at its own boundary."""
         last, joined, rows = self.runner.lm.n_layers, {}, list[Tensor]()
         for b in range(starts[0][0], last + 1):
-            rows += [state.detach().requires_grad_() for at, state in starts if at == b]
-            joined[b] = states = torch.cat(rows)
-            recording = self._recording(len(states) // len(self.batch))
-            rows = [self.runner.block(b, states, recording)] if b < last else []
-        scores = self.batch.score(self.runner.head, states).view(len(starts), -1)
+            new = [state[:, self.start.length :] for at, state in starts if at == b]
+            joined[b] = states = torch.cat([*rows, *(s.detach().requires_grad_() for s in new)])
+            rows = [self._block(b, states)] if b < last else []
+        scores = self.batch.score(self.runner.head, self.start.padded(states)).view(len(starts), -1)
         return scores, {b: joined[b] for b in self.states if b in joined}
 
     def _groups(self, starts: Starts) -> Iterator[Starts]:
-        size = max(1, CHUNK_TOKENS // self.batch.tokens.numel())
+        size = max(1, CHUNK_TOKENS // self.batch.tokens[:, self.start.length :].numel())
         return (starts[n : n + size] for n in range(0, len(starts), size))
 
     def scores(self, starts: Starts) -> Float[Tensor, "start batch"]:
@@ -87,11 +110,10 @@ class Run:
             with torch.enable_grad():
                 scores, states = self._run(group)
                 slopes = torch.autograd.grad(scores.sum(), list(states.values()))
-            own = [self.runner.lm.centre(slope).float().split(len(self.batch)) for slope in slopes]
+            slopes = [self.start.padded(self.runner.lm.centre(slope)) for slope in slopes]
+            own = {b: s.split(len(self.batch)) for b, s in zip(states, slopes, strict=True)}
             for n, score in enumerate(scores.detach()):
-                yield {
-                    b: Point(score, s[n]) for b, s in zip(states, own, strict=True) if n < len(s)
-                }
+                yield {b: Point(score, rows[n]) for b, rows in own.items() if n < len(rows)}
 
 
 class Path:
@@ -150,26 +172,25 @@ class Contrast:
         self.runner, self.batch, self.boundaries, self.steps = runner, batch, boundaries, steps
         self.is_blank = batch.questions[0].baseline is None
         self.is_aligned = all(question.is_aligned for question in batch.questions)
-        self.run = Run(runner, batch, boundaries)
-        self.base = Run(
-            runner, batch if self.is_blank else batch.baseline, boundaries, self.is_blank
-        )
         moved = batch.mask.cumsum(1) > 1 if self.is_blank else batch.changed.cumsum(1) > 0
         self.moved = moved & batch.mask
+        start = Start(runner, batch.tokens, int(self.moved.int().argmax(1).min()))
+        other = batch if self.is_blank else batch.baseline
+        self.run = Run(runner, batch, boundaries, start, blank=False)
+        self.base = Run(runner, other, boundaries, start, blank=self.is_blank)
         self.rows: Int[Tensor, "token"] = self.moved.nonzero()[:, 0]
         self.slots: Int[Tensor, "token"] = batch.slots(layout)[self.moved]
         self.members = torch.full_like(self.rows, -1)  # each token's pair, if it is in the sample
 
     def difference(self, ours: Tensor, theirs: Tensor) -> Float[Tensor, "token d_model"]:
-        return self.runner.lm.centre(ours - self.batch.aligned(theirs))[self.moved].float()
+        return self.runner.lm.centre((ours - self.batch.aligned(theirs))[self.moved])
 
     def change(self, b: int) -> Float[Tensor, "token d_model"]:
         return self.difference(self.run.states[b], self.base.states[b])
 
     def spread(self, vectors: Float[Tensor, "token d_model"]) -> State:
-        return vectors.new_zeros(*self.moved.shape, vectors.shape[1]).index_put(
-            (self.moved,), vectors
-        )
+        placed = vectors.new_zeros(*self.moved.shape, vectors.shape[1])
+        return placed.index_put((self.moved,), vectors)
 
     @cached_property
     def integrals(self) -> dict[int, Point]:
@@ -205,7 +226,7 @@ class Contrast:
     def alone(self) -> dict[int, Float[Tensor, "token d_model"]]:
         """By boundary, the change that each replaced token makes out of its context.
 
-        It then follows only the prompt's first token and the one before it, which may begin its word.
+        It follows only the prompt's first token and the one before it, which may begin its word.
         """
 
         def excerpts(tokens: Tensor) -> Int[Tensor, "batch pos 3"]:

@@ -85,6 +85,7 @@ def explain(
         notes=remarks(lm, questions[0]),
         options={"boundary": boundaries, "full": bool(full), "steps": steps}
         | ({"sae": sae.site} if sae else {}),
+        lens=book.home.name if book.home else None,
         _lm=lm,
         _ledgers=ledgers,
     )

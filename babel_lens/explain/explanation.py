@@ -3,6 +3,7 @@
 import textwrap
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -18,6 +19,7 @@ from babel_lens._jobs import storage
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, block_mean, ratio_of_sums, whole_number
 from babel_lens._model import Hooks, Identity, LanguageModel, Runner
+from babel_lens._pages import explanation_page, inline
 from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts
@@ -67,7 +69,7 @@ class Balance:
 
     @classmethod
     def of(cls, ledger: Ledger, differences: Tensor, patched: Tensor) -> "Balance":
-        """From each question's difference, and how far the patch moved the first few."""
+        """From a `ledger` and the `differences`. The first few were `patched`, and moved so."""
         effects, sums = ledger.rows.groupby("id").effect.sum(), dict.fromkeys(SUMS.values(), 0.0)
         for name, effect in effects.items():
             sums[SUMS[ledger.directions[name].kind]] += effect
@@ -103,7 +105,7 @@ class Explanation(tables.Shown):
     Over several `questions` each figure is a mean, and the model gets `right` of them right. Each
     boundary is a whole account of the same difference, so never add effects across boundaries.
     `balances[boundary]` has the sums, `notes` any doubts about the answer's tokens, and `options`
-    the call's other arguments.
+    the call's other arguments. `lens` is the name of the lens's folder, if it has one.
     """
 
     questions: list[Question]
@@ -112,6 +114,7 @@ class Explanation(tables.Shown):
     balances: dict[int, Balance]
     notes: list[str]
     options: dict[str, Any]
+    lens: str | None
     _lm: LanguageModel
     _ledgers: dict[int, Ledger]
     _found: dict[str, Passages] = field(default_factory=dict)  # in the default text
@@ -282,7 +285,7 @@ class Explanation(tables.Shown):
 
     def save(self, path: storage.Folder) -> None:
         """Write it as JSON to the file `path`, for `load` to open. No other kind is replaced."""
-        fields = {name: getattr(self, name) for name in ("score", "right", "notes", "options")}
+        fields = {k: vars(self)[k] for k in ("score", "right", "notes", "options", "lens")}
         ledgers = {b: ledger.stored() for b, ledger in self._ledgers.items()}
         model = self._lm.name, Identity.of(self._lm)
         file = _File(*model, fields, self.questions, self.balances, ledgers, self._found)
@@ -308,10 +311,9 @@ class Explanation(tables.Shown):
         said = [f"The model gets {self.right} of the {count} pairs right."] * (count > 1)
         other = "a blank prompt" if self.baseline is None else "the baseline"
         said.append(f"The score differs by {difference:+.2f} nats from that after {other}.")
-        shares = {b: balance.share for b, balance in self.balances.items() if balance.share}
-        if not shares:
+        if (b := self._best) is None:
             return " ".join([*said, "That is too small a difference to be shared out."])
-        b = min(shares, key=lambda b: abs(1 - shares[b].mean))
+        shares = {b: balance.share for b, balance in self.balances.items() if balance.share}
         where = max(zip(self.by_position(b), self.positions, strict=True), key=lambda x: abs(x[0]))
         done = "taken out of the prompt" if self.baseline is None else "put into the baseline"
         done += "s of pairs that did not choose them" * (count > 1)
@@ -324,6 +326,11 @@ class Explanation(tables.Shown):
         if len(means := sorted(share.mean for share in shares.values())) > 1:
             said.append(f"Over the boundaries, that share is {means[0]:.0%} to {means[-1]:.0%}.")
         return " ".join(said)
+
+    @property
+    def _best(self) -> int | None:
+        misses = {b: abs(1 - own.share.mean) for b, own in self.balances.items() if own.share}
+        return min(misses, key=misses.__getitem__, default=None)
 
     def _place(self, position: Position) -> str:
         """Of several pairs, the first one's token stands for the others'."""
@@ -343,21 +350,35 @@ class Explanation(tables.Shown):
         `given` has every question as it was asked, [prompt, baseline, answer, against], and
         `options` the call's other arguments. Each of the `boundaries` has its balance, the effect
         at each of the `positions`, and its top `items`, each with the `place` and `phrase` to
-        print, and any `passages` found for it.
+        print, and any `passages` found for it so far. The verdict speaks of the boundary `best`.
         """
-        self._tell()
+        first = self.questions[0]
         boundaries = [
             {"boundary": b, **storage.plain(balance), "closed": balance.closed}
             | {"by_position": self.by_position(b), "items": list(map(self._record, self.top(b)))}
             for b, balance in self.balances.items()
         ]
-        asked = "tokens", "baseline", "answer", "against", "positions", "options"
+        asked = "tokens", "baseline", "answer", "against", "positions", "options", "lens"
         found = "score", "right", "verdict", "notes"
         return {name: getattr(self, name) for name in asked + found} | {
             "model": self._lm.name,
+            "changed": first.baseline and [first.changed, first.swapped().changed],
+            "places": list(map(self._place, self.positions)),
+            "best": self._best,
             "given": [question.given for question in self.questions],
             "boundaries": boundaries,
         }
+
+    def report(self, path: storage.Folder, *, text: Texts | None = None) -> Path:
+        """Write one page that opens offline to `path`, and return that. It holds the prompts, and
+        passages for a few strong items, from `text` or else the package's own."""
+        path = storage.page_path(path, "explanation")
+        page = explanation_page(self.to_dict(), lambda b, n: self.passages(self.top(b)[n], 5, text))
+        return storage.save_page(path, "explanation", page)
+
+    def _repr_html_(self) -> str:
+        self._tell()
+        return inline(explanation_page(self.to_dict()))
 
     def _record(self, item: Item) -> dict[str, Any]:
         told = {"place": self._place(item.position), "phrase": _phrase(item)}

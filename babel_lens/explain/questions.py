@@ -57,7 +57,7 @@ class Question:
         return self.partner == list(range(len(self.baseline or self.tokens)))
 
     def roles(self, changes: int) -> list[str]:
-        """Each token's role. Stretches of changed tokens after that many count as the last one."""
+        """Each token's role. Changed stretches after that many `changes` count as the last."""
         roles, count = [], 0
         for before, here in zip([False, *self.changed], self.changed[:-1], strict=False):
             count = min(changes, count + (here and not before))
@@ -85,6 +85,7 @@ class Layout:
 
     @classmethod
     def of(cls, questions: Sequence[Question]) -> "Layout":
+        """With as many changed stretches as all the `questions` have."""
         changes = max(1, min(question.changes for question in questions))
         if len({len(question.tokens) for question in questions}) == 1:
             roles = questions[0].roles(changes)
@@ -94,7 +95,7 @@ class Layout:
         return cls(list(roles), roles, changes)
 
     def slots(self, question: Question) -> list[int]:
-        """For each token, its number among the `positions`. Several tokens may share one.
+        """For each token of `question`, its number among the `positions`. Several may share one.
 
         Within a role, tokens are matched from its end. A role that is lacking joins the next.
         """

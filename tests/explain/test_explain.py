@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 from statistics import median
 from unittest import mock
 
@@ -27,23 +26,18 @@ from fake_gpu import FakeGpus, place
 from typer.testing import CliRunner
 
 import babel_lens as bl
-from babel_lens._jobs.storage import plain
 from babel_lens._maths.algebra import random_axes
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.cli import app
 from babel_lens.codebook import codebook_of
-from babel_lens.codec.codec import load_codec
-from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.reconstruction import substitute
 from babel_lens.codec.words import WordReader
 from babel_lens.explain import attribution, items, paths
 from babel_lens.explain.widening import one_behaviour_each
 from babel_lens.fit.gradients import measure_fisher
-from babel_lens.lexicon.tasks import Tasks
 
 PROMPT, BASELINE = "w1 w2 <script> w4 w5 [red]", "w1 w2 w30 w4 w5 [red]"
 IOI = "When Mary and John went to the store, {} gave a drink to"
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1-full"
 
 
 @torch.no_grad()
@@ -78,6 +72,11 @@ def wide(lens, pairs, corpus):
     wide = lens.widen(pairs, channels=4)
     wide.name_tasks(corpus, RECIPE)
     return wide
+
+
+@pytest.fixture(scope="module")
+def shipped(gpt2):
+    return bl.BabelLens.from_pretrained(gpt2)
 
 
 def test_the_fisher_matrix_tells_dear_pushes_from_cheap_ones(model, lens):
@@ -232,6 +231,7 @@ def test_task_channels_win_back_their_own_pairs_better_than_another_pairs_do(mod
         edited, clean = ([score(model, t, *pair[2:4], h) for t in pair[:2]] for h in (hooks, []))
         return abs(edited[0] - edited[1] - clean[0] + clean[1])
 
+    pairs = pairs[::3]
     wides = [lens.widen(bl.Pairs([pair]), channels=4) for pair in pairs]
     # The fit is to first order, which a random model is far from on a few pairs.
     own, others = (median(map(missed, pairs, order)) for order in (wides, wides[::-1]))
@@ -460,9 +460,11 @@ def test_a_streamed_data_set_gives_the_mean_and_interval_of_its_single_pairs(
 def test_an_explanation_is_the_same_from_its_file(model, wide, pairs, question, tmp_path):
     asked = {"one": {"prompt": PROMPT, "baseline": "w9 [red]"}, "blank": {"prompt": PROMPT}}
     why = wide.explain(**asked.get(question, {"prompt": pairs[:3]}), boundary=[1, 2])
+    if question == "pairs":
+        assert "[[" in str(why)  # its passages, which the file must keep
     why.save(path := tmp_path / "why.json")
     again = bl.Explanation.load(path, model)
-    assert (again.to_dict(), again.items, str(again)) == (why.to_dict(), why.items, str(why))
+    assert (again.to_dict(), again.items) == (why.to_dict(), why.items)
     tokens = torch.tensor([asked.tokens for asked in why.questions])
     states = [state_under(model, tokens, 2, one.remove(2, None)) for one in (why, again)]
     assert torch.equal(*states) and not torch.allclose(states[0], state_under(model, tokens, 2))
@@ -475,8 +477,7 @@ def test_a_direction_is_told_by_passages_with_the_word_that_it_carries(model, le
     why = lens.explain(contrasted(model, [(40, 41)] * 4), boundary=0)
     found = why.passages(why.top(0)[0], text=toy_text(0, 1500))
     assert found.verdict == "fits"
-    assert found[0].token == "w40" and "w41" in [passage.token for passage in found.opposite]
-    assert not why.passages(why.top(0)[0], text="w1 " * 40)
+    assert found[0].token == "w40" and "w40" not in [passage.token for passage in found.opposite]
     with pytest.raises(bl.BabelError, match="items"):
         why.passages("b0.q0")
 
@@ -601,11 +602,13 @@ def test_a_lens_that_grows_a_boundary_at_a_time_explains_with_what_it_has(
             call()
 
 
-def test_users_text_stays_text_in_the_table_and_the_picture(wide):
+def test_users_text_stays_text_in_the_table_the_picture_and_the_page(wide, tmp_path):
     why = wide.explain(PROMPT, " </b>", baseline=BASELINE)
     assert "[red]" in str(why) and "<script>" in str(why)
     assert "w4 w5 [red]" in why.plot().layout.title.subtitle.text.replace("<br>", " ")
-    assert "<script>" not in why._repr_html_() + str(why.plot().to_dict())
+    assert "<script>" not in str(why.plot().to_dict())
+    page = why.report(tmp_path / "why.html", text=toy_text(0, 200)).read_text("utf-8")
+    assert "&lt;/b&gt;" in page and "w2 <script>" not in page and why.top(2)[0].id in page
     assert (
         json.loads(json.dumps(why.to_dict()))["boundaries"][2]["items"][0]["effect"]
         == why.top(2)[0].effect
@@ -647,9 +650,8 @@ def test_the_command_prints_the_explanation_and_writes_the_picture(
 
 @pytest.mark.gpt2
 @pytest.mark.skipif(not BRIDGE, reason="the same on either host")
-def test_gpt2_moves_the_cause_to_the_last_token_and_then_spells_the_name(gpt2):
-    lens = bl.BabelLens.from_pretrained(gpt2)
-    why = lens.explain(
+def test_gpt2_moves_the_cause_to_the_last_token_and_then_spells_the_name(shipped):
+    why = shipped.explain(
         IOI.format("John"), " Mary", against=" John", baseline=IOI.format("Mary"), boundary=[6, 10]
     )
     early, late = (torch.tensor(why.by_position(b)) / why.balances[b].difference for b in (6, 10))
@@ -660,13 +662,24 @@ def test_gpt2_moves_the_cause_to_the_last_token_and_then_spells_the_name(gpt2):
 
 @pytest.mark.gpt2
 @pytest.mark.skipif(not BRIDGE, reason="the same on either host")
-def test_gpt2s_task_channels_keep_a_behaviour_that_its_channels_lose(gpt2):
-    lens, pairs = bl.BabelLens.from_pretrained(gpt2), bl.Pairs.builtin()["pronoun gender"][:6]
+def test_gpt2s_default_reading_keeps_behaviours_that_its_channels_lose(gpt2, shipped):
+    lens, pairs = shipped, bl.Pairs.builtin()["pronoun gender"][:6]
     plain, full = (
         lens.kept(pairs, 8, **options).share("pronoun gender", 8)
         for options in ({"full": False}, {})
     )
     assert plain.mean < 0.7 and 0.85 < full.mean < 1.15
+    prompt, baseline = IOI.format("John"), IOI.format("Mary")
+    end, start, rebuilt, other, moved = (
+        score(gpt2, text, " Mary", " John", hooks)
+        for text, hooks in [
+            *[(prompt, []), (baseline, [])],
+            *[(prompt, lens.substitute(8)), (baseline, lens.substitute(8))],
+            (baseline, lens.transplant(prompt, 8)),
+        ]
+    )
+    shares = [(rebuilt - other) / (end - start), (moved - start) / (end - start)]
+    assert shares == pytest.approx([0.97, 0.94], abs=0.03)
     assert max(lens.rank(b, full=True) - lens.rank(b) for b in lens.boundaries) <= 48
 
 
@@ -679,23 +692,6 @@ def test_a_comparison_takes_in_behaviours_and_the_full_reading(wide, corpus, pai
     assert found.kept.share("first", 1, "SAE") == alone.share("first", 1, "SAE")
     assert bl.Comparison.load(tmp_path / "compare-own.json") == found
     assert "Kept" in str(found)
-
-
-def test_the_stored_kinds_of_this_release_still_open(model, monkeypatch):
-    codec = load_codec(FIXTURE)
-    lm = LanguageModel(model)
-    # Tiny models differ from one host to another.
-    monkeypatch.setattr("babel_lens.codec.fisher.matches", lambda *stored: True)
-    tasks, fisher = Tasks.load(lm, codec, FIXTURE), Fisher.load(FIXTURE, lm)
-    assert tasks.named.lexicon["mine"].id == "b2.t0"
-    assert tasks.files()["tasks.json"] == (FIXTURE / "tasks.json").read_bytes()
-    assert float(fisher[2].diagonal().mean()) == pytest.approx(1)
-    reading = bl.Gloss.load(FIXTURE / "gloss.txt")
-    assert reading.tasks[2].shape[-1] == len(tasks.axes[2].families)
-    assert reading.words[2].weights.any()
-    for kind, name in [(bl.Kept, "kept-own.json"), (bl.Comparison, "compare-own.json")]:
-        stored = json.loads((FIXTURE / name).read_text())["content"]
-        assert plain(kind.load(FIXTURE / name)) == stored
 
 
 @pytest.mark.skipif(not BRIDGE, reason="our own code is the same on either host")

@@ -23,7 +23,7 @@ from sae_lens import SAE, TopKSAE, TopKSAEConfig
 from sae_lens.saes.sae import SAEMetadata
 
 import babel_lens as bl
-from babel_lens import cli
+from babel_lens import cli, load_model
 from babel_lens.codebook import Codebook
 from babel_lens.data import recipe
 
@@ -47,6 +47,10 @@ SMALL = {
     "speak": {"channels": 1, "nulls": 19, "sampled_channels": 1},
 }
 PAIRS = "prompt,other prompt,answer,other answer\nThe cat by the sofa,The cats by the sofa,is,are\n"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 NUMBER = re.compile(r"([-+]?\d+\.\d+)")
 
 
@@ -108,13 +112,19 @@ def missing(shown, printed):
 
 @pytest.fixture(scope="module")
 def small_model(tmp_path_factory):
-    """A tiny random model that reads real text."""
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("model")
-    config = transformers.GPT2Config(n_embd=64, n_layer=4, n_head=4, tie_word_embeddings=False)
-    scramble(transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained("gpt2").save_pretrained(folder)
-    return bl.load_model(str(folder))
+    """Gives a tiny random model that reads real text, with or without a chat template."""
+
+    @cache
+    def make(template):
+        torch.manual_seed(0)
+        folder = tmp_path_factory.mktemp("model")
+        config = transformers.GPT2Config(n_embd=64, n_layer=4, n_head=4, tie_word_embeddings=False)
+        scramble(transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2", chat_template=template)
+        tokenizer.save_pretrained(folder)
+        return load_model(str(folder))
+
+    return make
 
 
 @pytest.fixture(scope="module")
@@ -162,8 +172,11 @@ def desk(gpt2, small_model, remembered, readers_files, tmp_path, monkeypatch):
         keys = read(name)
         return keys | {section: keys.get(section, {}) | SMALL[section] for section in SMALL}
 
+    def load(name, **_):
+        return models.get(name) or small_model(TEMPLATE if "Instruct" in name else None)
+
     monkeypatch.chdir(shutil.copytree(readers_files, tmp_path / "desk"))
-    monkeypatch.setitem(vars(bl), "load_model", lambda name, **_: models.get(name, small_model))
+    monkeypatch.setitem(vars(bl), "load_model", load)
     for name, function in remembered.items():
         monkeypatch.setitem(vars(bl), name, function)
     monkeypatch.setattr(recipe, "_read", small_recipe)

@@ -141,8 +141,7 @@ class Trial:
 
     @cached_property
     def channels(self) -> Candidates:
-        ids = [f"b{self.boundary}.{index}" for index in range(self.maps.rank)]
-        return self.linear(ids, self.maps.read, self.maps.write.T)
+        return self.linear([], self.maps.read, self.maps.write.T)
 
     @cached_property
     def whitener(self) -> Float[Tensor, "rank rank"]:

@@ -139,10 +139,10 @@ class Contest:
         order = torch.randperm(count, generator=generator(self.recipe.seed, "candidates"))
         return order[: self.sample]
 
-    def tested_linear(self, prefix: str, read: Tensor, write: Tensor) -> Tested | None:
+    def tested_linear(self, ids: list[str], read: Tensor, write: Tensor) -> Tested | None:
         if not self.sample:
             return None
-        every = self.trial.linear([f"{prefix}{n}" for n in range(len(read))], read, write)
+        every = self.trial.linear(ids, read, write)
         return self.trial.run(every[self.draw(len(read))], self.trial.dense_null(every))
 
     @torch.no_grad()
@@ -168,7 +168,8 @@ class Contest:
             return how.maps.rank, reconstruct(book.lm, b, how, text.counted)
 
         entry = self.enter(name, "codec", maps.parameters, play)
-        return replace(entry, tested=self.tested_linear(f"b{b}.", maps.read, maps.write.T))
+        ids = [channel.id for channel in book.channels(b, full=False)]
+        return replace(entry, tested=self.tested_linear(ids, maps.read, maps.write.T))
 
     def pca(self, found: dict[str, Tensor], rank: int) -> Contender:
         axes, mean = found[f"b{self.boundary}.axes"][:rank], found[f"b{self.boundary}.mean"]
@@ -177,8 +178,8 @@ class Contest:
             return rank, keep(self.model, self.boundary, axes, mean=mean, positions=text.counted)
 
         entry = self.enter(f"PCA {rank}", "PCA", axes.numel() + len(mean), play)
-        is_twin = rank == self.first.rank(self.boundary)
-        return replace(entry, tested=self.tested_linear("PC ", axes, axes) if is_twin else None)
+        ids, is_twin = [f"PC {n}" for n in range(rank)], rank == self.first.rank(self.boundary)
+        return replace(entry, tested=self.tested_linear(ids, axes, axes) if is_twin else None)
 
     @torch.no_grad()
     def dark_share(self) -> DarkShare | None:

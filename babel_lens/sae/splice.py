@@ -108,7 +108,6 @@ class SplicedSae:
             raise BabelError(
                 f"This SAE reads {cfg.d_in} numbers at {self.site}, which {lm.name} lacks."
             )
-        self.norm = cfg.normalize_activations
         self.centred = bool((meta.model_from_pretrained_kwargs or {}).get("center_writing_weights"))
         rows = lm.model.W_E.detach()[:4096].float()
         mean_is_lost = lm.centred and rows.sum(1).norm() < CENTRED * rows.norm()

@@ -2,11 +2,12 @@
 
 Each is trained on the stream whitened by its Fisher matrix, so that its loss is close to a KL. The
 whitening is then folded into the weights, which leaves an ordinary SAE-Lens SAE in OUT/b6 and
-OUT/b10. NLTK_DATA is a folder of NLTK's data, for varied English. It takes about 12 minutes of one
+OUT/b10. NLTK_DATA is a folder of NLTK's data, for varied English. It takes about 22 minutes of one
 core, and sees some thousands of times less text than a published SAE.
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,15 +17,12 @@ from sae_lens.saes.sae import SAEMetadata
 from tqdm.auto import tqdm
 
 import babel_lens as bl
-from babel_lens._maths.algebra import damped, roots
-from babel_lens._maths.kernels import Affine, linear, rough_dtype
-from babel_lens._model import Runner
-from babel_lens._model.fused import replicate
 
 BOUNDARIES, LATENTS, ACTIVE, CONTEXT = (6, 10), 4096, 48, 128
 ROWS = {"prose": 1100, "code": 130, "repetition": 100}  # of the paper corpus's fit splits
 ENGLISH = {"abc/*.txt": 600, "webtext/[ops]*.txt": 300, "gutenberg/[ac]*.txt": 500}
 STEPS, BATCH, RATE = 2800, 768, 3e-3
+DAMPING = 0.1  # of the Fisher matrix, whose mean eigenvalue is 1
 
 
 def text_rows(lens, nltk, corpus):
@@ -48,11 +46,10 @@ def train(x):
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimiser, lambda step: min(1, (step + 1) / 30, 2 * (1 - step / STEPS))
     )
-    rough = rough_dtype(x.device)
     for step in tqdm(range(STEPS), "training"):
         batch = x[torch.randint(len(x), (BATCH,))].float()
-        values, active = Affine(encoder, bias, rough)(batch).topk(ACTIVE, sorted=False)
-        values = values.float().relu_().requires_grad_()
+        values, active = F.linear(batch, encoder.data, bias.data).topk(ACTIVE, sorted=False)
+        values = values.relu_().requires_grad_()
         rebuilt = F.embedding_bag(active, decoder, per_sample_weights=values, mode="sum")
         loss = (rebuilt - batch).square().mean()
         loss.backward()
@@ -70,8 +67,9 @@ def train(x):
 
 def fit_sae(chunks, fisher, boundary):
     mean = torch.stack([chunk.float().mean(0) for chunk in chunks]).mean(0)
-    root, inverse = (m.float() for m in roots(damped(fisher.double(), 0.1)))
-    x = torch.cat([linear(chunk - mean, root).bfloat16() for chunk in chunks])
+    values, axes = torch.linalg.eigh(fisher.double())
+    root, inverse = ((axes * (values + DAMPING) ** p @ axes.T).float() for p in (0.5, -0.5))
+    x = torch.cat([((chunk - mean) @ root).bfloat16() for chunk in chunks])
     scale = x[::16].float().square().mean().sqrt()
     encoder, bias, decoder = train(x.div_(scale))
     metadata = SAEMetadata(
@@ -90,15 +88,15 @@ def fit_sae(chunks, fisher, boundary):
 
 @torch.no_grad()
 def gather_states(model, rows):
-    """By boundary. Training can bear rounding, so the blocks run in the fastest type."""
-    runner, states = Runner(model), {b: [] for b in BOUNDARIES}
-    blocks = replicate(runner.lm, rough_dtype(runner.lm.device))[: max(BOUNDARIES)]
+    """By boundary, centred, and without position 0. Training can bear half precision."""
+    states = {b: [] for b in BOUNDARIES}
+
+    def keep(state, hook, b):
+        states[b].append((state - state.mean(-1, keepdim=True))[:, 1:].flatten(0, 1).half())
+
+    hooks = [(f"blocks.{b - 1}.hook_resid_post", partial(keep, b=b)) for b in BOUNDARIES]
     for batch in tqdm(rows.split(8), "states"):
-        state = runner.start(batch).states[0]
-        for b, block in enumerate(blocks, 1):
-            state = block(state)
-            if b in states:
-                states[b].append(runner.lm.centre(state[:, 1:]).flatten(0, 1).half())
+        model.run_with_hooks(batch, fwd_hooks=hooks, stop_at_layer=max(BOUNDARIES))
     return states
 
 

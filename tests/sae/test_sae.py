@@ -253,9 +253,10 @@ def test_axes_are_not_named_for_what_they_all_share(lens, corpus):
     contest = Contest(
         {"codec": codebook_of(lens)}, tiny_sae(), corpus, Recipe.load(RECIPE), 16, None
     )
+    ids = list(map(str, range(16)))
     alike, apart = topic + 0.1 * others, torch.cat([topic[None], others[1:]])
-    assert contest.tested_linear("", alike, others).summary()["named"] == 0
-    assert "0" in [c.id for c in contest.tested_linear("", apart, others).channels if c.named]
+    assert contest.tested_linear(ids, alike, others).summary()["named"] == 0
+    assert "0" in [c.id for c in contest.tested_linear(ids, apart, others).channels if c.named]
 
 
 def test_a_perfect_dictionary_wins_on_kl_and_carries_the_dark_part(lens, corpus, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import D, random_tokens, state_under
 
 import babel_lens as bl
 
@@ -102,3 +103,17 @@ def test_a_killed_study_resumes_unless_its_script_changed(tmp_path, monkeypatch)
     assert ran == ["old", "new"]
     assert study.read(out)["results"] == {"first": {"mean": 2, "low": 1, "high": 3}, "second": 5}
     assert study.read(out.with_name("manifest.json")) == {out.name: study.sha256(out.read_text())}
+
+
+def test_a_trained_sae_rebuilds_the_models_states_with_its_whitening_folded_in(model, monkeypatch):
+    import train_sae
+
+    sizes = {"BOUNDARIES": (1,), "LATENTS": 128, "ACTIVE": 16, "BATCH": 128, "RATE": 0.01}
+    for name, value in (sizes | {"STEPS": 100}).items():
+        monkeypatch.setattr(train_sae, name, value)
+    torch.manual_seed(0)
+    chunks = train_sae.gather_states(model, random_tokens(32, 32))[1]
+    sae = train_sae.fit_sae(chunks, torch.linspace(0.1, 1.9, D).diag(), 1)
+    unseen = state_under(model, random_tokens(seed=1), 1)[:, 1:]
+    unseen = unseen - unseen.mean(-1, keepdim=True)
+    assert (sae(unseen) - unseen).square().mean() < 0.2 * unseen.var((0, 1)).mean()

@@ -1,6 +1,5 @@
 """Results as DataFrames: one value in each cell, and the result's own numbers."""
 
-import pandas as pd
 import pytest
 import torch
 from conftest import RECIPE, REGIMES, WORDS, left_padded, random_tokens
@@ -73,5 +72,6 @@ def test_explanations_behaviours_and_concepts(lens, model, corpus, is_named):
     assert list(found.to_frame().score) == found.scores.tolist()
     assert list(curve.to_frame().nats) == curve.nats
 
-    labels = lens.read("w1 w2", 1).to_frame().label
-    assert list(pd.notna(labels)) == [is_named] * len(labels)
+    read = lens.read("w1 w2", 1).to_frame().dropna(subset="label")
+    named = {e.id: e.label for e in lens.lexicon.filter(boundary=1, named=True)} if is_named else {}
+    assert dict(zip(read.id, read.label, strict=True)) == named

@@ -172,7 +172,7 @@ def test_contexts_of_different_lengths(lens, align, length, partners):
         (lambda lens: lens.steer("b1.0", float("nan")), "finite"),
         (lambda lens: lens.steer(["b1.0", "b1.0"], 1), "only once"),
         (lambda lens: lens.steer(3, 1), "channel's id"),
-        (lambda lens: lens.steer("ship", 1), "Did you mean"),
+        (lambda lens: lens.steer("ship", 1), "no channel 'ship'"),
         (lambda lens: lens.transplant(SOURCE, 2, channels="b1.0", full=False), "boundary 2"),
         (
             lambda lens: lens.transplant(random_tokens(3), 2, align="end", full=False),

@@ -42,7 +42,7 @@ class Identity:
 
     @classmethod
     def of(cls, lm: LanguageModel, vocabulary: int | None = None) -> "Identity":
-        """With another `vocabulary`, on the tokens that a model of that size is asked about."""
+        """Of `lm`; with another `vocabulary`, on the tokens that a model of that size is given."""
         size = vocabulary or lm.n_vocab
 
         def measure() -> Identity:
@@ -53,7 +53,7 @@ class Identity:
         return Runner(lm.model).once(f"identity at {size}", measure)
 
     def matches(self, lm: LanguageModel) -> bool:
-        """Whichever host runs it, raw or processed, in any precision, and with any added tokens."""
+        """Whether `lm` is this checkpoint, whatever its host, precision or added tokens."""
         precision = max(self.precision, torch.finfo(lm.dtype).eps)
         if self.sketches:
             return sketches_match(lm, self.sketches, self.vocabulary, precision)
@@ -68,7 +68,7 @@ class Identity:
         return bool((error - USUAL * rounding).median() <= 0 and (error <= WORST * rounding).all())
 
     def require(self, lm: LanguageModel, what: str, made_on: str, advice: str) -> None:
-        """Refuse to use `what`, which was made on the model of that name, on any other."""
+        """Refuse `what`, with some `advice`, unless `lm` is the model that it was `made_on`."""
         if not self.matches(lm):
             raise BabelError(
                 f"{what} was made on {made_on}, and {lm.name} is another checkpoint: its outputs "

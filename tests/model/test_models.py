@@ -232,7 +232,8 @@ def test_fit_says_at_its_start_that_naming_will_be_slow(tales):
 
 @only_bridge
 def test_dropout_is_refused(folder):
-    lens = bl.BabelLens.from_pretrained(tiny_model().train(), folder)
+    lens = bl.BabelLens.from_pretrained(tiny_model(), folder)
+    lens.model.train()
     for use in (lens.read, partial(bl.generate, lens.model), partial(bl.Meter, lens.model)):
         with pytest.raises(bl.BabelError, match=r"model\.eval\(\)"):
             use("w1 w2")

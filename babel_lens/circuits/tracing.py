@@ -22,7 +22,7 @@ from babel_lens.circuits.circuit import Circuit, attached
 from babel_lens.circuits.graph import INTO, Edge, Node, Wiring, Written
 from babel_lens.circuits.ranking import Mean
 from babel_lens.circuits.runs import Cell, Grid, Runs, faithfulness, shape_of, shares
-from babel_lens.circuits.telling import BAR, Check, Verdict
+from babel_lens.circuits.telling import Check, Verdict
 from babel_lens.codebook import Codebook, codebook_in, lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
@@ -110,7 +110,10 @@ def trace(
 
 
 class Tracer:
-    """The pairs that are `unseen` only ever check a circuit. A `pool` of the others refines it."""
+    """The pairs that are `unseen` only ever check a circuit. A `pool` of the others refines it.
+
+    If there are any unseen pairs, a third of the pool is kept from the gates, to judge the size.
+    """
 
     def __init__(self, runner: Runner, questions: list[Question]) -> None:
         runner.require_stepwise()
@@ -119,8 +122,11 @@ class Tracer:
         self.seen, self.unseen = _split(questions)
         longest = max(len(question.tokens) for question in questions)
         self.tokens = min(BATCH_TOKENS, ROWS * longest)
-        self.pooled = sorted(self.seen[: min(POOL, max(4, POOL_TOKENS // longest))])
-        self.pool = self._runs(self.pooled)
+        self.pooled = self.seen[: min(POOL, max(4, POOL_TOKENS // longest))]
+        cut = len(self.pooled) // 3 if self.unseen else 0
+        self.gated = sorted(self.pooled[cut:])
+        self.parts = [self._runs(part) for part in (self.gated, self.pooled[:cut]) if part]
+        self.pool = [*chain.from_iterable(self.parts)]
         self.along, self.near = Mean(), Mean()  # the nodes' effects, as `ranking.effects` has them
 
     def _runs(self, numbers: Sequence[int], *, rough: bool = False) -> list[Runs]:
@@ -153,9 +159,9 @@ class Tracer:
         """A few short pairs are repeated, so that each round tries several sizes."""
         if not rounds:
             return order
-        tokens = sum(len(self.questions[n].tokens) for n in self.pooled)
-        copies = max(1, min(ROWS // len(self.pooled), 128 // tokens))
-        return ranking.learn_order(self._runs(self.pooled * copies, rough=True), order, rounds)
+        tokens = sum(len(self.questions[n].tokens) for n in self.gated)
+        copies = max(1, min(ROWS // len(self.gated), 128 // tokens))
+        return ranking.learn_order(self._runs(self.gated * copies, rough=True), order, rounds)
 
     def _gates(self, nodes: Int[Tensor, "node"]) -> Grid:
         return torch.zeros(self.shape.numel()).index_fill(0, nodes, 1).view(self.shape)
@@ -164,18 +170,19 @@ class Tracer:
         """The least size that reaches the aim on the pool, or else the best, and the curve."""
 
         @cache
-        def kept(size: int) -> Estimate:
-            return faithfulness(shares(self.pool, [self._gates(order[:size])])[0])
+        def kept(size: int) -> list[Estimate]:
+            gates = [self._gates(order[:size])]
+            return [faithfulness(shares(part, gates)[0]) for part in self.parts]
 
         def merit(size: int) -> float:
-            return min(AIM, kept(size).mean, (kept(size).low or 1) + SLACK)
+            return min(AIM, *(min(one.mean, (one.low or 1) + SLACK) for one in kept(size)))
 
         sizes = sorted({min(size, max(1, len(order) // 2)) for size in SIZES})
         size = max(track(sizes, "Choosing a size"), key=merit)
         if merit(size) == AIM:
             least = 1 + max((n for n in sizes if n < size), default=0)
             size = bisect_left(range(size), AIM, least, key=merit)
-        return size, {n: kept(n) for n in sorted({*sizes, size})}
+        return size, {n: kept(n)[0] for n in sorted({*sizes, size})}
 
     def _checked(self, gates: list[Grid]) -> list[Estimate]:
         return shares(self._each(self.unseen, "Checking") if self.unseen else self.pool, gates)
@@ -185,8 +192,6 @@ class Tracer:
         if self.unseen:
             found = self._checked([self._gates(order[:n]) for n in curve])
             curve = dict(zip(curve, map(faithfulness, found), strict=True))
-            if curve[size].mean < BAR:  # a second try must pass with its whole interval
-                size = next((n for n in curve if n > size and (curve[n].low or 0) >= BAR), size)
         draws = [torch.randperm(len(order), generator=generator("nodes", n)) for n in range(DRAWS)]
         sets = [self._gates(nodes[:size]) for nodes in (order, *(order[draw] for draw in draws))]
         found = self._checked([*sets[1:], *(1 - one for one in sets)])
@@ -216,7 +221,7 @@ class Tracer:
     @property
     def example(self) -> int:
         runs, row = self._shown
-        return self.pooled[runs.batch.numbers[row]]
+        return self.questions.index(runs.batch.questions[row])
 
     def describe(
         self, order: Tensor, wired: int, book: Codebook | None

@@ -166,10 +166,12 @@ def test_a_circuit_that_fails_on_unseen_pairs_is_not_called_found(planted):
     assert str(spread).startswith("No small circuit")
 
 
-def test_a_circuit_that_is_too_small_for_unseen_pairs_grows(planted):
-    with mock.patch.object(tracing, "AIM", -0.5):
-        grown = bl.trace(planted, cued(12), rounds=0)
-    assert (grown.verdict, grown.size) == ("found", 5)
+def test_the_gates_the_size_and_the_check_each_have_pairs_of_their_own(planted):
+    tracer = tracing.Tracer(Runner(planted), tracing.ask(Runner(planted).lm, cued(18)))
+    parts = [[q for runs in part for q in runs.batch.questions] for part in tracer.parts]
+    gated, sizing = ({*map(tracer.questions.index, part)} for part in parts)
+    assert [len(gated), len(sizing), len(tracer.unseen)] == [8, 4, 6]
+    assert gated == set(tracer.gated) and len({*gated, *sizing, *tracer.unseen}) == 18
 
 
 @torch.no_grad()

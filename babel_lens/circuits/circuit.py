@@ -237,19 +237,6 @@ class Circuit(tables.Shown):
         """Open the file `path`, to be run on `model`: the one that was traced, or a fine-tune."""
         return storage.read_json(storage.path_of(path), KIND, cls).on(model)
 
-    def report(self, path: storage.Folder, *, text: Texts | None = None) -> Path:
-        """Write one page that opens offline to `path`, and return that.
-
-        It holds the prompts, and passages for each step, from `text` or else a built-in sample.
-        """
-        path = storage.page_path(path, KIND)
-        page = circuit_page(self.to_dict(), lambda n: self.passages(self.nodes[n], text=text))
-        return storage.save_page(path, KIND, page)
-
-    def to_neuronpedia(self, path: storage.Folder) -> Path:
-        """Write it to `path` as the graph JSON that Neuronpedia reads, and return that."""
-        return save_graph(path, self.to_dict())
-
     @property
     def headline(self) -> list[str]:
         """The verdict and its evidence, in sentences."""
@@ -339,9 +326,6 @@ class Circuit(tables.Shown):
         table = tables.View("Nodes, most needed first", rows, columns, most=PRINTED)
         lines = [*self.headline, "", *example, *self.remarks, "", *steps, *[""] * bool(steps)]
         return tables.stack(*map(tables.visible, lines), table)
-
-    def _repr_html_(self) -> str:
-        return inline(circuit_page(self.to_dict()))
 
     def __repr__(self) -> str:
         return f"<Circuit of {self.model_name}: {self.verdict}, size {self.size}>"

@@ -21,7 +21,7 @@ from babel_lens.circuits import graph, ranking
 from babel_lens.circuits.circuit import Circuit, attached
 from babel_lens.circuits.graph import INTO, Edge, Node, Wiring, Written
 from babel_lens.circuits.ranking import Mean
-from babel_lens.circuits.runs import Cell, Grid, Runs, faithfulness, shape_of, shares
+from babel_lens.circuits.runs import SITES, Cell, Grid, Runs, faithfulness, shape_of, shares, site
 from babel_lens.circuits.telling import Check, Verdict
 from babel_lens.codebook import Codebook, codebook_in, lm_of
 from babel_lens.data.pairs import Pairs
@@ -116,6 +116,12 @@ class Tracer:
     """
 
     def __init__(self, runner: Runner, questions: list[Question]) -> None:
+        wanted = [site((block, part)) for block in range(runner.lm.n_layers) for part in SITES]
+        if lacking := [name for name in wanted if name not in runner.points]:
+            raise BabelError(
+                f"Tracing needs attention heads and an MLP in every block. {runner.lm.name} has "
+                f"no hook {lacking[0]}."
+            )
         runner.require_stepwise()
         self.runner, self.questions, self.layout = runner, questions, Layout.of(questions)
         self.shape = shape_of(runner.lm, self.layout)

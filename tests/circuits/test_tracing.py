@@ -190,6 +190,27 @@ def test_one_pair_and_sets_of_answers(planted):
     assert "in this one pair" in one.headline[0]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_other_precisions_and_inference_mode(dtype):
+    model = plant().to(dtype)
+    with torch.inference_mode():
+        found = bl.trace(model, cued(2), rounds=2)
+        lost = scores(model, cued(2), found.ablate()) - scores(model, cued(2), side=1)
+    assert {place(node) for node in found.top(3)} == PLANTED
+    assert lost.abs().max() < 0.05 * found.gap.mean
+
+
+def test_a_token_of_a_chats_reply(planted, monkeypatch):
+    template = "<s>{% for m in messages %} w9 {{ m.content }}{% endfor %}"
+    monkeypatch.setattr(planted.tokenizer, "chat_template", template)
+    prompt, baseline = (
+        [{"role": "user", "content": cue}, {"role": "assistant", "content": "w41 w42"}]
+        for cue in ("w1", "w2")
+    )
+    found = bl.trace(planted, prompt, " w3", against=" w4", baseline=baseline, rounds=0)
+    assert {place(node) for node in found.top(3)} == PLANTED
+
+
 def test_prompts_of_unequal_length_are_matched_by_role(planted, circuit):
     mixed = cued(6, between=(1, 3, 4), cues=("w1", "w7 w2"))
     found = bl.trace(planted, mixed, rounds=5)
@@ -411,6 +432,8 @@ def test_bad_input_is_named(planted, circuit, call, message):
 
 
 @pytest.mark.skipif(not BRIDGE, reason="only the bridge's tiny models take another size")
-def test_a_model_of_another_shape_is_refused(circuit):
+def test_models_that_do_not_suit_are_refused(circuit):
+    with pytest.raises(BabelError, match="heads and an MLP in every block"):
+        bl.trace(tiny_model("LFM2"), cued(1))
     with pytest.raises(BabelError, match="3 blocks of 4 heads"):
         circuit.on(tiny_model(num_hidden_layers=2))

@@ -84,7 +84,9 @@ class Runs:
         lm, arguments = self.runner.lm, (recording or self.recording).arguments
 
         def hook(key: Key, value: Tensor, hook: Any) -> Tensor:
-            return edit(key, value.float().to(lm.device)).to(value)
+            # The host misjudges a head's width where it is not that of its queries.
+            shape = (*value.shape[:2], self.shape[2] - 1, -1) if key[1] == "z" else value.shape
+            return edit(key, value.float().to(lm.device).reshape(shape)).to(value).view_as(value)
 
         def fused(b: int, name: str, value: Tensor) -> Tensor:
             return hook((b, PARTS.get(name.split(".")[-1], name)), value, None)

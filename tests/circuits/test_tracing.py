@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from conftest import BRIDGE, LAYERS, D, left_padded, tiny_model
+from fake_gpu import FakeGpus
+from fake_gpu import place as put_on
 from families import FAMILIES, HOOKED
 from scipy.stats import sem, t
 
@@ -198,6 +200,26 @@ def test_other_precisions_and_inference_mode(dtype):
         lost = scores(model, cued(2), found.ablate()) - scores(model, cued(2), side=1)
     assert {place(node) for node in found.top(3)} == PLANTED
     assert lost.abs().max() < 0.05 * found.gap.mean
+
+
+def test_it_stays_on_the_models_device():
+    model = put_on(plant(), "mps:0")
+    model.cfg.device = "mps:0"
+    with FakeGpus():
+        found = bl.trace(model, cued(1), rounds=1)
+        tokens = torch.tensor([found.questions[0].tokens]).to("mps:0")
+        assert model.run_with_hooks(tokens, fwd_hooks=found.keep()).device.type == "mps"
+    assert {place(node) for node in found.top(3)} == PLANTED
+
+
+@pytest.mark.skipif(not BRIDGE, reason="a HookedTransformer has no latent attention")
+def test_heads_whose_values_are_wider_than_the_host_thinks():
+    model, pairs = tiny_model("DeepSeek-V3"), cued(1)
+    model.cfg.default_prepend_bos = True
+    found = bl.trace(model, pairs, rounds=0)
+    node = next(node for node in found.nodes if node.patched and node.head is not None)
+    lost = scores(model, pairs) - scores(model, pairs, found.ablate([node]))
+    assert float(lost) == pytest.approx(node.effect.mean, abs=1e-4)
 
 
 def test_a_token_of_a_chats_reply(planted, monkeypatch):

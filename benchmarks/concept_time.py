@@ -1,29 +1,49 @@
-"""How long a concept takes on GPT-2: with the frozen lens, and with a Fisher matrix to measure."""
+"""How long a phrase takes on GPT-2, and a behaviour on a chat model."""
 
 import time
+import tomllib
+from pathlib import Path
 
 import torch
 
 import babel_lens as bl
-from babel_lens.fit.gradients import ON_REQUEST, measure_fisher
-
-EXAMPLES = ["What a lovely surprise!", "She gasped, and stared at it.", "I can hardly believe it."]
-
-model = bl.load_model("gpt2")
-lens = bl.BabelLens.from_pretrained(model)
 
 
 def timed(what, function):
-    wall, cpu = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     result = function()
-    print(f"{what}: {time.perf_counter() - wall:.1f} s ({time.process_time() - cpu:.1f} s of CPU)")
-    return result
+    print(f"{what}: {(seconds := time.perf_counter() - start):.1f} s")
+    return result, seconds
 
 
 print(f"{torch.get_num_threads()} threads")
-idea = timed("the first concept", lambda: bl.concept(lens, "volcanoes"))
+model = bl.load_model("gpt2")
+lens = bl.BabelLens.from_pretrained(model)
+idea, _ = timed("the first concept", lambda: bl.concept(lens, "volcanoes"))
 timed("its first dose", idea.hooks)
 timed("a second concept, from the bare model", lambda: bl.concept(model, "fashion"))
-timed("a concept from examples", lambda: bl.concept(lens, examples=EXAMPLES))
-# A bare GPT-2 is given the shipped matrices. This is what any other checkpoint adds, once.
-timed("measuring a Fisher matrix", lambda: measure_fisher(model, [idea.boundary], ON_REQUEST))
+timed("a negation", lambda: -idea)
+
+model = bl.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+rows = tomllib.loads(Path(__file__).with_name("chats.toml").read_text("utf-8"))["examples"]
+examples, against = (
+    [
+        [
+            {"role": "user", "content": request},
+            {"role": "assistant", "content": form.format(*parts)},
+        ]
+        for request, *parts in rows
+    ]
+    for form in ("- {}\n- {}", "{} {}")
+)
+texts = [model.tokenizer.apply_chat_template(chat, tokenize=False) for chat in examples + against]
+
+
+def one_pass():
+    model(texts, prepend_bos=False, return_type="loss").backward()
+    model.zero_grad()
+
+
+_, unit = timed("one pass forward and back over 8 pairs of chats", one_pass)
+_, whole = timed("a behaviour", lambda: bl.concept(model, examples=examples, against=against))
+print(f"A behaviour takes {whole / unit:.1f} such passes.")

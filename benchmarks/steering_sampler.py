@@ -4,8 +4,12 @@ A clean twin of each row runs beside it from the boundary on, so the KL needs no
 Products are in bfloat16 where the processor has it, which costs GPT-2 0.005 nats.
 """
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +36,18 @@ class Sample:
 
 def per_token(samples: list[Sample], name: str) -> float:
     return sum(getattr(one, name) for one in samples) / sum(one.tokens for one in samples)
+
+
+def keeper(folder: Path) -> Callable[[str, Callable[[], Any]], Any]:
+    """Keeps each step's plain data under its name, so that a stopped run can go on."""
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def kept(name: str, compute: Callable[[], Any]) -> Any:
+        if not (path := folder / f"{name}.json").exists():
+            path.write_text(json.dumps(compute()))
+        return json.loads(path.read_text())
+
+    return kept
 
 
 class Cached:
@@ -62,10 +78,11 @@ class Cached:
 
 
 class Sampler:
-    def __init__(self, model, ends: list[int] = ()) -> None:
+    def __init__(self, model) -> None:
         runner = Runner(model)
         dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32  # noqa: SLF001
-        self.runner, self.lm, self.ends = runner, runner.lm, torch.tensor(ends, dtype=torch.long)
+        self.runner, self.lm = runner, runner.lm
+        self.ends = torch.tensor(self.lm.end_tokens if self.lm.has_turns else [], dtype=torch.long)
         self.blocks, self.head = replicate(self.lm, dtype), runner.head.shortened(dtype, False)
         rotary = self.blocks[0].rotary
         self.places = 0 * self.lm.model.W_E[:1].expand(1024, -1) if rotary else model.W_pos
@@ -80,14 +97,17 @@ class Sampler:
         return [found[i : i + len(prompts)] for i in range(0, len(found), len(prompts))]
 
     def dosed(
-        self, prompts: list, boundary: int, pushes: Tensor, count: int, nats: float, rounds: int = 2
+        self, prompts: list, boundary: int, pushes: Tensor, count: int, nats: float, rounds: int = 1
     ) -> Tensor:
         """The pushes, each scaled so that it costs about `nats` on its own samples."""
         for seed in range(100, 100 + rounds):
-            samples = self(prompts, boundary, pushes, count, seed)
-            costs = torch.tensor([per_token(some, "kl") for some in samples])
-            pushes = pushes * ((nats / costs) ** (1 / SLOPE)).clamp(0.4, 2.5)[:, None]
+            pushes = self.corrected(pushes, self(prompts, boundary, pushes, count, seed), nats)
         return pushes
+
+    @staticmethod
+    def corrected(pushes: Tensor, samples: list[list[Sample]], nats: float) -> Tensor:
+        costs = torch.tensor([per_token(some, "kl") for some in samples])
+        return pushes * ((nats / costs) ** (1 / SLOPE)).clamp(0.4, 2.5)[:, None]
 
     @torch.no_grad()
     def _batch(self, prompts: list, boundary: int, pushes: Tensor, count: int, seed: int) -> list:

@@ -20,14 +20,14 @@ from babel_lens.fit.gradients import RoughGradients
 from babel_lens.steer.examples import Pair, swapped
 from babel_lens.steer.lessons import Course, Lesson, laid_out, preferring
 
-FITTED_NATS = 0.4
+FITTED_NATS, REPLY_NATS = 0.3, 0.5  # a push costs less on a short opening than in a longer text
 STEPS, TRIAL_STEPS, EXAMPLE_STEPS = 8, 5, 14
 ASIDE = 4  # one pair in this many
 DAMPING = 0.3
 FIRST_LENGTH = 0.25  # of a typical state's
 TURN = 0.5  # radians, at the first step; it falls evenly to nothing
 MOMENTUM = 0.6
-PRICE = 0.85  # of the KL, as a share of that at which pushing harder would gain nothing
+PRICE = 0.8  # of the KL, as a share of that at which pushing harder would gain nothing
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,17 @@ class Validation(tables.Shown):
 
 
 class Ascent:
-    """Trains pushes at some `boundaries`. `fishers` has the metric of any that are not plain."""
+    """Trains pushes at some `boundaries`. `fishers` has their metrics, which are of plain text.
 
-    def __init__(self, runner: Runner, boundaries: Collection[int], fishers: dict[int, Tensor]):
+    Replies take None: no Fisher matrix made their training faster.
+    """
+
+    def __init__(
+        self, runner: Runner, boundaries: Collection[int], fishers: dict[int, Tensor] | None
+    ) -> None:
         self.runner, self.rough = runner, RoughGradients(runner)
         self.boundaries, self.fishers = boundaries, fishers
+        self.nats = FITTED_NATS if fishers else REPLY_NATS
         self._clean: dict[Lesson, tuple[Recording, Tensor, Forecast]] = {}
 
     @torch.no_grad()
@@ -109,7 +115,7 @@ class Ascent:
         self, course: Course, boundary: int, steps: int, start: Tensor | None = None
     ) -> Float[Tensor, "d_model"]:
         lm = self.runner.lm
-        fisher = self.fishers.get(boundary, torch.eye(lm.d_model))
+        fisher = self.fishers[boundary] if self.fishers else torch.eye(lm.d_model)
         metric = damped(fisher.cpu().double(), DAMPING)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(metric))
 
@@ -131,7 +137,7 @@ class Ascent:
             (gradient, kl), direction = slope(step, push), unit(push)
             drift = MOMENTUM * drift + unit(inverse @ gradient - direction * (gradient @ direction))
             size = (push @ metric @ push).sqrt()
-            size *= min(1.5, max(0.6, (FITTED_NATS / max(kl, 1e-9)) ** 0.25))
+            size *= min(1.5, max(0.6, (self.nats / max(kl, 1e-9)) ** 0.25))
             push = size * unit(direction + TURN * (steps - step) / (steps - 1) * unit(drift))
         return lm.centre(push).float().to(lm.device)
 

@@ -2,7 +2,7 @@
 
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Real
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 Later = Callable[[], Tensor] | None  # finds a vector when it is first needed
 
-DEPTH = 0.6  # later, a push acts like a bias on the logits, and the text repeats its tokens
+DEPTH = 0.5  # later, a push acts like a bias on the logits, and the text repeats its tokens
 DEPTHS = (0.5, 0.6, 0.7)  # those that are tried on examples
 SAMPLED_NATS, SAMPLED_TOKENS = 0.7, 20  # of text in which a vector shows its subject
 
@@ -94,7 +94,7 @@ class Concept(tables.Shown):
     @cached_property
     def opposite(self) -> Float[Tensor, "d_model"]:
         """The vector of `-concept`, which keeps the model off it. It is found when first needed."""
-        with full_precision():
+        with full_precision(), self._lm.bare():
             if self._opposite:
                 return self._checked(self._opposite())
             runner, b = Runner(self.model), self.boundary
@@ -108,12 +108,13 @@ class Concept(tables.Shown):
     @cached_property
     def reader(self) -> Float[Tensor, "d_model"]:
         """The direction along which `detect` reads. It is found when first needed."""
-        if self._reader:
-            return self._checked(self._reader())
-        lm, start = self._lm, torch.tensor([self._lm.start_token])
-        shown = [Reply(start, reply.ids) for reply in self._sampled[1]]
-        reader = portrait.find_reader(lm, self.boundary, shown, portrait.neutral_replies(lm))
-        return self._checked(reader)
+        with self._lm.bare():
+            if self._reader:
+                return self._checked(self._reader())
+            lm, start = self._lm, torch.tensor([self._lm.start_token])
+            shown = [Reply(start, reply.ids) for reply in self._sampled[1]]
+            neutral = portrait.neutral_replies(lm)
+            return self._checked(portrait.find_reader(lm, self.boundary, shown, neutral))
 
     @cached_property
     def _sampled(self) -> tuple[Tensor, list[Reply]]:
@@ -357,12 +358,15 @@ class _Maker:
         tried = sorted({round(depth * lm.n_layers) for depth in depths})
         tried = tried if self.boundary is None else [self.boundary]
 
-        def learn(runner: Runner, some: Sequence[Pair], at: list[int]) -> tuple[int, Tensor, Any]:
-            fishers = portrait.fishers_for(source, runner, at) if is_text else {}
-            return Ascent(runner, at, fishers).learn(some, partial(lessons.course, runner, is_text))
+        def learn(runner: Runner, at: list[int], away: bool) -> tuple[int, Tensor, Any]:
+            fishers = portrait.fishers_for(source, runner, at) if is_text else None
+            course = partial(lessons.of_texts, runner, away) if is_text else lessons.of_chats
+            return Ascent(runner, at, fishers).learn(
+                examples.swapped(pairs) if away else pairs, course
+            )
 
         def opposite() -> Tensor:
-            return learn(Runner(lm.model), examples.swapped(pairs), [b])[1]
+            return learn(Runner(lm.model), [b], away=True)[1]
 
         def reader() -> Tensor:
             ours, theirs = map(list, zip(*pairs, strict=True))
@@ -370,7 +374,7 @@ class _Maker:
                 lm, b, ours, theirs + is_text * portrait.neutral_replies(lm)
             )
 
-        b, vector, validation = learn(self.runner, pairs, tried)
+        b, vector, validation = learn(self.runner, tried, away=False)
         found = Concept(source, name, b, vector)
         found.validation = validation
         return found._with(opposite if has_other_side else None, reader)  # noqa: SLF001

@@ -22,6 +22,7 @@ from babel_lens.meter.meter import Meter
 NATS = 0.5  # the default dose
 TEMPERATURE, TOP_K = 0.7, 40
 ROWS, TOKENS = 16, 32  # of the model's own text
+MOST_ROWS = 32  # of the prompts that a user gives
 OPENING_WORDS = 4
 USUAL_LENGTH = 0.5  # of a push that costs one nat, over a typical state's
 TOLERANCE = 0.04  # on given text
@@ -137,7 +138,7 @@ def _size_on_own_text(
     lm, guess = runner.lm, rough_size(runner, pushes, nats)
     tokens, mask = lm.batch(usual_prompts(lm) if prompt is None else prompt)
     copies = math.ceil(ROWS / len(tokens)) if temperature else 1
-    prompts = tokens.repeat(copies, 1), mask.repeat(copies, 1)
+    prompts = [x[:: math.ceil(len(x) / MOST_ROWS)].repeat(copies, 1) for x in (tokens, mask)]
 
     def cost(size: float) -> float:
         hooks = pushing(lm, pushes, size)

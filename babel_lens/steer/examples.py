@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,8 +124,7 @@ def instructed_pairs(
 
     def replies(told: str) -> list[Reply]:
         told = f"\n\n{told[0].upper()}{told[1:]}{'.' * told[-1].isalnum()}" if told else ""
-        asked = [[*c[:-1], {**c[-1], "content": f"{c[-1]['content']}{told}"}] for c in chats]
-        own = _own_replies(runner, asked)
+        own = _own_replies(runner, [[*chat[:-1], _extended(chat[-1], told)] for chat in chats])
         return [Reply(lead, reply.ids) for lead, reply in zip(leads, own, strict=True)]
 
     return _paired(lm, replies(instruction), replies(" ".join(against or [])))
@@ -137,6 +136,11 @@ def with_start(lm: LanguageModel, ids: Tensor) -> Int[Tensor, "pos"]:
 
 def _asking(request: str | Chat) -> Chat:
     return [{"role": "user", "content": request}] if isinstance(request, str) else request
+
+
+def _extended(message: Mapping[str, Any], text: str) -> Mapping[str, Any]:
+    more = text if isinstance(message["content"], str) else [{"type": "text", "text": text}]
+    return {**message, "content": message["content"] + more}
 
 
 def _own_replies(runner: Runner, chats: list[Chat]) -> list[Reply]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.data.texts import OPENINGS, padded, windows
 from babel_lens.errors import BabelError
-from babel_lens.steer.examples import Pair, Reply, shared
+from babel_lens.steer.examples import Pair, Reply, shared, swapped
 
 # Each leads the model to say something that goes with the phrase.
 FRAMES = (
@@ -112,7 +112,7 @@ def example_target(runner: Runner, pairs: Sequence[Pair]) -> Target:
     def within(replies: Sequence[Reply]) -> Expectation:
         """The tokens that the replies do hold count as likely, whatever the model expected."""
         tokens, mask, places = laid_out(replies)
-        found = Expectation.at(runner, runner.record(tokens, mask).states[-1][places])
+        found = Expectation.at(runner, runner.record(tokens, mask, keep=[]).states[-1][places])
         held = torch.cat([reply.ids for reply in replies]).bincount(minlength=len(found.prob))
         return replace(found, prob=(found.prob + held / held.sum()) / 2)
 
@@ -188,7 +188,7 @@ def lowering(replies: Sequence[Reply], target: Target) -> list[Lesson]:
         places = sum(len(reply.ids) for reply in some)
         return Lesson(some, target.ids.expand(places, -1), score, torch.zeros(places).bool())
 
-    return [lesson(replies[part::BATCHES]) for part in range(BATCHES)]
+    return [lesson(replies[part::BATCHES]) for part in range(min(BATCHES, len(replies)))]
 
 
 def preferring(pairs: Sequence[Pair], weight: float = 1) -> list[Lesson]:
@@ -213,13 +213,18 @@ def preferring(pairs: Sequence[Pair], weight: float = 1) -> list[Lesson]:
     return [lesson(pairs[part::parts]) for part in range(parts)]
 
 
-def course(runner: Runner, is_text: bool, pairs: Sequence[Pair]) -> Course:
-    """A reply follows its request, but a text's manner has to be brought into any other text."""
-    if not is_text:
-        return [preferring(pairs)]
+def of_chats(pairs: Sequence[Pair]) -> Course:
+    return [preferring(pairs)]
+
+
+def of_texts(runner: Runner, away: bool, pairs: Sequence[Pair]) -> Course:
+    """A text's manner must be brought into any other text and, `away`, its partner's kept out."""
     target = example_target(runner, pairs)
     neutral = raising(runner.lm, target if len(target.ids) else None)
-    return [neutral, preferring(pairs, EXAMPLES_WEIGHT)]
+    course = [neutral, preferring(pairs, EXAMPLES_WEIGHT)]
+    if away:
+        course.append(lowering([b for _, b in pairs], example_target(runner, swapped(pairs))))
+    return course
 
 
 def _contrast(example: Reply, other: Reply) -> tuple[Int[Tensor, "token 2"], Tensor]:

@@ -36,6 +36,8 @@ def continue_both(
 ) -> Steered:
     runner = Runner(model)
     lm, batch = runner.lm, runner.lm.batch(prompt)
+    if batch[0].shape[1] + count > lm.n_ctx:
+        raise lm.too_long(f"The prompt and {count:,} new tokens")
     both = [Samples.of(runner, *batch, used, count, temperature, seed) for used in ([], hooks)]
     plain, steered = (
         lm.decode(one.tokens[0, one.start :], special=not lm.has_turns) for one in both

@@ -1,6 +1,5 @@
 """Tables and plots, in which users' text stays text."""
 
+from babel_lens.errors import visible
 
-def visible(text: str) -> str:
-    """Newlines, escapes and other control characters, written out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+__all__ = ["visible"]

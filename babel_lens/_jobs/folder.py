@@ -1,5 +1,6 @@
 """A folder of results: its lock, its manifest, and publishing several files as one."""
 
+import re
 import shutil
 import sys
 import time
@@ -14,6 +15,7 @@ from babel_lens._jobs import storage
 from babel_lens.errors import BabelError
 
 PARTIAL = "partial"  # all that is unfinished lies in here
+UNFINISHED = re.compile(r"lock|staged|committed|\w+(-[0-9a-f]{16})+")
 MANIFEST = "manifest.json"
 
 Files = dict[str, bytes]  # by name
@@ -31,6 +33,16 @@ def listed(folder: Path) -> dict[str, str]:
     """The files that are both in the manifest and in the folder, with their checksums."""
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     return {p.name: manifest[p.name] for p in sorted(folder.glob("*")) if p.name in manifest}
+
+
+def is_made_by_us(path: Path) -> bool:
+    """Whether it is a file of a lens, the steps of unfinished jobs, or one of our pages."""
+    if path.is_dir():
+        return path.name == PARTIAL and all(UNFINISHED.fullmatch(p.name) for p in path.iterdir())
+    if path.suffix.lower() in storage.PAGES:
+        return path.is_file() and storage.is_page(path.read_bytes())
+    is_lens = all((path.parent / name).exists() for name in ("codec.json", MANIFEST))
+    return is_lens and path.name in (MANIFEST, *read_manifest(path.parent))
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from torch import Tensor
 from babel_lens.errors import BabelError
 
 FORMAT = 1
+PAGES = (".html", ".htm")
 STAMP = b"<!-- babel-lens "  # it starts the last line of our pages
 NOT_OURS = (ValueError, KeyError, TypeError, RecursionError)  # from reading any other JSON
 
@@ -99,7 +100,6 @@ def replaceable(given: Folder, what: str, is_ours: Callable[[bytes], bool]) -> P
 
 def save_json(given: Folder, kind: str, content: object) -> Path:
     """To a file that a user named. It replaces only a file of this kind."""
-
     path = replaceable(given, f"{kind} file", lambda data: stamp_of(data) == (kind, FORMAT))
     write_json(path, kind, content)
     return path
@@ -116,7 +116,7 @@ def stamp_of(data: bytes) -> tuple[str, int] | None:
 def page_path(given: Folder, kind: str) -> Path:
     """Where a page of this kind may go. Ask before long work, so that a refusal comes early."""
     path = replaceable(given, f"{kind} page", lambda data: is_own_page(data, kind))
-    if path.suffix.lower() not in (".html", ".htm"):
+    if path.suffix.lower() not in PAGES:
         raise BabelError(f"A {kind} is a web page. Give a path that ends in .html, not {path}.")
     return path
 
@@ -125,6 +125,11 @@ def save_page(given: Folder, kind: str, html: str) -> Path:
     """It replaces only a page of this kind that we wrote and that nobody has edited since."""
     write_bytes(path := page_path(given, kind), stamped(html.encode(), kind))
     return path
+
+
+def is_page(data: bytes) -> bool:
+    """Whether we wrote it, whoever has edited it since."""
+    return STAMP in data or _unstamped_kind(data) is not None
 
 
 def is_own_page(data: bytes, kind: str) -> bool:

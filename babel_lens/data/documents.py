@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from babel_lens._display import visible
 from babel_lens._jobs import hub
-from babel_lens._jobs.folder import MANIFEST, PARTIAL, read_manifest
+from babel_lens._jobs.folder import is_made_by_us
 from babel_lens._jobs.storage import path_of
 from babel_lens.data import textfiles
 from babel_lens.data.textfiles import CHAT_CELL, COMPRESSED, HEADER_RULE, Table, field
@@ -82,22 +81,13 @@ def rows_of(path: Path, columns: Columns) -> Iterator[tuple[str, object]] | None
 
 
 def files_under(folder: Path) -> list[Path]:
-    """In order of name, without hidden files and those of a lens that was saved among them."""
-    paths = sorted(folder.glob("[!.]*"))
-    if _is_lens(folder):
-        pages = [page.name for page in paths if page.match("account-*.html")]
-        ours = {MANIFEST, PARTIAL, "report.html", *pages, *read_manifest(folder)}
-        paths = [path for path in paths if path.name not in ours]
+    """In order of name, without hidden files and what babel-lens has written among them."""
     return [
         file
-        for path in paths
-        if not _is_lens(path)
+        for path in sorted(folder.glob("[!.]*"))
+        if not is_made_by_us(path)
         for file in (files_under(path) if path.is_dir() and not path.is_symlink() else [path])
     ]
-
-
-def _is_lens(path: Path) -> bool:
-    return (path / "codec.json").exists() and (path / MANIFEST).exists()
 
 
 def _read_folder(folder: Path, columns: Columns) -> Iterator[str]:
@@ -109,8 +99,8 @@ def _read_folder(folder: Path, columns: Columns) -> Iterator[str]:
             yield from documents
         except BabelError as error:
             if first or file.suffix.lower() in SURELY_TEXT:
-                raise BabelError(visible(str(error))) from None
-            left_out.append(visible(str(error)))  # a picture, say, or a project's settings
+                raise
+            left_out.append(str(error))  # a picture, say, or a project's settings
     if left_out:
         count = f"Left out {len(left_out):,} file(s) of {folder}."
         warnings.warn("\n".join([count, *left_out[:20]]), stacklevel=2)

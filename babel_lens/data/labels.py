@@ -21,7 +21,10 @@ ADVICE = "Write an id and its label on each line, or give a header with the colu
 
 
 def read_labels(source: Folder | pd.DataFrame, *, edited_only: bool = False) -> dict[str, str]:
-    """Each id's label, unless it is blank or, with `edited_only`, still as it was exported."""
+    """Each id's label, unless it is blank, or is a mechanical one that was exported.
+
+    With `edited_only`, no label counts that is still as it was exported.
+    """
     labels, unedited = dict[str, str](), set[str]()
     for where, row in _rows(source):
         key = next(row[name] for name in ID_COLUMNS if name in row).strip().lower()
@@ -30,7 +33,7 @@ def read_labels(source: Folder | pd.DataFrame, *, edited_only: bool = False) -> 
             continue
         if not re.fullmatch(ID, key) or labels.setdefault(key, label) != label:
             raise BabelError(f"{where}: expected a new channel id, not {key!r:.40}. {ADVICE}")
-        if edited_only and label == exported:
+        if label == exported and (edited_only or row.get("label_source") == "mechanical"):
             unedited.add(key)
     if not labels:
         warnings.warn(f"The table holds no labels. {ADVICE}", stacklevel=3)

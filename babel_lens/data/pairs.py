@@ -7,6 +7,7 @@ import tomllib
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
@@ -21,9 +22,6 @@ from babel_lens.errors import BabelError
 UNNAMED = "pairs"
 CHOICE = re.compile(r"<(.*?)\|(.*?)>")
 SET_CELL = re.compile(r"""\s*[\[{]\s*(["'].+["']|[^,]+,.+)\s*[\]}]\s*$""")
-SAVED = re.compile(
-    rb'{"prompt": .*"family": ".*"}\r?\n|\xef\xbb\xbfprompt,other_prompt,.*,family\s'
-)
 
 
 class Pair(NamedTuple):
@@ -98,7 +96,7 @@ class Pairs(Sequence[Pair]):
 
     def save(self, path: storage.Folder) -> None:
         """Write `path`, a .jsonl file or a .csv file for spreadsheets. Both keep every space."""
-        path = storage.replaceable(path, "file of pairs", lambda old: bool(SAVED.match(old)))
+        path = storage.replaceable(path, "file of pairs", _is_saved)
         if path.suffix.lower() == ".jsonl":
             storage.write_bytes(path, *(f"{json.dumps(p._asdict())}\n".encode() for p in self))
         elif path.suffix.lower() == ".csv":
@@ -117,8 +115,11 @@ class Pairs(Sequence[Pair]):
         return {"pairs": [pair._asdict() for pair in self]}
 
     def to_frame(self) -> tables.Frame:
-        """A DataFrame with a row for each pair."""
-        return tables.Frame(self._pairs)
+        """A DataFrame with a row for each pair.
+
+        An answer such as "ing", which `load` would give a space, is a list of one.
+        """
+        return tables.Frame(map(_unmistakable, self))
 
     @overload
     def __getitem__(self, key: int) -> Pair: ...
@@ -174,7 +175,7 @@ def _renamed(row: Mapping[str, Any], where: str, columns: Mapping[str, str]) -> 
 def _no_columns(found: str) -> BabelError:
     return BabelError(
         f"{found} A pair needs {', '.join(NEEDED)}. If yours have other names, map them, as in "
-        "Pairs.load(path, columns={'prompt': 'my_prompt', ...})."
+        "Pairs.load(path, columns={'prompt': 'NAME', ...}) or the command's --column prompt=NAME."
     )
 
 
@@ -198,6 +199,24 @@ def _cell(name: str, value: Any) -> str:
     """An answer is written as a list, from which no spreadsheet takes a space or makes a number."""
     value = [value] if name in SIDES.values() and isinstance(value, str) else value
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _unmistakable(pair: Pair) -> Pair:
+    """With a list for each answer whose spaces, or whose prompt's, a table would not keep."""
+    cells = pair._asdict()
+    for side, name in SIDES.items():
+        prompt, answer = cells[side] if isinstance(cells[side], str) else "", cells[name]
+        if isinstance(answer, str):
+            is_kept = prompt == prompt.strip(" ") and answer == spaced(prompt, answer.rstrip(" "))
+            cells[name] = answer if is_kept else [answer]
+    return Pair(**cells)
+
+
+def _is_saved(data: bytes) -> bool:
+    """Whether a file holds pairs as `save` writes them, and no column of the user's own."""
+    with suppress(*storage.NOT_OURS):
+        return all(tuple(json.loads(line)) == Pair._fields for line in data.splitlines())
+    return data.splitlines()[0] == ",".join(Pair._fields).encode("utf-8-sig")
 
 
 def _read_table(path: Path, columns: Mapping[str, str]) -> Iterator[Pair]:
@@ -224,7 +243,9 @@ def _read_table(path: Path, columns: Mapping[str, str]) -> Iterator[Pair]:
 
 def _tidied(row: dict[str, str], table: Table) -> dict[str, str]:
     """Without the spaces that only set its cells apart."""
-    if table.is_padded or (row["other_prompt"][:1] == " ") != (row["prompt"][:1] == " "):
+    is_uneven = row["prompt"].startswith(" ") != row["other_prompt"].startswith(" ")
+    is_exact = any(row[answer].startswith("[") for answer in SIDES.values())
+    if table.is_padded or (is_uneven and not is_exact):
         row = {name: cell.strip(" ") for name, cell in row.items()}
     for prompt, answer in SIDES.items():
         row[answer] = row[answer].rstrip(" ") or row[answer]

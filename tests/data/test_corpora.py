@@ -21,6 +21,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import babel_lens as bl
+from babel_lens._jobs import storage
+from babel_lens._jobs.job import Job
 from babel_lens._model import LanguageModel
 from babel_lens.cli.common import corpus_of
 from babel_lens.data import documents
@@ -197,15 +199,30 @@ def test_a_files_name_cannot_drive_the_terminal(tmp_path):
     saved(tmp_path, "a\x1b[2J.txt", b"\xff")
     with pytest.raises(bl.BabelError, match=r"a\\x1b\[2J\.txt is not UTF-8"):
         bl.Corpus.from_files(tmp_path)
+    with pytest.raises(bl.BabelError, match=r"no .*b\\x1b\[2J\.csv"):
+        bl.Pairs.load(tmp_path / "b\x1b[2J.csv")
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("place", ["lens", "."])
 def test_a_lens_among_the_texts_is_not_read(folder, tmp_path, place):
     shutil.copytree(folder, tmp_path / place, dirs_exist_ok=True)
-    saved(tmp_path / place, "report.html", "<p>ours</p>")
-    saved(tmp_path, "mine.html", "<p>theirs</p>")
+    storage.save_page(tmp_path / place / "report.html", "report", "<p>ours</p>")
+    storage.save_page(tmp_path / "why.html", "explanation", "<p>ours</p>")
+    saved(tmp_path / place, "mine.html", "<p>theirs</p>")
     assert only(bl.Corpus.from_files(tmp_path)).text == "<p>theirs</p>"
+
+
+def test_the_steps_of_a_killed_job_among_the_texts_are_not_read(tmp_path):
+    def killed(journal):
+        journal.about([1]).steps("size", float, [lambda: 1.0], "")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Job("fit", [], killed, lambda folder: None, lambda *_: {}).run(tmp_path / "lens")
+    assert list(tmp_path.glob("lens/partial/*/size-0"))
+    saved(tmp_path, "partial/draft.txt", "theirs")
+    assert only(bl.Corpus.from_files(tmp_path)).text == "theirs"
 
 
 def test_every_topic_of_a_folder_is_in_each_split(model, tmp_path):

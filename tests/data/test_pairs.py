@@ -5,6 +5,8 @@ from itertools import combinations
 
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import babel_lens as bl
 from babel_lens._jobs.storage import digest, shipped
@@ -79,10 +81,32 @@ def test_saved_pairs_survive_a_spreadsheet_that_trims_its_cells(tmp_path):
     assert list(pairs) == [*rows, ("The cat", "The cats", " is", " are", "sets")]
 
 
-def test_saving_replaces_no_other_file(tmp_path):
-    (tmp_path / "mine.csv").write_text(f"{HEADER},notes\n")
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mine.csv", f"{HEADER},notes\n"),
+        ("mine.csv", "\ufeff" + HEADER.replace("family", "notes,family\r\n")),
+        ("mine.jsonl", '{"prompt": "a", "notes": "mine", "family": "b"}\n'),
+    ],
+)
+def test_saving_replaces_no_other_file(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
     with pytest.raises(bl.BabelError, match="exists"):
-        bl.Pairs(ROWS).save(tmp_path / "mine.csv")
+        bl.Pairs(ROWS).save(tmp_path / name)
+
+
+def test_a_table_from_pandas_gives_no_ending_a_space(tmp_path):
+    frame = bl.Pairs(AWKWARD[:1]).to_frame()
+    assert list(load(tmp_path, frame.to_csv(index=False))) == list(bl.Pairs(frame)) == AWKWARD[:1]
+    assert bl.Pairs(ROWS).to_frame().answer.tolist() == [" is", " 5"]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.text("a1 $,", min_size=1, max_size=3), min_size=4, max_size=4, unique=True))
+def test_every_space_survives_saving_and_pandas(tmp_path_factory, cells):
+    pairs, folder = bl.Pairs([cells]), tmp_path_factory.getbasetemp()
+    pairs.save(folder / "saved.csv")
+    assert bl.Pairs.load(folder / "saved.csv") == load(folder, pairs.to_frame().to_csv()) == pairs
 
 
 def test_a_table_from_pandas_keeps_its_spaces_chats_and_sets(tmp_path):
@@ -105,7 +129,7 @@ def test_other_columns_are_named_and_can_be_mapped(tmp_path, name):
     names = ["clean_prefix", "patch_prefix", "clean_answer", "patch_answer", "case"]
     frame = pd.DataFrame(ROWS, columns=names)
     text = frame.to_csv() if name.endswith("csv") else frame.to_json(orient="records", lines=True)
-    with pytest.raises(bl.BabelError, match=r"clean_prefix.*columns="):
+    with pytest.raises(bl.BabelError, match=r"clean_prefix.*columns=.*--column prompt=NAME"):
         load(tmp_path, text, name)
     columns = dict(zip(HEADER.split(","), names, strict=True))
     assert list(bl.Pairs.load(tmp_path / name, columns=columns)) == ROWS

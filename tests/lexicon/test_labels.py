@@ -154,6 +154,15 @@ def test_a_sheet_changes_only_what_was_edited_in_it(opened, tmp_path):
     lens.lexicon.export(sheet)
 
 
+def test_an_old_sheets_mechanical_labels_do_not_become_the_users(opened, tmp_path):
+    lens = opened()
+    lens.lexicon.export(sheet := tmp_path / "labels.csv")
+    before, after = [entry.label for entry in lens.lexicon], list(lens.name(OTHER))
+    assert before != [entry.label for entry in after]
+    lens.lexicon.relabel(sheet)
+    assert list(lens.lexicon) == after
+
+
 def test_a_frame_relabels(opened):
     lexicon = opened().lexicon
     frame, rest = lexicon.to_frame(), list(lexicon[1:])

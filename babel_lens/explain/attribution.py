@@ -169,9 +169,8 @@ class Tally:
             margin = scipy.stats.t.isf(LEVEL / 2, count - 1) * spread
             rows |= {"low": effect - margin, "high": effect + margin}
         channels = book.channels(self.b, True) if self.b in book.boundaries else []
-        reads = dict(
-            zip([c.id for c in channels], channels and book.widened(self.b).read, strict=True)
-        )
+        rows_read = [*book.widened(self.b).read] if channels else []  # an SAE needs no channels
+        reads = {channel.id: rows_read[channel.index] for channel in channels}
         directions = dict(zip(self.numbers, self.directions, strict=True))
         ledger = Ledger(pd.DataFrame(rows), directions, self.reader, self.own, reads)
         return self.reader.told(book, self.b, ledger) if isinstance(self.reader, Axes) else ledger

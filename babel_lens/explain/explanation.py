@@ -32,6 +32,7 @@ from babel_lens.passages import Contrast as PassageTest
 from babel_lens.passages import Passages, find_passages
 
 LEAST_DIFFERENCE = 0.25  # nats; a share of less would mostly show how small it is
+CLOSE, FAR = 0.1, 0.5  # from a share of 1
 PLOTTED_TOKENS = 24
 TOLD_BOUNDARIES, TOLD_PAIRS = 3, 8  # that a print finds passages at, and that test a passage
 SLIGHT = 0.01  # of the strongest effect; weaker items are not printed
@@ -264,8 +265,10 @@ class Explanation(tables.Shown):
         if self.baseline:
             batch, at = batch.baseline, batch.partner[range(len(used)), at]
         contrast = PassageTest(batch.tokens, at, change, partial(batch.score, runner.head))
-        options = {"contrast": contrast, "read": ledger.reads.get(item.id), "text": text}
-        found = find_passages(runner, item.boundary, title, count=count, **options)
+        read, b = ledger.reads.get(item.id), item.boundary
+        found = find_passages(
+            runner, b, title, contrast=contrast, read=read, text=text, count=count
+        )
         return self._found.setdefault(title, found) if is_usual else found
 
     def _title(self, item: Item) -> str:
@@ -299,7 +302,7 @@ class Explanation(tables.Shown):
         file.identity.require(lm, path.name, file.model, "Load that model, or explain again")
         try:
             ledgers = {b: Ledger.restored(file.ledgers[b]) for b in file.balances}
-            kept = {"questions": file.questions, "balances": file.balances}
+            kept: dict[str, Any] = {"questions": file.questions, "balances": file.balances}
             return cls(**file.fields, **kept, _lm=lm, _ledgers=ledgers, _found=file.found)
         except (*storage.NOT_OURS, safetensors.SafetensorError) as error:
             raise storage.damaged(path, "its parts do not fit one another") from error
@@ -321,7 +324,7 @@ class Explanation(tables.Shown):
             f"At boundary {b}, the state that matters most is at {self._place(where[1])}, and the "
             f"top {TOP} items make {_percent(shares[b])} of the difference when they are {done}."
         ]
-        if abs(1 - shares[b].mean) > 0.5:
+        if abs(1 - shares[b].mean) > FAR:
             said.append("So they do not explain it.")
         if len(means := sorted(share.mean for share in shares.values())) > 1:
             said.append(f"Over the boundaries, that share is {means[0]:.0%} to {means[-1]:.0%}.")
@@ -329,14 +332,16 @@ class Explanation(tables.Shown):
 
     @property
     def _best(self) -> int | None:
+        """The first boundary holds only tokens, so of those that do well, take one further in."""
         misses = {b: abs(1 - own.share.mean) for b, own in self.balances.items() if own.share}
-        return min(misses, key=misses.__getitem__, default=None)
+        depth = 2 / 3 * self._lm.n_layers
+        return min(misses, key=lambda b: (max(misses[b], CLOSE), abs(b - depth)), default=None)
 
     def _place(self, position: Position) -> str:
         """Of several pairs, the first one's token stands for the others'."""
         slots, slot = self._layout.slots(self.questions[0]), self.positions.index(position)
         text = "".join(token for token, at in zip(self.tokens, slots, strict=True) if at == slot)
-        return f"{text[-30:]!r} ({position})"
+        return f"{text[-30:]!r} ({position})" if text else str(position)
 
     @property
     def _heading(self) -> str:
@@ -362,7 +367,7 @@ class Explanation(tables.Shown):
         found = "score", "right", "verdict", "notes"
         return {name: getattr(self, name) for name in asked + found} | {
             "model": self._lm.name,
-            "changed": first.baseline and [first.changed, first.swapped().changed],
+            "changed": [first.changed, first.swapped().changed] if first.baseline else None,
             "places": list(map(self._place, self.positions)),
             "best": self._best,
             "given": [question.given for question in self.questions],

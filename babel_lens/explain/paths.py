@@ -41,7 +41,7 @@ class Start:
 
     def __init__(self, runner: Runner, tokens: Int[Tensor, "batch pos"], length: int) -> None:
         self.blocks = runner.replica or []
-        self.length, self.past = length if self.blocks else 0, [[] for _ in self.blocks]
+        self.length, self.past = length if self.blocks else 0, [list[Tensor]() for _ in self.blocks]
         state = runner.start(tokens).states[0][:, : self.length]
         for block, past in zip(self.blocks if self.length else [], self.past, strict=False):
             state = block(state, past=past)
@@ -110,8 +110,8 @@ class Run:
             with torch.enable_grad():
                 scores, states = self._run(group)
                 slopes = torch.autograd.grad(scores.sum(), list(states.values()))
-            slopes = [self.start.padded(self.runner.lm.centre(slope)) for slope in slopes]
-            own = {b: s.split(len(self.batch)) for b, s in zip(states, slopes, strict=True)}
+            whole = [self.start.padded(self.runner.lm.centre(slope)) for slope in slopes]
+            own = {b: s.split(len(self.batch)) for b, s in zip(states, whole, strict=True)}
             for n, score in enumerate(scores.detach()):
                 yield {b: Point(score, rows[n]) for b, rows in own.items() if n < len(rows)}
 

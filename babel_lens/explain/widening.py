@@ -96,8 +96,8 @@ def fit_axes(
     axes = axes[:, worth.abs().argsort(descending=True)[:count]].float()
 
     slope, dark = linear(slope, axes.T @ back.T), linear(dark, axes.T @ into)
-    order, sizes = rows.family.argsort(stable=True), rows.family.bincount().tolist()
-    members = zip(slope[order].split(sizes), dark[order].split(sizes), strict=True)
+    together, sizes = rows.family.argsort(stable=True), rows.family.bincount().tolist()
+    members = zip(slope[together].split(sizes), dark[together].split(sizes), strict=True)
     by_family = torch.stack([slopes.T @ parts for slopes, parts in members])
     rotation, shares = one_behaviour_each((by_family + by_family.mT) / 2)
     strength, family = shares.abs().max(0)

@@ -478,6 +478,7 @@ def test_a_direction_is_told_by_passages_with_the_word_that_it_carries(model, le
     found = why.passages(why.top(0)[0], text=toy_text(0, 1500))
     assert found.verdict == "fits"
     assert found[0].token == "w40" and "w40" not in [passage.token for passage in found.opposite]
+    assert not why.passages(why.top(0)[0], text="w1 " * 40)
     with pytest.raises(bl.BabelError, match="items"):
         why.passages("b0.q0")
 
@@ -711,6 +712,7 @@ def test_every_call_keeps_to_its_device(wide, pairs, tmp_path):
         for options in [{}, {"baseline": "w9 [red]"}, {"baseline": BASELINE, "sae": sae}]:
             why = lens.explain(PROMPT, boundary=1, **options)
             assert why.items and why.plot() and why.restore(1)
+        assert lens.explain(pairs[:3], boundary=1).restore(1, pairs=pairs[3:5])
 
 
 def test_a_bfloat16_model_is_explained_in_inference_mode(lens, folder):

@@ -461,7 +461,8 @@ def test_an_explanation_is_the_same_from_its_file(model, wide, pairs, question, 
     asked = {"one": {"prompt": PROMPT, "baseline": "w9 [red]"}, "blank": {"prompt": PROMPT}}
     why = wide.explain(**asked.get(question, {"prompt": pairs[:3]}), boundary=[1, 2])
     if question == "pairs":
-        assert "[[" in str(why)  # its passages, which the file must keep
+        str(why)  # which looks for passages, and the file must keep what it found
+        assert any(item["passages"] for item in why.to_dict()["boundaries"][0]["items"])
     why.save(path := tmp_path / "why.json")
     again = bl.Explanation.load(path, model)
     assert (again.to_dict(), again.items) == (why.to_dict(), why.items)

@@ -162,11 +162,13 @@ def require_free(page: Path | None, kind: str) -> None:
         page_path(page, kind)
 
 
-def save_heatmap(result: "bl.Account", out: Path) -> None:
+def save_account_page(result: "bl.Account", out: Path) -> None:
     """Beside the stored account that `result` is all or part of."""
+    from babel_lens.report.page import write_account
+
     for file in out.glob("account-*.json"):
-        if result.cells[0] in (stored := bl.Account.load(file)).cells:
-            save_plot(stored.plot(), file.with_suffix(".html"))
+        if is_first() and result.cells[0] in (stored := bl.Account.load(file)).cells:
+            tell(f"The account is in {write_account(stored, file.with_suffix('.html'))}")
 
 
 def save_plot(figure: Any, page: Path) -> None:

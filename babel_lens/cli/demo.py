@@ -8,30 +8,29 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import babel_lens as bl
-from babel_lens.cli.common import Device, Json, load_on, path_option, save_heatmap, show, tell
+from babel_lens.cli.common import Device, Json, load_on, path_option, require_free, show, tell
 
-RECIPE = "demo"
 BOUNDARY = 6
 SENTENCE = "The old captain knew the storm would sink his"
 QUESTION = "When Mary and John went to the store, {} gave a drink to"
 PROMPT, CONCEPT = "Yesterday I went to the", "weddings"
 
-READ = f"""1. What is in GPT-2's residual stream? These are the strongest channels, or directions,
+TRACE = f"""1. Which heads and MLPs make GPT-2 follow "{QUESTION.format("John")}" with " Mary", and
+not " John"? The prompt is set against one in which Mary gives the drink. This needs no fit, so it
+works on any model. The first lines are the verdict of a real test, and then come the steps."""
+READ = f"""2. What is in the residual stream? These are the strongest channels, or directions,
 after {BOUNDARY} blocks. Look at ' storm': z is how many standard deviations its channel stands
 from its mean."""
-EXPLAIN = f"""2. Why does it follow "{QUESTION.format("John")}" with " Mary", and not " John"? The
-prompt is set against one in which Mary gives the drink. Look for the word ' Mary' among the causes,
+EXPLAIN = """3. Which parts of the stream made it say " Mary"? Look for that word among the causes,
 and at "patch": the share of the difference that the top items make when really patched in."""
-STEER = f"""3. Can I make it talk about {CONCEPT}? The push is made from that word alone. Look at
+STEER = f"""4. Can I make it talk about {CONCEPT}? The push is made from that word alone. Look at
 the right-hand text: it has the same prompt and the same random numbers as the left."""
-FIT = f"""4. So far the channels came with the package. Now a toy-sized set is fitted at boundary
-{BOUNDARY}, and the stream is replaced by what they keep of it. Look at its KL, the change in the
-model's predictions: it passes if that is below the floor, which is what meaningless noise costs."""
-NEXT = """Open {report} to explore GPT-2's channels. Then try:
+NEXT = """Open {circuit} to click through the circuit,
+and {report} to explore GPT-2's channels. Then try:
+  babel-lens trace --pairs my-pairs.csv --model EleutherAI/pythia-70m --report my-circuit.html
   babel-lens read "Any sentence of yours"
   babel-lens explain "The Eiffel Tower is in the city of"
-  babel-lens steer "My plan for today is" --concept "the ocean"
-  babel-lens build EleutherAI/pythia-70m --boundary 3 --corpus builtin --out my-lens"""
+  babel-lens steer "My plan for today is" --concept "the ocean\""""
 
 
 def demo(
@@ -39,7 +38,7 @@ def demo(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Start here: read, explain and steer GPT-2, and get a report."""
+    """Start here: trace, read, explain and steer GPT-2, and get two pages."""
     from babel_lens.steer.side_by_side import continue_both
 
     def step(what: str, make: Callable[[], Any]) -> Any:
@@ -50,32 +49,27 @@ def demo(
             show(result, as_json)
         return result
 
-    def explain() -> "bl.Explanation":
-        prompt, baseline = (QUESTION.format(giver) for giver in ("John", "Mary"))
-        return lens.explain(prompt, " Mary", against=" John", baseline=baseline, boundary=10)
-
     def steer() -> Any:
         hooks = bl.concept(lens, CONCEPT).hooks(prompt=PROMPT)
-        both = continue_both(model, PROMPT, hooks, 30, 0.7, 0)
-        return replace(both, concept=CONCEPT)
+        return replace(continue_both(model, PROMPT, hooks, 30, 0.7, 0), concept=CONCEPT)
 
-    def fit() -> "bl.Account":
-        corpus = bl.Corpus.builtin()
-        own = bl.BabelLens.fit(model, corpus, RECIPE, out=out, boundaries=BOUNDARY)
-        return own.account(corpus, out=out, boundaries=BOUNDARY)
-
-    out.mkdir(parents=True, exist_ok=True)
+    pages = {kind: out / f"{kind}.html" for kind in ("circuit", "report")}
+    for kind, page in pages.items():
+        require_free(page, kind)
     tell("Loading GPT-2. The first time, that downloads 550 MB.")
     model = load_on("gpt2", device)
     lens = bl.BabelLens.from_pretrained(model)
+    prompt, baseline = (QUESTION.format(giver) for giver in ("John", "Mary"))
+    asked: dict[str, Any] = {"answer": " Mary", "against": " John", "baseline": baseline}
     results = {
+        "circuit": step(TRACE, lambda: bl.trace(model, prompt, **asked)),
         "reading": step(READ, lambda: lens.read(SENTENCE, BOUNDARY)),
-        "explanation": step(EXPLAIN, explain),
+        "explanation": step(EXPLAIN, lambda: lens.explain(prompt, boundary=10, **asked)),
         "steering": step(STEER, steer),
-        "account": step(FIT, fit),
     }
-    save_heatmap(results["account"], out)
-    ending = NEXT.format(report=lens.report(out / "report.html"))
+    tell("\nWriting the pages. The first time, GPT-2 reads some text to find passages in.")
+    results["circuit"].report(pages["circuit"])
+    lens.report(pages["report"])
     if as_json:
         print(json.dumps({key: result.to_dict() for key, result in results.items()}, indent=1))
-    (tell if as_json else print)(f"\n{ending}")
+    (tell if as_json else print)(f"\n{NEXT.format(**pages)}")

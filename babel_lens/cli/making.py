@@ -134,7 +134,7 @@ def account(
     if dry_run:
         _stop_at(bl.plan(lens, text, boundaries=wanted, jobs="account"), as_json)
     result = lens.account(text, out=out, boundaries=wanted)
-    common.save_heatmap(result, out)
+    common.save_account_page(result, out)
     common.show(result, as_json)
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from conftest import RECIPE, tiny_model, tiny_sae, toy_text
+from conftest import BRIDGE, RECIPE, tiny_model, tiny_sae, toy_text
 
 import babel_lens as bl
 from babel_lens import cli
@@ -128,6 +128,19 @@ def test_a_users_own_file_is_kept_and_no_work_starts(run, arguments, name, tmp_p
     monkeypatch.setattr(bl, "load_model", lambda name, **_: pytest.fail("It was loaded."))
     (tmp_path / name).write_text("<p>Mine</p>")
     assert name in run(*arguments.split())[0] and (tmp_path / name).read_text() == "<p>Mine</p>"
+
+
+@pytest.mark.gpt2
+@pytest.mark.skipif(not BRIDGE, reason="it is the same on either host")
+def test_the_demo_answers_all_four_questions(run, gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(bl, "load_model", lambda name, **_: gpt2)
+    shown = json.loads(run("demo", "--out", tmp_path / "demo", "--json")[1])
+    assert shown["circuit"]["verdict"] == "found"
+    assert (9, 9) in {(node["block"], node["head"]) for node in shown["circuit"]["nodes"][:10]}
+    assert shown["reading"]["tokens"][3]["text"] == " captain"
+    assert shown["explanation"]["score"] == pytest.approx(shown["circuit"]["score"]["mean"], 1e-3)
+    assert "wedding" in shown["steering"]["steered"] != shown["steering"]["plain"]
+    assert {page.name for page in (tmp_path / "demo").iterdir()} == {"circuit.html", "report.html"}
 
 
 def test_each_worker_asks_for_the_gpu_of_its_local_rank(run, model, folder, monkeypatch):

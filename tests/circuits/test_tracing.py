@@ -2,6 +2,7 @@
 
 import json
 import random
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -15,9 +16,10 @@ from scipy.stats import sem, t
 
 import babel_lens as bl
 from babel_lens._model import Runner
-from babel_lens.circuits import graph, tracing
+from babel_lens.circuits import graph, ranking, tracing
 from babel_lens.circuits.runs import faithfulness
 from babel_lens.errors import BabelError
+from babel_lens.explain.questions import Batch, ask
 
 PLANTED = {(0, None, 2), (1, 2, 5), (2, None, 5)}
 
@@ -65,7 +67,7 @@ def plant():
 @pytest.fixture(scope="module", autouse=True)
 def less_detail():
     """On a tiny model, the time goes on each node that is described."""
-    with mock.patch.multiple(tracing, WIRED=12, PATCHED_NODES=4, PATCHED_EDGES=4):
+    with mock.patch.multiple(tracing, WIRED=8, PATCHED_NODES=3, PATCHED_EDGES=2):
         yield
 
 
@@ -76,7 +78,7 @@ def planted():
 
 @pytest.fixture(scope="module")
 def circuit(planted):
-    return bl.trace(planted, cued(18))
+    return bl.trace(planted, cued(18), rounds=10)
 
 
 def place(node):
@@ -158,7 +160,7 @@ def test_shuffled_answers_give_no_circuit(planted):
 def test_a_circuit_that_fails_on_unseen_pairs_is_not_called_found(planted):
     """The pairs that are set aside have their cue at another position."""
     rows = [list(row[:4]) for row in cued(12)]
-    for number in tracing._split(tracing.ask(Runner(planted).lm, bl.Pairs(rows)))[1]:
+    for number in tracing._split(ask(Runner(planted).lm, bl.Pairs(rows)))[1]:
         for side in (0, 1):
             first, cue, second, *rest = rows[number][side].split()
             rows[number][side] = " ".join([first, second, cue, *rest])
@@ -169,7 +171,7 @@ def test_a_circuit_that_fails_on_unseen_pairs_is_not_called_found(planted):
 
 
 def test_the_gates_the_size_and_the_check_each_have_pairs_of_their_own(planted):
-    tracer = tracing.Tracer(Runner(planted), tracing.ask(Runner(planted).lm, cued(18)))
+    tracer = tracing.Tracer(Runner(planted), ask(Runner(planted).lm, cued(18)))
     parts = [[q for runs in part for q in runs.batch.questions] for part in tracer.parts]
     gated, sizing = ({*map(tracer.questions.index, part)} for part in parts)
     assert [len(gated), len(sizing), len(tracer.unseen)] == [8, 4, 6]
@@ -178,7 +180,7 @@ def test_the_gates_the_size_and_the_check_each_have_pairs_of_their_own(planted):
 
 @torch.no_grad()
 def test_gates_find_what_the_effects_ranked_too_low(planted):
-    tracer = tracing.Tracer(Runner(planted), tracing.ask(Runner(planted).lm, cued(8)))
+    tracer = tracing.Tracer(Runner(planted), ask(Runner(planted).lm, cued(8)))
     order = tracer.rank()[0]
     buried = torch.cat([order[1:15], order[:1], order[15:]])
     assert order[0] in tracer.refine(buried, 20)[:5]
@@ -186,7 +188,7 @@ def test_gates_find_what_the_effects_ranked_too_low(planted):
 
 def test_one_pair_and_sets_of_answers(planted):
     prompt, baseline = "w40 w1 w41 w42 w43", "w40 w2 w41 w42 w43"
-    one = bl.trace(planted, prompt, ["w3", "w5"], against="w4", baseline=baseline)
+    one = bl.trace(planted, prompt, ["w3", "w5"], against="w4", baseline=baseline, rounds=5)
     assert {place(node) for node in one.top(3)} == PLANTED
     assert one.nodes[0].effect.low is None and not one.check.unseen
     assert "in this one pair" in one.headline[0]
@@ -276,7 +278,7 @@ def test_every_family_agrees_with_plain_hooks(family):
     cue, model.cfg.default_prepend_bos = int(ids(model, "w1")[1]), True
     model.W_E.data[cue + 1] = model.W_E.data[cue].lerp(model.W_E.data[cue + 1], 0.02)
     with mock.patch.multiple(tracing, PATCHED_NODES=0, PATCHED_EDGES=0):
-        circuit = bl.trace(model, pairs)
+        circuit = bl.trace(model, pairs, rounds=0)
     clean, nodes = scores(model, pairs), circuit.nodes
     close = {"rel": 0.06, "abs": 0.004 * abs(nodes[0].effect.mean)}
     for node in (next(n for n in nodes if (n.head is None) == kind) for kind in (True, False)):
@@ -311,9 +313,10 @@ def test_doubtful_estimates_are_replaced_by_real_patches(family):
         assert edge.effect.mean == pytest.approx(real_edge(model, pairs, edge), abs=1e-4)
 
 
-def test_a_parallel_block_has_no_edge_from_its_heads_to_its_mlp():
+def test_a_parallel_block_has_no_edge_from_its_heads_to_its_mlp(monkeypatch):
+    monkeypatch.setattr(tracing, "WIRED", 16)
     for family, expected in [("neox", False), ("gpt2", True)]:
-        edges = bl.trace(tiny_model(family), cued(2), rounds=0).edges
+        edges = bl.trace(tiny_model(family), cued(1), rounds=0).edges
         assert any(e.source.block == e.target.block for e in edges) == expected
 
 
@@ -335,20 +338,35 @@ def test_hooks_take_any_nodes_and_any_padding(planted, circuit):
         planted.run_with_hooks(tokens[:2], fwd_hooks=hooks)
 
 
-def test_intervals_are_students_and_batches_do_not_matter(planted):
-    pairs = cued(60)
-    with mock.patch.object(tracing, "BATCH_TOKENS", 42):
-        small = bl.trace(planted, pairs, rounds=0)
+def test_many_pairs_are_streamed_and_give_students_intervals(planted):
+    pairs, alive, most, start = cued(60), weakref.WeakSet(), [], tracing.Runs.__init__
+
+    def counted(runs, *arguments):
+        start(runs, *arguments)
+        alive.add(runs)
+        most.append(len(alive))
+
+    with (
+        mock.patch.multiple(tracing, BATCH_TOKENS=30, POOL=6, SIZES=(3,)),
+        mock.patch.object(tracing.Runs, "__init__", counted),
+    ):
+        found = bl.trace(planted, pairs, rounds=0)
+    assert len(most) > 15 and max(most) <= 5
     gaps = (scores(planted, pairs) - scores(planted, pairs, side=1)).numpy()
     expected = t.interval(0.95, 59, gaps.mean(), sem(gaps))
-    assert (small.gap.low, small.gap.high) == pytest.approx(expected, abs=1e-4)
-    whole = {node: node.effect.mean for node in bl.trace(planted, pairs, rounds=0).nodes}
-    assert {node: node.effect.mean for node in small.nodes} == pytest.approx(whole, abs=1e-4)
+    assert (found.gap.low, found.gap.high) == pytest.approx(expected, abs=1e-4)
+    seen = bl.Pairs(pair for n, pair in enumerate(pairs) if n not in found.unseen)
+    batch = Batch(ask(lm := Runner(planted).lm, seen), list(range(len(seen))), lm.device)
+    with torch.no_grad():
+        whole = ranking.effects(tracing.Runs(Runner(planted), batch, found.layout))[1].mean(0)
+    for node in (node for node in found.nodes if not node.patched):
+        expected = whole[node.position, node.block, -1 if node.head is None else node.head]
+        assert node.effect.mean == pytest.approx(float(expected), abs=1e-4)
 
 
 def test_a_pair_and_its_mirror_are_never_split(planted):
     rows = [one for row in cued(12) for one in (row[:4], (row[1], row[0], row[3], row[2]))]
-    seen, unseen = tracing._split(tracing.ask(Runner(planted).lm, bl.Pairs(rows)))
+    seen, unseen = tracing._split(ask(Runner(planted).lm, bl.Pairs(rows)))
     assert len(unseen) == 8 and not {n // 2 for n in seen} & {n // 2 for n in unseen}
 
 

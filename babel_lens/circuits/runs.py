@@ -64,7 +64,7 @@ class Runs:
         self.rows = torch.arange(len(batch), device=lm.device)
         earlier, self.start = self.recording.states[0].tensor_split([self.first], 1)
         self.past: list[list[Tensor]] = [[] for _ in range(lm.n_layers)]
-        for block, past in zip(self.blocks if self.first else [], self.past, strict=False):
+        for block, past in zip((self.first and self.blocks) or [], self.past, strict=False):
             earlier = block(earlier, past=past)
 
         other, seen = runner.start(batch.baseline.tokens), Seen()
@@ -192,8 +192,8 @@ class Runs:
         for key in self.held:
             if key[1] in UNITS and (gate := shut[:, :, key[0], UNITS[key[1]], None]).any():
                 parts = torch.broadcast_tensors(by_unit(self.held[key]), gate)
-                values = (F.pad(part.flatten(2), (0, 0, self.first, 0)) for part in parts)
-                found += _holding(site(key), *values, lengths.cpu())
+                held, weight = (F.pad(part.flatten(2), (0, 0, self.first, 0)) for part in parts)
+                found += _holding(site(key), held, weight, lengths.cpu())
         return found
 
     def _by_token(self, gates: Grid) -> Float[Tensor, "batch pos block unit"]:

@@ -1,8 +1,9 @@
 """What was measured, as a verdict, as a few steps in plain sentences, and as a picture."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
 from itertools import groupby
 from typing import Literal
 
@@ -88,7 +89,7 @@ def steps(nodes: Sequence[Node], edges: Sequence[Edge], positions: list[Position
 
     found, earlier = [], dict[Node, int]()
     for number, job in enumerate(sorted(chosen, key=when), 1):
-        reads = Counter[tuple[int, str]]()
+        reads = defaultdict[tuple[int, str], float](float)
         for edge in edges:
             if edge.source in earlier and edge.target in job:
                 reads[earlier[edge.source], edge.into] += edge.effect.mean / _total(job)
@@ -101,7 +102,7 @@ def _total(job: Sequence[Node]) -> float:
     return sum(node.effect.mean for node in job)
 
 
-def _sentence(job: list[Node], reads: Counter[tuple[int, str]]) -> str:
+def _sentence(job: list[Node], reads: Mapping[tuple[int, str], float]) -> str:
     first, total = job[0], _total(job)
     s, their = ("", "their") if len(job) > 1 else ("s", "its")
     if first.head is None:
@@ -112,7 +113,7 @@ def _sentence(job: list[Node], reads: Counter[tuple[int, str]]) -> str:
         names += [f"{len(job) - NAMED} others"] * (len(job) > NAMED)
         subject = f"{'head' if s else 'heads'} {_listed(names)}"
     does = [f"attend{s} to {looks.token!r} ({looks.index})"] if (looks := first.attends) else []
-    if ways := [way for way, share in reads.most_common(2) if share >= 0.2]:
+    if ways := [way for way in nlargest(2, reads, reads.__getitem__) if reads[way] >= 0.2]:
         sources = _listed([f"step {step}" for step in sorted({step for step, _ in ways})])
         inputs = _listed([*dict.fromkeys(INPUTS[into] for _, into in ways)])
         does.append(f"read{s} {sources}" + f" through {their} {inputs}" * (inputs != "MLPs"))

@@ -207,7 +207,7 @@ class Tracer:
             pairs=len(self.unseen or self.pooled),
             unseen=bool(self.unseen),
             kept=curve[size],
-            lost=Estimate(*(x if x is None else 1 - x for x in (left.mean, left.high, left.low))),
+            lost=Estimate(1 - left.mean, *(1 - x for x in (left.high, left.low) if x is not None)),
             random_kept=fmean(faithfulness(share).mean for share in random),
             random_lost=1 - fmean(share.mean for share in random_left),
         )

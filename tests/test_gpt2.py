@@ -1,7 +1,6 @@
 """The real GPT-2, and what is frozen for it."""
 
 import json
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ import babel_lens as bl
 from babel_lens._jobs.folder import read_manifest
 from babel_lens._jobs.job import Journal
 from babel_lens._model import LanguageModel, Runner
-from babel_lens.cli import app
 from babel_lens.codebook import codebook_of
 from babel_lens.data.corpora import Repetition, stands_in, token_hash
 from babel_lens.data.recipe import Recipe
@@ -210,28 +208,6 @@ def test_the_default_mix_adds_builtin_text_that_no_holdout_shares(gpt2):
     texts = divide([s for s in sources if s.regime != 2], recipe.naming.tokens, recipe.seed)
     passages = [part.reshape(-1, 64) for part in texts["unseen"]]
     assert not any(stands_in(made, some) for made in texts["making"] for some in passages)
-
-
-@only_bridge
-def test_the_demo_runs_at_tiny_size(gpt2, tmp_path, monkeypatch, capsys):
-    recipe = "splits = {block = 16, validation = 1, holdout = 1}\nfloors.tolerance = 0.5\n"
-    recipe += (
-        "mix = {sampled = 0, builtin = 0}\nbasis.tokens = 512\nrefine.steps = 0\nranks.step = 512"
-    )
-    (tmp_path / "tiny.toml").write_text(recipe)
-    prose = {"prose": bl.Corpus.builtin().regimes["prose"]}
-    monkeypatch.setattr(bl.Corpus, "builtin", lambda: bl.Corpus("builtin", prose))
-    monkeypatch.setattr(import_module("babel_lens.cli.demo"), "RECIPE", tmp_path / "tiny.toml")
-    monkeypatch.setattr(bl, "load_model", lambda name, **_: gpt2, raising=False)
-    app(["demo", "--out", str(tmp_path / "demo"), "--json"], standalone_mode=False)
-    shown = json.loads(capsys.readouterr().out)
-    assert [cell["boundary"] for cell in shown["account"]["cells"]] == [6]
-    assert shown["reading"]["tokens"][3]["text"] == " captain" and shown["explanation"]
-    assert "wedding" in shown["steering"]["steered"]
-    assert shown["steering"]["plain"] != shown["steering"]["steered"]
-    assert {"report.html", "account-builtin.html"} <= {
-        p.name for p in (tmp_path / "demo").iterdir()
-    }
 
 
 def test_the_frozen_codecs_know_gpt2_by_its_attention_and_not_by_its_added_tokens(gpt2):

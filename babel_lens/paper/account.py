@@ -111,7 +111,7 @@ class PaperAccount(Account):
         pairs, figures = list(zip(self.cells, self.grains, strict=True)), self.summary()
         ladder = [
             {"regime": c.regime, "b": c.boundary, "chosen": g.grain}
-            | {step.replace("+", " +").replace("-", " "): kl for step, kl in g.ladder.items()}
+            | {step.replace("+", " + ").replace("-", " "): kl for step, kl in g.ladder.items()}
             for c, g in pairs
         ]
         bases = [

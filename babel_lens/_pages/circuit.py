@@ -67,9 +67,9 @@ def _boxes(
 
     def box(ranks: list[int], step: int | None) -> Data:
         weights = [abs(nodes[n]["effect"]["mean"]) + 1e-9 for n in ranks]
-        block = round(fmean([nodes[n]["block"] for n in ranks], weights))
-        at = column[nodes[ranks[0]]["position"]]
-        return {"ranks": ranks, "step": step, "block": block, "column": at}
+        lead, block = nodes[ranks[0]], fmean([nodes[n]["block"] for n in ranks], weights)
+        place = {"block": round(block), "depth": block + (lead["head"] is None) / 2}
+        return {"ranks": ranks, "step": step, "column": column[lead["position"]], **place}
 
     numbered = [box(ranks, number) for number, ranks in enumerate(steps, 1)]
     return numbered + [box(ranks, None) for ranks in rest.values()]

@@ -46,10 +46,12 @@ function drawCircuit(edges, size) {
   }
 
   // A curve's four points. It leaves and enters by the sides that keep it short and clear of the boxes.
-  function route(a, b, shift, outlines) {
-    const SIDES = [[0, -1], [1, 0], [0, 1], [-1, 0]], reach = Math.min(Math.hypot(a.x - b.x, a.y - b.y) / 4, 90);
+  // The left is kept for edges between nodes.
+  function route(a, b, into, outlines) {
+    const sides = [[0, -1], [1, 0], [0, 1], [-1, 0]].slice(0, into === "direct" ? 3 : 4), shift = { q: -8, k: 8 }[into] ?? 0;
+    const reach = Math.min(Math.hypot(a.x - b.x, a.y - b.y) / 4, 90);
     const port = (box, [dx, dy], out) => [box.x + dx * (box.w + out) + dy * dy * shift, box.y + dy * (box.h + out) + dx * dx * shift];
-    const curves = [reach, 2 * reach, 6].flatMap((out) => SIDES.flatMap((from) => SIDES.map((to) =>
+    const curves = [reach, 2 * reach, reach / 2, 6].flatMap((out) => sides.flatMap((from) => sides.map((to) =>
       [port(a, from, 0), port(a, from, out), port(b, to, out), port(b, to, 0)])));
     const isBlocked = ([x, y], gap) => x < 0 || x > graph.clientWidth || outlines.some((c) => Math.abs(x - c.x) < c.w + gap && Math.abs(y - c.y) < c.h + gap);
     function cost([p, q, r, s]) {
@@ -58,7 +60,7 @@ function drawCircuit(edges, size) {
       const stepCost = (point, n) => Math.hypot(point[0] - points[n][0], point[1] - points[n][1]) * (isBlocked(point, -1) ? 12 : isBlocked(point, 8) ? 2 : 1);
       return points.slice(1).reduce((sum, point, n) => sum + stepCost(point, n), 0);
     }
-    const costs = curves.map((curve, n) => cost(curve) * (n < 16 ? 1 : 1.25)); // the first kind looks best
+    const costs = curves.map((curve, n) => cost(curve) * (n < sides.length ** 2 ? 1 : 1.25)); // the first kind looks best
     return curves[costs.indexOf(Math.min(...costs))];
   }
 
@@ -66,8 +68,8 @@ function drawCircuit(edges, size) {
     const chosen = graph.querySelector("[aria-expanded=true]")?.closest(".box");
     const found = arrows(chosen), outlines = all(SHOWN).map(outline);
     svg.innerHTML = found.map(({ from, to, into, effect }) => {
-      const [start, first, second, end] = route(outline(from), outline(to), { q: -9, k: 9 }[into] ?? 0, outlines);
-      const width = 1 + 4 * Math.abs(effect / found[0].effect), head = 4 + width;
+      const [start, first, second, end] = route(outline(from), outline(to), into, outlines);
+      const width = 1 + 3 * Math.abs(effect / found[0].effect), head = 4 + width;
       const angle = (Math.atan2(end[1] - second[1], end[0] - second[0]) * 180) / Math.PI;
       return `<g class="${into} ${[from, to].includes(chosen) ? "chosen" : ""}">
         <path d="M${start} C${first} ${second} ${end}" stroke-width="${width}" stroke-dasharray="${effect < 0 ? [5, 3 + width] : 0}"/>

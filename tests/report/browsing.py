@@ -1,0 +1,51 @@
+"""A real browser, offline, for the tests of pages."""
+
+import shutil
+
+import pytest
+
+WIDTHS = [390, 1280]
+# What sticks out of the window, and is not inside something that scrolls to show it.
+CLIPPED = """[...document.querySelectorAll("body *")].filter((one) =>
+    one.getBoundingClientRect().right > innerWidth + 1 && !one.parentNode.closest(".scrolls, pre, svg")
+).map((one) => one.outerHTML.slice(0, 80))"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the path")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield browser.new_context(offline=True, has_touch=True)
+        browser.close()
+
+
+@pytest.fixture
+def page(browser, request):
+    """As wide as a phone, unless the test says. Markup that became an element fails the test."""
+    page, trouble = browser.new_page(), []
+    page.set_viewport_size({"width": getattr(request, "param", WIDTHS[0]), "height": 800})
+    for event in ("dialog", "pageerror", "requestfailed"):
+        page.on(event, lambda what: trouble.append(what))
+    yield page
+    clipped, injected = page.evaluate(CLIPPED), page.locator("body img, body i").count()
+    page.close()
+    assert not (trouble or clipped or injected)
+
+
+at_both_widths = pytest.mark.parametrize("page", WIDTHS, indirect=True)
+
+
+def tab_to(page, selector):
+    for _ in range(60):
+        page.keyboard.press("Tab")
+        if page.evaluate("one => document.activeElement.matches(one)", selector):
+            return
+    raise AssertionError(f"The keyboard does not reach {selector}.")
+
+
+def is_in_view(page, selector):
+    return 0 <= round(page.locator(selector).bounding_box()["y"]) < page.viewport_size["height"]

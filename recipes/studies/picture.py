@@ -15,8 +15,8 @@ PROMPT = "Yesterday {} {} because"
 # The picture has room for the question, the verdict and the graph.
 CROP = """
 body { margin: 0; padding: 1rem; max-width: none; }
-body > :not(h1, .question, #verdict, #circuit), #verdict > :not(:first-child), .question > :nth-child(n + 5),
-#sizes legend, .panels details { display: none; }
+body > :not(h1, .question, #verdict, #circuit), #verdict > :not(:first-child),
+.question > :nth-child(n + 5), #sizes legend, .panels details { display: none; }
 """
 
 pairs = bl.Pairs(
@@ -27,8 +27,11 @@ pairs = bl.Pairs(
 circuit = bl.trace(bl.load_model("gpt2"), pairs)
 heads = max((s for s in circuit.steps if s.nodes[0].head is not None), key=lambda s: s.effect)
 with TemporaryDirectory() as folder, sync_playwright() as playwright:
-    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    browser = playwright.chromium.launch(
+        executable_path=shutil.which("chromium"), args=["--disable-lcd-text"]
+    )
     page = browser.new_page(viewport={"width": 1150, "height": 1000})
+    page.set_default_timeout(0)
     page.goto(circuit.report(Path(folder) / "circuit.html").as_uri())
     page.click(f"[data-rank='{circuit.nodes.index(heads.nodes[0])}']")
     page.add_style_tag(content=CROP)

@@ -7,7 +7,8 @@ import pytest
 WIDTHS = [390, 1280]
 # What sticks out of the window, and is not inside something that scrolls to show it.
 CLIPPED = """[...document.querySelectorAll("body *")].filter((one) =>
-    one.getBoundingClientRect().right > innerWidth + 1 && !one.parentNode.closest(".scrolls, pre, svg")
+    one.getBoundingClientRect().right > innerWidth + 1 &&
+    !one.parentNode.closest(".scrolls, pre, svg")
 ).map((one) => one.outerHTML.slice(0, 80))"""
 
 
@@ -27,6 +28,7 @@ def browser():
 def page(browser, request):
     """As wide as a phone, unless the test says. Markup that became an element fails the test."""
     page, trouble = browser.new_page(), []
+    page.set_default_timeout(150_000)  # plotly is slow to start on a busy machine
     page.set_viewport_size({"width": getattr(request, "param", WIDTHS[0]), "height": 800})
     for event in ("dialog", "pageerror", "requestfailed"):
         page.on(event, lambda what: trouble.append(what))

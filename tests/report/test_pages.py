@@ -124,7 +124,7 @@ def test_a_step_s_passages_are_those_of_its_leading_node(circuit, page, tmp_path
 
 @at_both_widths
 def test_a_deep_model_s_circuit_on_a_long_chat_is_small_and_readable(circuit, page):
-    """The real circuit's data, spread over 30 blocks and 3,000 tokens, with markup in every text."""
+    """The real circuit's data, spread over 30 blocks and 3,000 tokens, and full of markup."""
     data, rng, count = circuit.to_dict(), random.Random(0), 3000
     cells = [(b, h, p) for b in range(30) for h in (None, 0, 11) for p in range(1500, count, 50)]
     texts = {"token": HOSTILE, "words": [HOSTILE], "attends": None}

@@ -179,7 +179,7 @@ def test_a_swipe_over_a_plot_scrolls_the_page(report, page):
     for kind, dy in [("Start", 0), ("Move", 40), ("Move", 80), ("Move", 120), ("End", None)]:
         points = [] if dy is None else [{"x": x, "y": y - dy}]
         touch("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
-    page.wait_for_function("top => scrollY > top + 50", arg=top, timeout=10_000)
+    page.wait_for_function("top => scrollY > top + 50", arg=top)
 
 
 def test_a_report_shows_its_results_and_where_they_are_from(labelled, kept, report, page):

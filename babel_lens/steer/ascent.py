@@ -21,13 +21,29 @@ from babel_lens.steer.examples import Pair, swapped
 from babel_lens.steer.lessons import Course, Lesson, laid_out, preferring
 
 FITTED_NATS, REPLY_NATS = 0.3, 0.5  # a push costs less on a short opening than in a longer text
-STEPS, TRIAL_STEPS, EXAMPLE_STEPS = 8, 5, 14
 ASIDE = 4  # one pair in this many
 DAMPING = 0.3
 FIRST_LENGTH = 0.25  # of a typical state's
-TURN = 0.5  # radians, at the first step; it falls evenly to nothing
-MOMENTUM = 0.6
-PRICE = 0.8  # of the KL, as a share of that at which pushing harder would gain nothing
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How far each step `turns` the push, in radians, and how much of the last turn it keeps.
+
+    The KL's `price` is a share of that at which pushing harder would gain nothing.
+    """
+
+    turns: Sequence[float]
+    momentum: float = 0.6
+    price: float = 0.8
+
+    @classmethod
+    def falling(cls, steps: int) -> "Schedule":
+        return cls([0.5 * left / steps for left in range(steps, 0, -1)])
+
+
+PHRASE = Schedule([1 / 2, 1 / 3, 1 / 4, 1 / 5], momentum=0, price=1)  # longer ones steered worse
+NEGATION, TRIAL, EXAMPLES = map(Schedule.falling, (7, 4, 13))
 
 
 @dataclass(frozen=True)
@@ -91,28 +107,29 @@ class Ascent:
         return lesson.score(log_probs, kl), kl[lesson.priced]
 
     @torch.enable_grad()
-    def slope(self, lessons: list[Lesson], boundary: int, push: Tensor) -> tuple[Tensor, float]:
+    def slope(
+        self, lessons: list[Lesson], boundary: int, push: Tensor, share: float
+    ) -> tuple[Tensor, float]:
         """The gradient of the lessons' scores less the KL's price, and the KL."""
         push = push.float().requires_grad_()
         normed = [self.pushed(lesson, boundary, push) for lesson in lessons]
         scores, kls = zip(*map(self.scored, lessons, normed), strict=True)
-        score, kl = sum(one.mean() for one in scores), torch.cat(kls).mean()
+        score, kl = torch.stack([one.mean() for one in scores]).sum(), torch.cat(kls).mean()
         # The price is read off at the last state, which saves a second pass back to the push.
-        moves = [z - self.clean(one)[2].normed for z, one in zip(normed, lessons, strict=True)]
-        gain, cost = (
-            sum(
-                (slope * move.detach()).sum()
-                for slope, move in zip(
-                    torch.autograd.grad(value, normed, retain_graph=True), moves, strict=True
-                )
-            )
-            for value in (score, kl)
-        )
-        price = PRICE * max(0, float(gain)) / max(float(cost), 1e-9) if push.any() else 0
+        moves = [
+            (z - self.clean(one)[2].normed).detach() for z, one in zip(normed, lessons, strict=True)
+        ]
+        sought = torch.cat([lesson.sought for lesson in lessons])
+
+        def rate(value: Tensor) -> float:
+            slopes = torch.autograd.grad(value, normed, retain_graph=True)
+            return float((torch.cat(slopes) * torch.cat(moves))[sought].sum())
+
+        price = share * max(0, rate(score)) / max(rate(kl), 1e-9) if push.any() else 0
         return torch.autograd.grad(score - price * kl, push)[0].double(), float(kl.detach())
 
     def climb(
-        self, course: Course, boundary: int, steps: int, start: Tensor | None = None
+        self, course: Course, boundary: int, schedule: Schedule, start: Tensor | None = None
     ) -> Float[Tensor, "d_model"]:
         lm = self.runner.lm
         fisher = self.fishers[boundary] if self.fishers else torch.eye(lm.d_model)
@@ -123,7 +140,8 @@ class Ascent:
             return vector / (vector @ metric @ vector).sqrt().clamp(min=1e-30)
 
         def slope(step: int, push: Tensor) -> tuple[Tensor, float]:
-            return self.slope([each[step % len(each)] for each in course], boundary, push)
+            lessons = [each[step % len(each)] for each in course]
+            return self.slope(lessons, boundary, push, schedule.price)
 
         if start is None:
             start = lm.centre(inverse @ slope(0, torch.zeros(lm.d_model))[0])
@@ -133,12 +151,13 @@ class Ascent:
             states = lm.centre(recording.states[boundary][recording.mask])
             start *= FIRST_LENGTH * float(states.norm(dim=-1).median()) / start.norm()
         push, drift = start.cpu().double(), torch.zeros(lm.d_model).double()
-        for step in range(1, steps):
+        for step, turn in enumerate(schedule.turns, 1):
             (gradient, kl), direction = slope(step, push), unit(push)
-            drift = MOMENTUM * drift + unit(inverse @ gradient - direction * (gradient @ direction))
+            sideways = inverse @ gradient - direction * (gradient @ direction)
+            drift = schedule.momentum * drift + unit(sideways)
             size = (push @ metric @ push).sqrt()
             size *= min(1.5, max(0.6, (self.nats / max(kl, 1e-9)) ** 0.25))
-            push = size * unit(direction + TURN * (steps - step) / (steps - 1) * unit(drift))
+            push = size * unit(direction + turn * unit(drift))
         return lm.centre(push).float().to(lm.device)
 
     @torch.no_grad()
@@ -155,16 +174,16 @@ class Ascent:
         """The boundary that does best on a quarter of the pairs, and a push from the others."""
         aside = pairs[ASIDE - 1 :: ASIDE]
         course = course_of([pair for number, pair in enumerate(pairs, 1) if number % ASIDE])
-        starts = {b: self.climb(course, b, TRIAL_STEPS) for b in self.boundaries}
+        starts = {b: self.climb(course, b, TRIAL) for b in self.boundaries}
         if not aside:
             ((boundary, start),) = starts.items()
-            return boundary, self.climb(course, boundary, EXAMPLE_STEPS, start), None
+            return boundary, self.climb(course, boundary, EXAMPLES, start), None
         ours, theirs = (
             [preferring([pair])[0] for pair in some] for some in (aside, swapped(aside))
         )
         tried = {b: float(self.gains(ours, b, start).mean()) for b, start in starts.items()}
         boundary = max(tried, key=tried.__getitem__)
-        push = self.climb(course, boundary, EXAMPLE_STEPS, starts[boundary])
+        push = self.climb(course, boundary, EXAMPLES, starts[boundary])
         gains, others = (self.gains(lessons, boundary, push) for lessons in (ours, theirs))
         found = Validation(len(aside), int((gains > others).sum()), float(gains.mean()), tried)
         return boundary, push, found

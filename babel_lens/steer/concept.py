@@ -26,7 +26,7 @@ from babel_lens._model import (
     is_chat,
 )
 from babel_lens.codebook import lm_of
-from babel_lens.data.texts import Texts, checked
+from babel_lens.data.texts import Texts, checked, windows
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Positions
 from babel_lens.passages import Passages, find_passages
@@ -42,7 +42,8 @@ Later = Callable[[], Tensor] | None  # finds a vector when it is first needed
 
 DEPTH = 0.5  # later, a push acts like a bias on the logits, and the text repeats its tokens
 DEPTHS = (0.5, 0.6, 0.7)  # those that are tried on examples
-SAMPLED_NATS, SAMPLED_TOKENS = 0.7, 20  # of text in which a vector shows its subject
+STRONG_NATS, SAMPLED_TOKENS = 0.7, 20  # of text in which a vector shows its subject
+WORD_LEADS = " is about", " likes the", " saw some", " story of"  # a token is read after these
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Concept(tables.Shown):
         return vector.detach().float().to(self._lm.device)
 
     def _with(self, opposite: Later, reader: Later) -> "Concept":
-        """Given None, each is learnt from text that the model writes under the vector."""
+        """Given None, each is learnt from the tokens that the vector raises."""
         self._opposite, self._reader = opposite, reader
         return self
 
@@ -97,33 +98,38 @@ class Concept(tables.Shown):
         with full_precision(), self._lm.bare():
             if self._opposite:
                 return self._checked(self._opposite())
-            runner, b = Runner(self.model), self.boundary
-            target = portrait.raised_by(runner, b, self._sampled[0])
+            runner, lm, b = Runner(self.model), self._lm, self.boundary
+            size, target = self._raised
             if not len(target.ids):
                 return -self.vector
-            course = [lessons.raising(self._lm, None), lessons.lowering(self._sampled[1], target)]
+            hooks, prompts = dose.pushing(lm, {b: self.vector}, size), dose.usual_prompts(lm)
+            samples = dose.Samples.of(runner, *lm.batch(prompts), hooks, SAMPLED_TOKENS)
+            course = [
+                lessons.raising(lm, None),
+                lessons.lowering(examples.written(samples), target),
+            ]
             fishers = portrait.fishers_for(self._source, runner, [b])
-            return Ascent(runner, [b], fishers).climb(course, b, ascent.STEPS)
+            return Ascent(runner, [b], fishers).climb(course, b, ascent.NEGATION)
 
     @cached_property
     def reader(self) -> Float[Tensor, "d_model"]:
         """The direction along which `detect` reads. It is found when first needed."""
-        with self._lm.bare():
+        with full_precision(), self._lm.bare():
             if self._reader:
                 return self._checked(self._reader())
-            lm, start = self._lm, torch.tensor([self._lm.start_token])
-            shown = [Reply(start, reply.ids) for reply in self._sampled[1]]
+            if not len(ids := self._raised[1].ids):
+                return self.vector / self.vector.norm()
+            lm, leads = self._lm, list(windows(self._lm, WORD_LEADS))
+            shown = [Reply(leads[n % len(leads)], one) for n, one in enumerate(ids.split(1))]
             neutral = portrait.neutral_replies(lm)
             return self._checked(portrait.find_reader(lm, self.boundary, shown, neutral))
 
     @cached_property
-    def _sampled(self) -> tuple[Tensor, list[Reply]]:
-        """A strong push, and what the model writes under it."""
-        runner, lm, pushes = Runner(self.model), self._lm, {self.boundary: self.vector}
-        size, prompts = dose.rough_size(runner, pushes, SAMPLED_NATS), dose.usual_prompts(lm)
-        hooks = dose.pushing(lm, pushes, size)
-        samples = dose.Samples.of(runner, *lm.batch(prompts), hooks, SAMPLED_TOKENS)
-        return size * self.vector, examples.written(samples)
+    def _raised(self) -> tuple[float, lessons.Target]:
+        """The size of a strong push, and the tokens that stand for the concept under it."""
+        runner = Runner(self.model)
+        size = dose.rough_size(runner, {self.boundary: self.vector}, STRONG_NATS)
+        return size, portrait.raised_by(runner, self.boundary, size * self.vector)
 
     def hooks(
         self,
@@ -320,7 +326,7 @@ class _Maker:
         _require(len(target.ids), phrase)
         _check_spelling(lm, phrase)
         climber = Ascent(self.runner, [b], portrait.fishers_for(self.source, self.runner, [b]))
-        vector = climber.climb([lessons.raising(lm, target)], b, ascent.STEPS)
+        vector = climber.climb([lessons.raising(lm, target)], b, ascent.PHRASE)
         return Concept(self.source, phrase, b, vector)._with(None, None)  # noqa: SLF001
 
     def from_instruction(self, name: str, pairs: list[Pair]) -> Concept:
@@ -354,7 +360,7 @@ class _Maker:
         self, name: str, pairs: list[Pair], is_text: bool, has_other_side: bool = True
     ) -> Concept:
         source, lm = self.source, self.runner.lm
-        depths = DEPTHS if len(pairs) >= ascent.ASIDE else [DEPTH]
+        depths = DEPTHS if len(pairs) >= 2 * ascent.ASIDE else [DEPTH]  # one pair cannot choose
         tried = sorted({round(depth * lm.n_layers) for depth in depths})
         tried = tried if self.boundary is None else [self.boundary]
 

@@ -32,7 +32,7 @@ TEMPERATURE = 1.1  # of the tokens' weights; lower gives more of the concept, an
 LEAST_RISE = 0.05  # in log-probability
 
 BATCHES = 4
-WIDTH, LEAD = 14, 5  # tokens per opening; and those that do not count, as a prompt would not
+WIDTH = 13  # tokens per opening
 ECHO = slice(4, 8)  # these tokens of an opening come again after it, as when a text loops
 ECHO_WEIGHT = 1.3  # more gives less repetition, and less of the concept
 RARE = 0.003  # tokens that are together less likely than this need no more lowering
@@ -124,12 +124,16 @@ def example_target(runner: Runner, pairs: Sequence[Pair]) -> Target:
 @dataclass(frozen=True, eq=False)
 class Lesson:
     """A batch of `replies`. `score` takes, at each of their tokens, the log-probabilities that the
-    pushed model gave to the `asked` tokens there, and the KL. The dose is kept where `priced`."""
+    pushed model gave to the `asked` tokens there, and the KL.
+
+    The dose is kept where `priced`. What is `sought` sets its price, and the rest only guards.
+    """
 
     replies: Sequence[Reply]
     asked: Int[Tensor, "place k"]
     score: Callable[[Float[Tensor, "place k"], Float[Tensor, "place"]], Tensor]
     priced: Bool[Tensor, "place"]
+    sought: Bool[Tensor, "place"]
 
 
 Course = list[list[Lesson]]  # each step takes one lesson from each list, in turn
@@ -162,18 +166,16 @@ def raising(lm: LanguageModel, target: Target | None) -> list[Lesson]:
     def lesson(batch: int) -> Lesson:
         rows = openings(lm, batch)
         width, rows = rows.shape[1], torch.cat([rows, rows[:, ECHO]], 1)
-        column = torch.arange(LEAD, rows.shape[1]).repeat(
-            len(rows)
-        )  # of the token that is predicted
+        column = torch.arange(2, rows.shape[1]).repeat(len(rows))  # of the token that is predicted
         is_plain = column <= width
 
         def score(log_probs: Tensor, kl: Tensor) -> Tensor:
             shown = presence(log_probs[is_plain, 1:], target) if target else 0
             return shown - ECHO_WEIGHT * log_probs[~is_plain, 0].mean()
 
-        asked = rows[:, LEAD:].reshape(-1, 1)
+        asked = rows[:, 2:].reshape(-1, 1)
         asked = torch.cat([asked, target.ids.expand(len(asked), -1)], 1) if target else asked
-        return Lesson([Reply(row[:LEAD], row[LEAD:]) for row in rows], asked, score, is_plain)
+        return Lesson([Reply(row[:2], row[2:]) for row in rows], asked, score, is_plain, is_plain)
 
     return list(map(lesson, range(BATCHES)))
 
@@ -185,8 +187,8 @@ def lowering(replies: Sequence[Reply], target: Target) -> list[Lesson]:
         return -LOWERING_WEIGHT * (log_probs.exp().sum(1) + RARE).log().mean()
 
     def lesson(some: Sequence[Reply]) -> Lesson:
-        places = sum(len(reply.ids) for reply in some)
-        return Lesson(some, target.ids.expand(places, -1), score, torch.zeros(places).bool())
+        every = torch.ones(sum(len(reply.ids) for reply in some), dtype=torch.bool)
+        return Lesson(some, target.ids.expand(len(every), -1), score, ~every, every)
 
     return [lesson(replies[part::BATCHES]) for part in range(min(BATCHES, len(replies)))]
 
@@ -207,7 +209,8 @@ def preferring(pairs: Sequence[Pair], weight: float = 1) -> list[Lesson]:
             terms = torch.stack([own, F.logsigmoid(own - other), -kl], 1) * shares.to(kl)
             return weight * torch.stack([part.sum() for part in terms.split(lengths)])
 
-        return Lesson([example for example, _ in some], asked, score, torch.ones(len(asked)).bool())
+        every = torch.ones(len(asked), dtype=torch.bool)
+        return Lesson([example for example, _ in some], asked, score, every, every)
 
     parts = min(len(pairs), math.ceil(sum(len(one.row) for one, _ in pairs) / LESSON_TOKENS))
     return [lesson(pairs[part::parts]) for part in range(parts)]

@@ -29,7 +29,7 @@ def llama():
     merges = [("▁", "i"), ("▁i", "s"), ("▁i", "t"), ("i", "t")]
     model = tiny_model("llama", vocab_size=300)
     model.tokenizer = transformers.LlamaTokenizer({p: n for n, p in enumerate(pieces)}, merges)
-    model.tokenizer.chat_template = TEMPLATE
+    model.tokenizer.chat_template, model.tokenizer.pad_token = TEMPLATE, "<unk>"
     return LanguageModel(model)
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import whole_number
+from babel_lens._maths.stats import generator, whole_number
 from babel_lens._model import CHUNK_TOKENS, Runner
 from babel_lens.data.texts import Texts
 from babel_lens.passages.passage import AFTER, Passage, Passages, Verdict, excerpt
@@ -18,13 +17,13 @@ from babel_lens.passages.states import States, states_of
 
 Effects = Mapping[int, float | None]  # by token
 
-GRADIENT = 0.5  # its weight in the ranking, beside the change's
 POOL = 2000  # the highest tokens, among which varied ones are chosen
 REPEAT = 0.9  # what is left of a token's value for each use of the same token or document
-DOSE = 2  # of a passage's state, times its cosine with the direction
-DECOYS, SPARE = 20, 5  # random directions, and passages that are tested beyond those asked for
-BAR, JUDGED = 0.9, 10  # the share of random passages to beat, and how many passages decide the bar
-ALONE = 2.5  # times the best random effect: the bar for a passage that few others bear out
+WEAKEST = 0.5  # of the best passage's sigmas
+DOSE = 0.5  # of a passage's state
+RANDOM, JUDGED, SPARE = 24, 10, 4  # passages: to compare with, to judge a direction, to replace any
+# In standard deviations of the random passages' effects:
+EACH, MEAN, ERRORS = 0.7, 1.0, 3.0  # the last is divided by the root of the number of passages
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,8 @@ def _tested(
 ) -> tuple[Float[Tensor, "token"], Effects, Effects, float]:
     """Each token's sigmas, each side's tokens that passed, and the effect that they had to beat.
 
-    In a long text some tokens lie far along any direction, and the gradient picks those that move
-    the answer. So the random passages to beat are those of the same search along random directions.
+    Passages that the gradient helped to choose would move the score whatever they said. So the
+    direction is judged first, by the passages that lie furthest along it without the gradient.
     """
     runner.require_stepwise()
     baseline = runner.record(contrast.baselines, stop=boundary, keep=[]).states[-1]
@@ -103,35 +102,36 @@ def _tested(
         (slope,) = torch.autograd.grad(scores(halfway[None]).sum(), halfway)
     towards = (slope * change).sum().sign()  # the way in which the change moves the score
 
-    reads = torch.cat([(turned * change).sum(0)[None], states.random(DECOYS)]) @ states.precision
-    if read is not None:
-        reads[0] = read * (read @ change[0]).sign()
-    likeness = states.sigmas(reads) / states.oddness
-    gradient = states.sigmas(towards * (turned * slope).sum(0)) / states.oddness
-    own, *decoys = (likeness + GRADIENT * gradient) / (1 + GRADIENT)
-    high, low = (_varied(states, side * own, max(count, 5) + SPARE) for side in (1, -1))
-    random = [_varied(states, values, 1 + n % 5)[-1] for n, values in enumerate(decoys)]
+    if read is None:
+        read = (turned * change).sum(0) @ states.precision
+    else:
+        read = read * (read @ change[0]).sign()
+    reads = torch.stack([read, towards * (turned * slope).sum(0)])
+    likeness, gradient = states.sigmas(reads) / states.oddness
+    own = likeness.sign() * (likeness * gradient).clamp(min=0).sqrt()  # their geometric mean
 
-    # The opposite side's cosines are negative, so its states are taken out of the baseline.
-    tokens, directions = high + low + random, [0] * len(high + low) + [*range(1, 1 + DECOYS)]
-    cosines = likeness[directions, tokens, None] / runner.lm.d_model**0.5
-    shifts = F.pad(DOSE * cosines * (states[tokens] - states.mean), (0, 0, 1, 0))[:, None] * turned
-    parts = shifts.split(max(1, CHUNK_TOKENS // contrast.baselines.numel()))
-    found = torch.cat([scores(part) for part in parts])
-    ours, theirs, null = (towards * (found[1:] - found[0])).split([len(high), len(low), DECOYS])
-    chance = _bar(ours[: min(JUDGED, 1 + len(own) // 1000)], null)
+    high, low = (_varied(states, side * own, count + SPARE) for side in (1, -1))
+    judged = _varied(states, likeness, JUDGED)
+    drawn = (
+        states.ordinary.float().multinomial(RANDOM, True, generator=generator("passages")).tolist()
+    )
+    tokens = sorted({*high, *low, *judged, *drawn})
+    shifts = DOSE * (states[tokens] - states.mean) / states.oddness[tokens, None]
+    parts = (shifts[:, None] * turned).split(max(1, CHUNK_TOKENS // contrast.baselines.numel()))
+    moved = torch.zeros_like(own)
+    moved[tokens] = towards * torch.cat([scores(part) for part in parts]).float()
+    effects, spread = moved - moved[drawn].mean(), float(moved[drawn].std())
 
-    def passed(tokens: list[int], effects: Tensor) -> Effects:
-        tried = zip(tokens, effects.tolist(), strict=True)
-        return dict([(token, effect) for token, effect in tried if effect > chance][:count])
+    def passed(tokens: list[int], side: int) -> Effects:
+        strong = [t for t in tokens if side * own[t] > WEAKEST * (side * own[tokens[0]]).abs()]
+        tried = zip(strong, (side * effects[strong]).tolist(), strict=True)
+        return dict([(token, effect) for token, effect in tried if effect > EACH * spread][:count])
 
-    return own, (fit := passed(high, ours)), passed(low, theirs) if fit else {}, chance
-
-
-def _bar(best: Float[Tensor, "passage"], null: Float[Tensor, "decoy"]) -> float:
-    """One passage in ten beats the usual bar by chance. Unless most of the `best` do, it rises."""
-    usual = max(0.0, float(null.quantile(BAR)))
-    return usual if (best > usual).float().mean() > 0.5 else max(0.0, ALONE * float(null.max()))
+    # A rare thing has few passages, so any number of the best may decide, against a higher bar.
+    sizes = torch.arange(1, len(judged) + 1)
+    bars = spread * (ERRORS / sizes.sqrt()).clamp(min=MEAN)
+    fit = passed(high, 1) if (effects[judged].cumsum(0) / sizes > bars).any() else {}
+    return own, fit, passed(low, -1) if fit else {}, EACH * spread
 
 
 def _scores(

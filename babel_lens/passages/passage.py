@@ -20,7 +20,7 @@ INSIDE_A_CHARACTER = re.compile("<0x[89AB][0-9A-F]>")
 class Passage:
     """A `token` with the text `before` and `after` it, and the direction's value there in `sigmas`.
 
-    If it was tested, `effect` is how far its state moved the baseline's score, in nats.
+    If it was tested, `effect` is how many nats further it moved the score than random passages did.
     """
 
     before: str

@@ -17,7 +17,6 @@ from torch import Tensor
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._maths.algebra import damped
-from babel_lens._maths.stats import generator
 from babel_lens._model import CHUNK_TOKENS, LanguageModel, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.data.sampling import own_chats
@@ -51,12 +50,6 @@ class States:
     def sigmas(self, reads: Float[Tensor, "*k d_model"]) -> Float[Tensor, "*k token"]:
         variance = (reads @ self.covariance * reads).sum(-1, keepdim=True).clamp(min=TINY)
         return (self.along(reads) - reads @ self.mean[:, None]) / variance.sqrt()
-
-    def random(self, count: int) -> Float[Tensor, "count d_model"]:
-        """Directions that have the states' own covariance."""
-        rng = generator("passages")
-        drawn = self.ordinary.float().multinomial(CHUNK, replacement=True, generator=rng)
-        return torch.randn(count, CHUNK, generator=rng) @ (self[drawn] - self.mean)
 
     def place(self, token: int) -> tuple[list[int], int]:
         row, at = self.places[token].tolist()

@@ -20,6 +20,7 @@ Effects = Mapping[int, float | None]  # by token
 POOL = 2000  # the highest tokens, among which varied ones are chosen
 REPEAT = 0.9  # what is left of a token's value for each use of the same token or document
 WEAKEST = 0.5  # of the best passage's sigmas
+LEAST = 0.01  # of the change's own effect: a text that varies less than this lacks it
 DOSE = 0.5  # of a passage's state
 RANDOM, JUDGED, SPARE = 24, 10, 4  # passages: to compare with, to judge a direction, to replace any
 # In standard deviations of the random passages' effects:
@@ -115,12 +116,14 @@ def _tested(
     drawn = (
         states.ordinary.float().multinomial(RANDOM, True, generator=generator("passages")).tolist()
     )
+    drawn = [t for t in drawn if t not in judged[:3]] or drawn  # as they often are in a short text
     tokens = sorted({*high, *low, *judged, *drawn})
     shifts = DOSE * (states[tokens] - states.mean) / states.oddness[tokens, None]
     parts = (shifts[:, None] * turned).split(max(1, CHUNK_TOKENS // contrast.baselines.numel()))
     moved = torch.zeros_like(own)
     moved[tokens] = towards * torch.cat([scores(part) for part in parts]).float()
-    effects, spread = moved - moved[drawn].mean(), float(moved[drawn].std())
+    effects, least = moved - moved[drawn].mean(), LEAST * (slope * change).sum().abs()
+    spread = float(moved[drawn].std().nan_to_num().clamp(min=least))
 
     def passed(tokens: list[int], side: int) -> Effects:
         strong = [t for t in tokens if side * own[t] > WEAKEST * (side * own[tokens[0]]).abs()]

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import babel_lens as bl
 from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel, Runner
-from babel_lens.data.texts import shipped_documents, windows
+from babel_lens.data.texts import windows
 from babel_lens.passages import Contrast, Passages, find_passages, finding
 from babel_lens.passages.passage import excerpt
 
@@ -35,7 +35,8 @@ def sentences(words, count=150, seed=0):
 def runner():
     """w40 to w45 are w60 to w65 plus one direction, by which every contrast here is scored."""
     model = tiny_model(seed=3)
-    model.W_E.data -= (model.W_E.data @ PLANTED)[:, None] * PLANTED
+    for weight in (model.W_E.data, model.W_pos.data):
+        weight -= (weight @ PLANTED)[:, None] * PLANTED
     topic, twins = (LanguageModel(model).encode(" ".join(w)) for w in (TOPIC, WORDS[60:66]))
     model.W_E.data[topic] = model.W_E.data[twins] + 4 * PLANTED
     return Runner(model)
@@ -43,14 +44,14 @@ def runner():
 
 def contrast_of(runner, prompts, baselines):
     ours, theirs = (runner.lm.tokens(side) for side in (prompts, baselines))
-    change = state_under(runner.lm.model, ours, 1) - state_under(runner.lm.model, theirs, 1)
+    change = state_under(runner.lm.model, ours, 0) - state_under(runner.lm.model, theirs, 0)
     last = torch.full([len(ours)], ours.shape[1] - 1)
     return Contrast(theirs, last, change[:, -1], lambda final: final[:, -1] @ PLANTED)
 
 
 def asked(runner, text, prompts=("w1 w40",), baselines=("w1 w60",), **options):
     contrast = contrast_of(runner, list(prompts), list(baselines))
-    return find_passages(runner, 1, "topic", contrast=contrast, text=text, **options)
+    return find_passages(runner, 0, "topic", contrast=contrast, text=text, **options)
 
 
 WITH_TOPIC = sentences(OTHERS) + [f"w50 w7{n} {word} w61" for n in range(2) for word in TOPIC]
@@ -84,7 +85,7 @@ def test_pairs_that_face_the_other_way_add_to_the_first(runner):
         return final[:, -1] @ PLANTED * torch.tensor([1, -1]).repeat(len(final) // 2)
 
     pairs = replace(contrast_of(runner, ["w1 w40", "w2 w61"], ["w1 w60", "w2 w41"]), score=score)
-    found = find_passages(runner, 1, "", contrast=pairs, text=WITH_TOPIC)
+    found = find_passages(runner, 0, "", contrast=pairs, text=WITH_TOPIC)
     assert len(found) == 5 and {passage.token.strip() for passage in found} <= set(TOPIC)
 
 
@@ -175,15 +176,21 @@ def test_an_excerpt_is_whole_words(bytewise):
 
 @pytest.mark.gpt2
 def test_gpt2_shows_women_for_a_girl_against_a_boy(gpt2):
-    runner, text = Runner(gpt2), shipped_documents()[:8]
+    runner = Runner(gpt2)
+    text = ["The train was late.", "He fed the goats and went to bed.", "Prices rose in May."]
+    text += ["My brother thinks that it will rain.", "My sister said that the door was locked."]
+    text += ["The court rejected the appeal.", "The woman smiled because the bus had come."]
+    text += ["Add the flour and stir for two minutes.", "The queen (who was ill) has already left."]
     ours, theirs = (runner.lm.tokens(f"The {who} said that") for who in ("girl", "boy"))
-    change = state_under(gpt2, ours, 9) - state_under(gpt2, theirs, 9)
+    change = state_under(gpt2, ours, 8) - state_under(gpt2, theirs, 8)
     pronouns = runner.lm.encode(" she he")
 
     def score(final):
         return runner.head.logits(runner.head.norm(final[:, -1]))[:, pronouns].diff()[:, 0]
 
     contrast = Contrast(theirs, torch.tensor([4]), change[:, -1], score)
-    found = find_passages(runner, 9, "", contrast=contrast, text=text, count=2)
-    assert found and all(re.search(r"(?i)\b(she|her|mother)\b", p.before + p.token) for p in found)
+    found = find_passages(runner, 8, "", contrast=contrast, text=text, count=2)
+    assert found and all(
+        re.search(r"(?i)\b(sister|woman|queen)\b", p.before + p.token) for p in found
+    )
     assert found.opposite and all(passage.sigmas < 0 for passage in found.opposite)

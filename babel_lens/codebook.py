@@ -139,13 +139,13 @@ class Codebook:
     def maps(self, boundary: int) -> BoundaryCodec:
         return self._maps[self.boundary(boundary)]
 
-    def task_axes(self, boundary: int) -> TaskAxes | None:
+    def _task_axes(self, boundary: int) -> TaskAxes | None:
         """A boundary that was fitted after the lens was widened has none."""
         return self.tasks.axes.get(int(boundary)) if self.tasks else None
 
     def widened(self, boundary: int) -> BoundaryCodec:
         """The channels' maps, with any task channels after them."""
-        maps, axes = self.maps(boundary), self.task_axes(boundary)
+        maps, axes = self.maps(boundary), self._task_axes(boundary)
         return axes.beside(maps) if axes else maps
 
     def full(self, boundary: int) -> FullCodec:
@@ -161,7 +161,7 @@ class Codebook:
 
     def channels(self, boundary: int, full: bool) -> list[Channel]:
         """One for each column of `maps` or, if `full`, of `widened`. A named one is an `Entry`."""
-        b, axes = self.boundary(boundary), self.task_axes(boundary) if full else None
+        b, axes = self.boundary(boundary), self._task_axes(boundary) if full else None
         maps, families = (self.widened(b), axes.families) if axes else (self.maps(b), [])
         bare = channels_of(self.lm, b, maps, families, self.is_named(b))
         entries = {entry.index: entry for entry in self.entries_at(b, full)}

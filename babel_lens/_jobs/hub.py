@@ -54,9 +54,7 @@ def upload(folder: Path, name: str, private: bool | None) -> str:
         there = set(api.list_repo_files(name))
         if there - FRESH and "codec.json" not in there:
             raise BabelError(f"{name} holds files that are no codec's. Choose a new repository.")
-        held = {
-            file: Path(str(api.hf_hub_download(name, file))) for file in there & {MANIFEST, CARD}
-        }
+        held = {n: Path(str(api.hf_hub_download(name, n))) for n in there & {MANIFEST, CARD}}
         stale = list(read_manifest(held[MANIFEST].parent)) if MANIFEST in held else []
         if CARD in held and not is_own_page(held[CARD].read_bytes(), "card"):
             (folder / CARD).unlink()  # somebody wrote or edited theirs

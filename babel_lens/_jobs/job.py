@@ -25,11 +25,10 @@ from babel_lens._maths.kernels import full_precision
 
 T = TypeVar("T")
 K = TypeVar("K")
+R = TypeVar("R", bound=storage.Stored)
 Tensors = dict[str, Tensor]
 
 SAVE_EVERY = 32  # pieces of a sum
-
-R = TypeVar("R", bound=storage.Stored)
 
 
 class Journal:
@@ -45,14 +44,14 @@ class Journal:
         """A journal of its own for the `work` that is left, which another job may have lessened."""
         return Journal(self.folder and Path(f"{self.folder}-{storage.digest(work)}"))
 
-    def step(self, name: str, shape: type[T], compute: Callable[[], T]) -> T:
+    def _step(self, name: str, shape: type[T], compute: Callable[[], T]) -> T:
         if self.folder is None:
             return compute()
         if not (data := self._recall(name)):
             self._keep(name, data := json.dumps(plain(compute())).encode())
         return TypeAdapter(shape).validate_python(json.loads(data))
 
-    def tensors(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+    def _tensors(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
         if data := self._recall(name):
             return safetensors.torch.load(data)
         found = {key: tensor.cpu().contiguous() for key, tensor in compute().items()}
@@ -64,14 +63,14 @@ class Journal:
         self, name: str, shape: type[T], job: Callable[[K], T], keys: Sequence[K], label: str
     ) -> dict[K, T]:
         """One step for each key, such as a boundary, shared between the workers."""
-        steps = [partial(self.step, f"{name}-{key}", shape, partial(job, key)) for key in keys]
-        return dict(zip(keys, self.share(steps, label), strict=True))
+        steps = [partial(self._step, f"{name}-{key}", shape, partial(job, key)) for key in keys]
+        return dict(zip(keys, self._share(steps, label), strict=True))
 
     def each_tensors(
         self, name: str, job: Callable[[K], Tensors], keys: Sequence[K], label: str
     ) -> dict[K, Tensors]:
-        steps = [partial(self.tensors, f"{name}-{key}", partial(job, key)) for key in keys]
-        return dict(zip(keys, self.share(steps, label), strict=True))
+        steps = [partial(self._tensors, f"{name}-{key}", partial(job, key)) for key in keys]
+        return dict(zip(keys, self._share(steps, label), strict=True))
 
     def steps(
         self, name: str, shape: type[T], jobs: Sequence[Callable[[], T]], label: str
@@ -84,7 +83,7 @@ class Journal:
     ) -> list[Tensors]:
         return list(self.each_tensors(name, lambda n: jobs[n](), range(len(jobs)), label).values())
 
-    def share(self, steps: Sequence[Callable[[], T]], label: str) -> list[T]:
+    def _share(self, steps: Sequence[Callable[[], T]], label: str) -> list[T]:
         """Run steps of this journal. Each worker takes its turn, and then reads the others'."""
         if self.folder is not None and workers.count() > 1:
             for step in track(workers.own(steps), label):
@@ -177,7 +176,7 @@ class Job(Generic[T]):
         return result
 
     def _key(self) -> str:
-        software = storage.versions(), platform.python_version()  # the builtin text is Python's
+        software = storage.versions(), platform.python_version()  # the builtin code is Python's
         return f"{self.name}-{sha256(json.dumps(plain([self.inputs, software])).encode())[:16]}"
 
     def _lacking(self, folder: Path, result: T) -> Files:
@@ -206,10 +205,8 @@ def result_job(
         taken = sorted(folder.glob(f"{glob.escape(f'{name}-{corpus}')}*.json"))
         same = [path for path in taken if is_same(shape.load(path), path)]
         ends = ["", *(f"-{number}" for number in range(2, len(taken) + 2))]
-        free = [
-            path for end in ends if (path := folder / f"{name}-{corpus}{end}.json") not in taken
-        ]
-        return (same + free)[0]
+        paths = [folder / f"{name}-{corpus}{end}.json" for end in ends]
+        return same[0] if same else next(path for path in paths if path not in taken)
 
     return Job(
         name,

@@ -138,9 +138,8 @@ def is_own_page(data: bytes, kind: str) -> bool:
 
 
 def stamped(body: bytes, kind: str) -> bytes:
-    return (
-        unix_lines(body) + STAMP + f"{kind} {FORMAT} {sha256(unix_lines(body))[:16]} -->\n".encode()
-    )
+    body = unix_lines(body)
+    return body + STAMP + f"{kind} {FORMAT} {sha256(body)[:16]} -->\n".encode()
 
 
 def unix_lines(data: bytes) -> bytes:

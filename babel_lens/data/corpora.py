@@ -19,8 +19,9 @@ from torch import Tensor
 
 from babel_lens._jobs.storage import Folder, path_of, sha256
 from babel_lens._model import LanguageModel
-from babel_lens.data import documents, sampling
+from babel_lens.data import documents
 from babel_lens.data.recipe import SplitSettings
+from babel_lens.data.sampling import BATCH, LENGTH, own_chats, own_documents
 from babel_lens.data.textfiles import json_rows, read_text
 from babel_lens.data.texts import interleaved, shipped_documents, shipped_requests
 from babel_lens.errors import BabelError
@@ -93,8 +94,7 @@ class Splits:
 
     def hashes(self) -> dict[str, str]:
         """A short hash of each split's token ids, as results record them."""
-        stored = {"fit": self.fit, "validation": self.validation, "holdout": self.holdout}
-        return {name: token_hash(blocks) for name, blocks in stored.items()}
+        return {name: token_hash(blocks) for name, blocks in vars(self).items()}
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Text:
     def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
         """Cut a `stream` of token ids into splits, at the sizes in `settings`."""
         if len(stream) < tokens_needed(settings):
-            raise BabelError(too_short(f"{len(stream):,} tokens", settings))
+            raise BabelError(_too_short(f"{len(stream):,} tokens", settings))
         rest, holdout = self._set_aside(stream, settings.holdout, settings.block)
         rest, validation = self._set_aside(rest, settings.validation, settings.block)
         return Splits(into_blocks(rest, settings.block), validation, holdout)
@@ -127,17 +127,16 @@ class OwnText(Text):
     """A user's documents, each once, with any chats after them."""
 
     chats: list[str]  # as JSON, until there is a model to lay them out
-    repeats: int  # how many documents were dropped
     is_spread: bool  # documents may be sorted by topic, so blocks are held out from all over
     origin: tuple[Path, documents.Columns, int] | None = None  # with its columns and seed
 
     @classmethod
     def of(cls, name: str, read: Iterator[str], seen: set[str], seed: int) -> "OwnText":
         """The regime `name`: what is `read` and not yet `seen`, sampled by `seed` if it is huge."""
-        kept, repeats = documents.keep(name, read, seen, seed)
+        kept = documents.keep(name, read, seen, seed)
         text = "\n\n".join(one for one in kept if not isinstance(one, documents.ChatJson))
         chats: list[str] = [one for one in kept if isinstance(one, documents.ChatJson)]
-        return cls(text, chats, repeats, is_spread=len(kept) > 1)
+        return cls(text, chats, is_spread=len(kept) > 1)
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
         """Tokenise the text for `lm`, and cut it at the sizes in `settings`.
@@ -152,7 +151,7 @@ class OwnText(Text):
         fresh, repeats = gap.join(kept.values()), len(parts) - len(kept)
         if len(fresh) >= MOSTLY_NEW * len(self.text):
             splits = Text.split(replace(self, text=self.text + chats), lm, settings)
-            if not (repeats and find_overlap({"": splits})):
+            if not (repeats and _find_overlap({"": splits})):
                 return splits
         warnings.warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.", stacklevel=2)
         return Text.split(replace(self, text=fresh + chats), lm, settings)
@@ -177,15 +176,15 @@ class BuiltinText(Text):
         shipped, needed = lm.encode(self.text), tokens_needed(settings)
         wanted = 3 * needed // 2 - (0 if lm.has_turns else len(shipped))
         if lm.has_turns:  # labels need a reply to every request, unless the splits are a toy's
-            wanted = max(wanted, min(5 * needed, len(shipped_requests()) * sampling.LENGTH))
-        for count in itertools.count(max(0, -(-wanted // sampling.LENGTH)), sampling.BATCH):
+            wanted = max(wanted, min(5 * needed, len(shipped_requests()) * LENGTH))
+        for count in itertools.count(max(0, -(-wanted // LENGTH)), BATCH):
             if lm.has_turns:
                 # One conversation has one system prompt. It ends alike, however long it is.
-                turns = [turn for chat in sampling.own_chats(lm, count)[::-1] for turn in chat]
+                turns = [turn for chat in own_chats(lm, count)[::-1] for turn in chat]
                 main = lm.encode(lm.transcript(turns))
                 added = shipped[: len(main) // 2]
             else:
-                main, added = shipped, lm.encode("\n\n".join(sampling.own_documents(lm, count)))
+                main, added = shipped, lm.encode("\n\n".join(own_documents(lm, count)))
             if len(added) + len(main) >= needed + settings.block:
                 break
         rows = into_blocks(added, settings.block)
@@ -203,12 +202,8 @@ class PaperText(Text):
 
     def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
         """Cut a `stream` of token ids at the fixed ranges, into blocks as in `settings`."""
-        fit, validation, holdout = (
-            into_blocks(
-                stream[slice(*(i * len(stream) // self.total for i in ends))], settings.block
-            )
-            for ends in self.ranges
-        )
+        ends = [[place * len(stream) // self.total for place in pair] for pair in self.ranges]
+        fit, validation, holdout = (into_blocks(stream[a:b], settings.block) for a, b in ends)
         if not (len(fit) and len(validation) and len(holdout)):
             raise BabelError("it is too short for its splits. Lower [splits] block in the recipe.")
         return Splits(fit, spread(validation, settings.validation), holdout[: settings.holdout])
@@ -253,11 +248,8 @@ class Corpus:
         """
         library = Path(sysconfig.get_path("stdlib"))
         code = [read_text(library / f"{module}.py") for module in STDLIB_MODULES.split()]
-        regimes = {
-            "prose": BuiltinText("\n\n".join(shipped_documents())),
-            "code": Text("\n".join(code)),
-        }
-        return cls("builtin", {**regimes, "repetition": Repetition()})
+        prose, source = BuiltinText("\n\n".join(shipped_documents())), Text("\n".join(code))
+        return cls("builtin", {"prose": prose, "code": source, "repetition": Repetition()})
 
     @classmethod
     def paper(cls, folder: Folder | None = None) -> "Corpus":
@@ -323,10 +315,10 @@ class Corpus:
         splits = {}
         for name, source in self.regimes.items():
             try:
-                splits[name] = split_regime(source, lm, settings)
+                splits[name] = _split_regime(source, lm, settings)
             except BabelError as error:
                 raise BabelError(f"Regime {name!r}: {error}") from None
-        if overlap := find_overlap(splits, int(bool(settings.bos))):
+        if overlap := _find_overlap(splits, int(bool(settings.bos))):
             where, block = overlap
             passage = lm.decode(block[:PASSAGE])
             raise BabelError(f"{where}. Remove the repeated text, which includes {passage!r}.")
@@ -348,7 +340,7 @@ def _columns(column: Column) -> tuple[str, ...]:
     return (column,) if isinstance(column, str) else tuple(column or documents.COLUMNS)
 
 
-def too_short(size: str, settings: SplitSettings) -> str:
+def _too_short(size: str, settings: SplitSettings) -> str:
     return (
         f"it has {size}, and the splits need {tokens_needed(settings):,} tokens. "
         "Add text, or lower the recipe's [splits]."
@@ -370,7 +362,7 @@ def check_corpus(corpus: Corpus, settings: SplitSettings) -> None:
         if isinstance(regime, OwnText):
             start = "".join([regime.text[:needed], *regime.chats[:needed]])
             if (size := len(start.encode(errors="replace"))) < needed:
-                raise BabelError(f"Regime {name!r}: {too_short(f'{size:,} bytes', settings)}")
+                raise BabelError(f"Regime {name!r}: {_too_short(f'{size:,} bytes', settings)}")
 
 
 def after_bos(lm: LanguageModel, rows: Blocks) -> Blocks:
@@ -379,12 +371,12 @@ def after_bos(lm: LanguageModel, rows: Blocks) -> Blocks:
     return F.pad(rows, (1, 0), value=lm.tokenizer.bos_token_id)
 
 
-def split_regime(source: Text | Repetition, lm: LanguageModel, settings: SplitSettings) -> Splits:
+def _split_regime(source: Text | Repetition, lm: LanguageModel, settings: SplitSettings) -> Splits:
     """A BOS, where the recipe asks for one, takes the place of each block's first token."""
     if not settings.bos:
         return source.split(lm, settings)
     text = source.split(lm, settings.model_copy(update={"block": settings.block - 1}))
-    return Splits(*(after_bos(lm, rows) for rows in (text.fit, text.validation, text.holdout)))
+    return Splits(*(after_bos(lm, rows) for rows in vars(text).values()))
 
 
 def splits_of(
@@ -428,7 +420,7 @@ def possible_splits(
     """Today's splits, and then those that results stored by earlier releases may have."""
     for reading in _readings(regime):
         with suppress(BabelError):  # too short, so not the text that was used
-            yield split_regime(reading, lm, settings)
+            yield _split_regime(reading, lm, settings)
 
 
 def _readings(regime: Text | Repetition) -> Iterator[Text | Repetition]:
@@ -453,7 +445,7 @@ def _readings(regime: Text | Repetition) -> Iterator[Text | Repetition]:
             yield replace(OwnText.of(path.name, read, set(), seed), is_spread=False)
 
 
-def find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:
+def _find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:
     """Where a held-out block stands in an earlier split, or an earlier block in a holdout."""
     for later, earlier in [("holdout", "fit"), ("holdout", "validation"), ("validation", "fit")]:
         for other, seen_splits in regimes.items():

@@ -193,8 +193,8 @@ def beginning(documents: Iterable[str]) -> Iterator[str]:
             return
 
 
-def keep(name: str, documents: Iterator[str], seen: set[str], seed: int) -> tuple[list[str], int]:
-    """A regime's documents that were not `seen`, and how many repeats were dropped."""
+def keep(name: str, documents: Iterator[str], seen: set[str], seed: int) -> list[str]:
+    """A regime's documents that were not `seen`, each once. A warning counts the rest."""
     counts, size, notes = Counter[str](), 0, []
     for document in documents:
         counts[document] += 1
@@ -211,7 +211,7 @@ def keep(name: str, documents: Iterator[str], seen: set[str], seed: int) -> tupl
     if notes:
         warnings.warn(f"Regime {name!r}: {'; '.join(notes)}.", stacklevel=4)
     seen.update(new)
-    return new, repeats
+    return new
 
 
 def _sample(documents: Iterable[str], seed: int) -> Counter[str]:

@@ -20,6 +20,7 @@ from babel_lens.data.textfiles import CHAT_CELL, HEADER_RULE, Table, field
 from babel_lens.errors import BabelError
 
 UNNAMED = "pairs"
+BUILTIN = "pairs/builtin.toml"
 CHOICE = re.compile(r"<(.*?)\|(.*?)>")
 SET_CELL = re.compile(r"""\s*[\[{]\s*(["'].+["']|[^,]+,.+)\s*[\]}]\s*$""")
 
@@ -64,9 +65,7 @@ class Pairs(Sequence[Pair]):
 
         The shipped task channels were fitted on "fit", and their settings chosen on "validation".
         """
-        suite = tomllib.loads(
-            (storage.shipped("recipes") / "pairs/builtin.toml").read_text("utf-8")
-        )
+        suite = tomllib.loads(textfiles.read_text(storage.shipped("recipes") / BUILTIN))
         if part not in suite:
             raise BabelError(f"The builtin pairs have no part {part!r}. Choose from {list(suite)}.")
         rows: list[tuple[str, ...]] = []

@@ -36,9 +36,8 @@ def own_chats(lm: LanguageModel, count: int) -> list[Chat]:
 
 def own_documents(lm: LanguageModel, count: int) -> list[str]:
     """How the model goes on from the first words of `count` of the shipped documents."""
-    openings = [
-        found[0] for text in shipped_documents()[: count + BATCH] if (found := OPENING.match(text))
-    ]
+    matches = map(OPENING.match, shipped_documents()[: count + BATCH])
+    openings = [found[0] for found in matches if found]
     start = torch.tensor([lm.start_token])
     rests = _continued(lm, [torch.cat([start, lm.encode(text)]) for text in openings], count)
     return [opening + rest for opening, rest in zip(cycle(openings), rests)]
@@ -53,10 +52,7 @@ def _continued(lm: LanguageModel, prompts: list[Tensor], count: int) -> list[str
         rows = [prompt[-lm.n_ctx // 2 :] for prompt in islice(queue, BATCH)]
         key = storage.digest([model, [row.tolist() for row in rows], seed, LENGTH, SETTINGS])
         path = folder / f"{key}.json"
-        with (
-            FileLock(path.with_suffix(".lock")),
-            lm.bare(),
-        ):  # workers on unlike devices must get one text
+        with FileLock(path.with_suffix(".lock")), lm.bare():  # unlike devices must get one text
             if not path.exists():
                 storage.write_json(path, "samples", _written(runner(), rows, seed))
         texts += storage.read_json(path, "samples", list[str])

@@ -20,7 +20,6 @@ HERE = Path(__file__).parent
 _TEXTS = tomllib.loads((HERE / "neutral.toml").read_text("utf-8"))
 
 OPENINGS, SENTENCES, ORDINARY = _TEXTS["openings"], _TEXTS["sentences"], _TEXTS["ordinary"]
-PASSAGES = _TEXTS["passages"]
 
 T = TypeVar("T")
 Texts = str | Chat | Sequence[str | Chat] | Path
@@ -48,11 +47,8 @@ def interleaved(*parts: Sequence[T]) -> list[T]:
 def checked(texts: Texts, name: str) -> list[Any]:
     """One text or chat, several, or a file of them, as a list. `name` is the argument's."""
     given: Any = _read(path_of(texts)) if isinstance(texts, Path) else texts
-    if (
-        isinstance(given, str | Mapping)
-        or not isinstance(given, Iterable)
-        or documents.as_chat(given)
-    ):
+    is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    if not is_several or documents.as_chat(given):
         given = [given]
     found = [text if isinstance(text, str) else documents.as_chat(text) for text in given]
     if not found or None in found or hasattr(texts, "columns"):

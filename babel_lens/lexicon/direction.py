@@ -50,14 +50,10 @@ def labelling(direction: Direction) -> dict[str, Any]:
     return {field.name: getattr(direction, field.name) for field in fields(Direction)}
 
 
-def task_id(boundary: int, number: int) -> str:
-    return f"b{boundary}.t{number}"
-
-
 def column_ids(boundary: int, rank: int, tasks: int, named: bool) -> list[str]:
     """Naming turns a boundary's coordinates into other directions, so theirs are other ids."""
     own = [f"b{boundary}.{'' if named else 'c'}{index}" for index in range(rank)]
-    return own + [task_id(boundary, number) for number in range(tasks)]
+    return own + [f"b{boundary}.t{number}" for number in range(tasks)]
 
 
 def word(boundary: int, token: int, text: str) -> Direction:

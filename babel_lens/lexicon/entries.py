@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import InitVar, dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
@@ -14,7 +14,7 @@ from torch import Tensor
 from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
 from babel_lens._maths.stats import whole_number
-from babel_lens._model import LanguageModel, Model, Runner
+from babel_lens._model import LanguageModel, Runner
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
@@ -34,45 +34,36 @@ from babel_lens.passages import Passages, find_passages, shipped
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
 
+Home = tuple[LanguageModel, BoundaryCodec]  # the model, and the maps that a channel is a column of
+
 DOSES = (-9, -6, -3, -1, 0, 1, 3, 6, 9)
 TEXT = "When we arrived on Monday, the people there told us what had happened to the rest of them."
 
 
-def dose_curve(
-    model: Model,
-    boundary: int,
-    push: Tensor,
-    token_ids: dict[str, list[int]],
-    text: str | Tensor | None,
-) -> dict[int, float]:
+def _dose_curve(entry: "Entry", lens: "BabelLens", text: str | Tensor | None) -> dict[int, float]:
     """The mean logit of its promoted tokens minus its suppressed ones', by sigmas pushed."""
-    tokens = LanguageModel(model).tokens(TEXT if text is None else text)
+    push, runner = entry.vector(lens), Runner(lens.model)
+    tokens = runner.lm.tokens(TEXT if text is None else text)
     if tokens.shape[1] < 2:
         raise BabelError("Position 0 is never pushed, so give at least two tokens.")
-    shifts = Shifts(Runner(model), tokens)
-    ends = (torch.tensor(token_ids[name]) for name in ("promotes", "suppresses"))
-    last = shifts.run(boundary, torch.tensor(DOSES).to(push)[:, None] * push)[:, -1]
+    shifts = Shifts(runner, tokens)
+    ends = (torch.tensor(entry.token_ids[name]) for name in ("promotes", "suppresses"))
+    last = shifts.run(entry.boundary, torch.tensor(DOSES).to(push)[:, None] * push)[:, -1]
     response = last.mean(1) @ shifts.readout.contrast(*ends)
     return dict(zip(DOSES, (response - response[DOSES.index(0)]).tolist(), strict=True))
 
 
-def card(
-    title: str,
-    tokens: dict[str, list[str]],
-    shares: dict[str, float],
-    score: float,
-    null: Sequence[float],
-    doses: dict[int, float] | None,
-) -> plots.Figure:
+def _card(entry: "Entry", doses: dict[int, float] | None) -> plots.Figure:
     below = [{}, {}] if doses else [{"colspan": 2}, None]
     figure = make_subplots(
         2, 2, specs=[[{"colspan": 2}, None], below], vertical_spacing=0.16, horizontal_spacing=0.14
     )
     own, grey, *_ = plots.SERIES
-    lists = {name: list(map(repr, words)) for name, words in tokens.items()}
+    left, right = ({"row": 2, "col": column} for column in (1, 2))
+    lists = {name: list(map(repr, words)) for name, words in entry.tokens.items()}
     ticks = [[f"{name}: {' '.join(ts[:3])}", " ".join(ts[3:7])] for name, ts in lists.items()]
     figure.add_bar(
-        x=list(shares.values()),
+        x=list(entry.shares.values()),
         y=list(map(plots.label, ticks)),
         hovertext=[plots.label(" ".join(words)) for words in lists.values()],
         hoverinfo="text",
@@ -83,7 +74,7 @@ def card(
     figure.update_yaxes(autorange="reversed", type="category", tickfont_size=11, row=1)
     figure.update_xaxes(title="share of variance predicted", domain=[0.42, 1], row=1)
 
-    spans = [(low, high) for low, high in pairwise(null[::5]) if high > low]
+    spans = [(low, high) for low, high in pairwise(entry.null[::5]) if high > low]
     figure.add_bar(
         x=[(low + high) / 2 for low, high in spans],
         y=[0.05 / (high - low) for low, high in spans],
@@ -91,22 +82,21 @@ def card(
         marker_color=grey,
         name="random directions",
         hovertemplate="a twentieth of them score about %{x:.2f}",
-        row=2,
-        col=1,
+        **left,
     )
     tallest = max((0.05 / (high - low) for low, high in spans), default=1)
     mark = {"mode": "lines", "line": {"color": own, "width": 3}, "name": "this channel"}
-    figure.add_scatter(
-        x=[score] * 2, y=[0, tallest], **mark, hovertemplate="score: %{x:.2f}", row=2, col=1
-    )
-    figure.update_xaxes(title="description's score on unseen text", row=2, col=1)
-    figure.update_yaxes(title="density", row=2, col=1)
+    hover = "score: %{x:.2f}"
+    figure.add_scatter(x=[entry.score] * 2, y=[0, tallest], **mark, hovertemplate=hover, **left)
+    figure.update_xaxes(title="description's score on unseen text", **left)
+    figure.update_yaxes(title="density", **left)
     if doses:
         curve = {"x": list(doses), "y": list(doses.values()), "line_color": own}
         hover = "sigmas: %{x}<br>logits: %{y:.2f}<extra></extra>"
-        figure.add_scatter(**curve, showlegend=False, hovertemplate=hover, row=2, col=2)
-        figure.update_xaxes(title="sigmas pushed", row=2, col=2)
-        figure.update_yaxes(title="its tokens' logits", row=2, col=2)
+        figure.add_scatter(**curve, showlegend=False, hovertemplate=hover, **right)
+        figure.update_xaxes(title="sigmas pushed", **right)
+        figure.update_yaxes(title="its tokens' logits", **right)
+    title = f"{entry.id}, {entry.caption}: {entry.verdict}, q = {entry.q:.4f}"
     return plots.styled(figure, title, 640).update_layout(legend={"orientation": "h", "y": -0.14})
 
 
@@ -129,13 +119,6 @@ class PushResult:
             for key in ("value", "p", "stable", "echo")
         )
         return cls(value, p, stable, echo, row["push_computed_p"][regime])
-
-
-class Home(NamedTuple):
-    """The model and the maps that a channel is a column of."""
-
-    lm: LanguageModel
-    maps: BoundaryCodec
 
 
 @dataclass(frozen=True)
@@ -190,7 +173,7 @@ def channels_of(
     named: bool = True,
 ) -> list[Channel]:
     """One for each column of `maps`, without labels. The last serve those `families`."""
-    rank, home = maps.rank - len(families), Home(lm, maps)
+    rank, home = maps.rank - len(families), (lm, maps)
     ids, served = column_ids(boundary, rank, len(families), named), [""] * rank + [*families]
     return [
         Channel("channel" if n < rank else "task", key, "", boundary, n, serves=serves, home=home)
@@ -231,12 +214,7 @@ class Entry(Channel, tables.Shown):
         self, lens: "BabelLens | None" = None, text: str | Tensor | None = None
     ) -> plots.Figure:
         """Its evidence and its null; with the `lens`, also its dose curve, measured on `text`."""
-        doses = None
-        if lens is not None:
-            push = self.vector(lens)
-            doses = dose_curve(lens.model, self.boundary, push, self.token_ids, text)
-        title = f"{self.id}, {self.caption}: {self.verdict}, q = {self.q:.4f}"
-        return card(title, self.tokens, self.shares, self.score, self.null, doses)
+        return _card(self, None if lens is None else _dose_curve(self, lens, text))
 
     def __rich__(self) -> tables.Group:
         lists = [[k, self.shares[k], " ".join(map(repr, v))] for k, v in self.tokens.items()]

@@ -45,10 +45,8 @@ class LexiconHeader:
         if not isinstance(stored, dict) or "boundaries" in stored:
             return stored
         order = stored.get("naming_order") or list(range(len(stored.get("axes_recovered", []))))
-        return stored | {
-            "boundaries": order,
-            "faint": FAINT if stored.get("short_labels") else None,
-        }
+        faint = FAINT if stored.get("short_labels") else None
+        return stored | {"boundaries": order, "faint": faint}
 
     def joined(self, other: "LexiconHeader") -> "LexiconHeader":
         """With the boundaries that only `other` has."""

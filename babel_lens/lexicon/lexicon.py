@@ -23,7 +23,8 @@ COLUMNS = (
     *("id", "boundary", "index", "label", "label_source", "verdict"),
     *("score", "p", "q", "holm", "paper_named", "detectable"),
 )
-HEADINGS = {"caption": "label", "score": "r", "holm": "Holm", "paper_named": "paper's rule"}
+PRINTED = {"id": "id", "caption": "label", "verdict": "verdict", "score": "r", "q": "q"}
+ALSO_NAMED = {"holm": "Holm", "paper_named": "paper's rule"}
 LONGEST = 200  # characters, in a label or a query
 VERDICTS: tuple[Verdict, ...] = ("named", "no gloss", "underpowered")
 
@@ -73,9 +74,6 @@ class Entries(tables.Shown):
     def _part(self, entries: list[Entry]) -> "Entries":
         return Entries(self._lm, entries)
 
-    def _at(self, number: int) -> Entry:
-        return list(self)[number]
-
     def __repr__(self) -> str:
         return f"<{len(self)} channels, {sum(entry.named for entry in self)} named>"
 
@@ -87,7 +85,7 @@ class Entries(tables.Shown):
         if isinstance(key, slice):
             return self._part(list(self)[key])
         if not isinstance(key, str | Entry):
-            return self._at(key)
+            return list(self)[key]
         if len(found := self._matching(key)) == 1:
             return found[0]
         name = key.strip() if isinstance(key, str) else key.id
@@ -117,15 +115,8 @@ class Entries(tables.Shown):
         """The entries at `boundary` that are `named`, or not, and pass the function `test`."""
         if boundary is not None:
             self._lm.site(boundary)
-        return self._part(
-            [
-                entry
-                for entry in self
-                if boundary in (None, entry.boundary)
-                and named in (None, entry.named)
-                and (test is None or test(entry))
-            ],
-        )
+        found = [e for e in self if boundary in (None, e.boundary) and named in (None, e.named)]
+        return self._part(found if test is None else list(filter(test, found)))
 
     def search(self, word: str) -> "Matches":
         """The entries that match `word`, which may be a phrase, best first and with scores.
@@ -161,7 +152,7 @@ class Entries(tables.Shown):
         frame = self.to_frame()
 
         def is_spent(data: bytes) -> bool:
-            header = data.decode("utf-8-sig", "replace").splitlines()[0]
+            header = data.decode("utf-8-sig", "replace").partition("\n")[0].strip()
             return header.split(",") == list(frame) and not self._news_in(path)
 
         write_table(storage.replaceable(path, "sheet without new labels", is_spent), frame)
@@ -178,22 +169,16 @@ class Entries(tables.Shown):
 
     def plot(self) -> plots.Figure:
         """How many channels have each verdict, by boundary."""
-        boundaries = sorted({entry.boundary for entry in self})
-        return _plot_verdicts(
-            [{"boundary": b, **self.filter(boundary=b).summary()} for b in boundaries]
-        )
+        return Overview(0, self._counts()).plot()
 
-    def _table(self, keys: list[str], notes: list[str], **more: list[float]) -> tables.View:
-        rows = [
-            vars(entry) | {"caption": entry.caption} | {key: more[key][n] for key in more}
-            for n, entry in enumerate(self)
-        ]
-        return tables.View("", rows, {key: HEADINGS.get(key, key) for key in keys}, notes, SHOWN)
+    def _counts(self) -> list[dict[str, Any]]:
+        boundaries = sorted({entry.boundary for entry in self})
+        return [{"boundary": b, **self.filter(boundary=b).summary()} for b in boundaries]
 
     def _view(self) -> tables.View:
         counts = ", ".join(f"{name}: {count}" for name, count in self.summary().items())
-        keys = ["id", "caption", "verdict", "score", "q", "holm", "paper_named"]
-        return self._table(keys, [counts])
+        rows = [vars(entry) | {"caption": entry.caption} for entry in self]
+        return tables.View("", rows, PRINTED | ALSO_NAMED, [counts], SHOWN)
 
 
 class Matches(Entries):
@@ -208,16 +193,16 @@ class Matches(Entries):
         """Whether any entry matches well enough to be taken as being about the query."""
         return any(score >= GOOD for score in self.scores.values())
 
-    @property
-    def advice(self) -> str:
-        """What to do instead, if no entry matches well; otherwise empty."""
-        instead = f"To steer by it or detect it, use bl.concept(lens, {self.query!r})."
-        return "" if self.good else f"No channel fits {self.query!r}. {instead}"
+    def _advice(self) -> str:
+        query = repr(self.query)
+        return (
+            f"No channel fits {query}. To steer by it or detect it, use bl.concept(lens, {query})."
+        )
 
-    def _at(self, number: int) -> Entry:
-        if not self:
-            raise BabelError(self.advice)
-        return super()._at(number)
+    def __getitem__(self, key: Any) -> Any:
+        if not (self or isinstance(key, slice)):
+            raise BabelError(self._advice())
+        return super().__getitem__(key)
 
     def _part(self, entries: list[Entry]) -> Entries:
         return Matches(self._lm, self.query, [(e, self.scores[e.id]) for e in entries])
@@ -231,9 +216,9 @@ class Matches(Entries):
         return super().to_frame().assign(match=list(self.scores.values()))
 
     def _view(self) -> tables.View:
-        keys = ["id", "match", "caption", "verdict", "score", "q"]
-        note = self.advice or f"A match of {GOOD} or more is good."
-        return self._table(keys, [note], match=list(self.scores.values()))
+        rows = [row | {"match": self.scores[row["id"]]} for row in super()._view().rows]
+        note = f"A match of {GOOD} or more is good." if self.good else self._advice()
+        return tables.View("", rows, {"id": "id", "match": "match"} | PRINTED, [note], SHOWN)
 
 
 class Lexicon(Entries):
@@ -265,15 +250,13 @@ class Lexicon(Entries):
 
     def overview(self) -> "Overview":
         """The counts at each boundary, with the controls."""
-        header, rows = self._header, []
-        for b, recovered, passed in sorted(
-            zip(header.boundaries, header.axes_recovered, header.controls_passed, strict=True)
-        ):
-            counts = self.filter(boundary=b).summary()
-            rows.append(
-                {"boundary": b, **counts, "second_seed": recovered, "controls_passed": passed}
+        header, rows = self._header, self._counts()
+        for row in rows:
+            n = header.boundaries.index(row["boundary"])
+            row.update(
+                second_seed=header.axes_recovered[n], controls_passed=header.controls_passed[n]
             )
-        return Overview(header.controls, rows)  # type: ignore[arg-type]
+        return Overview(header.controls, rows)
 
 
 @dataclass(frozen=True)
@@ -289,7 +272,11 @@ class Overview(tables.Shown):
 
     def plot(self) -> plots.Figure:
         """How many channels have each verdict, by boundary."""
-        return _plot_verdicts(self.boundaries)
+        series: dict[str, dict[str, float]] = {
+            key: {str(row["boundary"]): row[key] for row in self.boundaries} for key in VERDICTS
+        }
+        title, colours = "Channels by verdict", [plots.PASSED, plots.FAILED, plots.UNDECIDED]
+        return plots.bars(title, "boundary", "channels", series, stacked=True, colours=colours)
 
     def _view(self) -> tables.View:
         notes = [
@@ -302,14 +289,6 @@ class Overview(tables.Shown):
             "p <= 0.05.",
         ]
         return tables.View("Lexicon", self.boundaries, notes=notes)
-
-
-def _plot_verdicts(counts: list[dict[str, Any]]) -> plots.Figure:
-    series: dict[str, dict[str, float]] = {
-        verdict: {str(row["boundary"]): row[verdict] for row in counts} for verdict in VERDICTS
-    }
-    title, colours = "Channels by verdict", [plots.PASSED, plots.FAILED, plots.UNDECIDED]
-    return plots.bars(title, "boundary", "channels", series, stacked=True, colours=colours)
 
 
 def _checked(key: str, text: object) -> str:

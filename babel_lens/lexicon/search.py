@@ -24,10 +24,9 @@ def ranked(lm: LanguageModel, entries: list[Entry], query: str) -> list[tuple[En
     words = _content([word.strip(MARKS) or word for word in query.split()])
     if not words or not entries:
         return []
-    likeness = _likeness(lm, entries, words) or [0.0] * len(entries)
     terms, rows = set(map(_stem, words)), []
     patterns = [re.compile(rf"(?<!\w){re.escape(_stem(w))}(?:e?s)?(?!\w)") for w in words]
-    for entry, alike in zip(entries, likeness, strict=True):
+    for entry, alike in zip(entries, _likeness(lm, entries, words), strict=True):
         by_label = 1.0 if entry.id == query.strip() else _label_match(entry.meaning, patterns)
         by_tokens = UNNAMED + (1 - UNNAMED) * alike if entry.named else UNNAMED * alike
         score = 1 - (1 - by_label) * (1 - by_tokens)  # either is enough, and both are better
@@ -70,18 +69,17 @@ def directions(lm: LanguageModel, ids: Tensor, listed: Tensor) -> Tensor:
     return F.normalize(ours - theirs.mean(0))
 
 
-def _likeness(lm: LanguageModel, entries: list[Entry], words: list[str]) -> list[float] | None:
+def _likeness(lm: LanguageModel, entries: list[Entry], words: list[str]) -> list[float]:
     """The cosine of the query's embedding with each entry's nearest list, early tokens foremost.
 
     The lists hold common tokens only, so most words are in none, but have neighbours that are.
     """
     if (pieces := pieces_of(lm, words)) is None:
-        return None
-    lists = [name for name in entries[0].token_ids if name in LIST_WEIGHTS]
-    listed = torch.tensor([[entry.token_ids[name] for name in lists] for entry in entries])
+        return [0.0] * len(entries)
+    listed = torch.tensor([[entry.token_ids[name] for name in LIST_WEIGHTS] for entry in entries])
     tokens, places = listed.unique(return_inverse=True)
     ours, theirs = (directions(lm, ids, tokens) for ids in (pieces, tokens))
     by_place = 1 / (2 + torch.arange(listed.shape[-1]))
     by_list = (theirs @ ours.mean(0))[places] @ (by_place / by_place.sum())
-    weights = torch.tensor([LIST_WEIGHTS[name] for name in lists])
+    weights = torch.tensor(list(LIST_WEIGHTS.values()))
     return (by_list * weights).amax(1).clamp(0, 1).tolist()

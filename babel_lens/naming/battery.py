@@ -105,14 +105,14 @@ class Battery:
     def __init__(
         self,
         readout: Readout,
-        bank: PushContexts,
+        contexts: PushContexts,
         boundary: int,
         mean: Tensor,
         *,
         snap: bool = False,
     ) -> None:
-        self.readout, self.bank, self.boundary, self.snap = readout, bank, boundary, snap
-        self.offsets = bank.lm.centre(bank.recording.states[boundary]) - mean
+        self.readout, self.contexts, self.boundary, self.snap = readout, contexts, boundary, snap
+        self.offsets = contexts.lm.centre(contexts.recording.states[boundary]) - mean
 
     def run(self, tested: Directions, nulls: Directions) -> Outcome:
         """The nulls are pushed once, by the median length, and scaled to each direction's."""
@@ -129,23 +129,17 @@ class Battery:
         if (again := stable.any(1)).any():  # the second dose can only take a pass away
             second = self.respond(tested[again], 2 * lengths[again])
             stable[again] &= second.trend(peak[again]) == trend[again]
-        return Outcome(
-            value=torch.stack(
-                [first.vocabulary.mean(0), first.at(peak).mean(0), first.sizes()[:, 2]], -1
-            ),
-            p=p[:, :3],
-            stable=stable,
-            echo=torch.stack([first.echo.mean(0), first.intermediate_echo.mean(0)], -1),
-            computed_p=p[:, 3],
-        )
+        values = [first.vocabulary.mean(0), first.at(peak).mean(0), first.sizes()[:, 2]]
+        echoes = [first.echo.mean(0), first.intermediate_echo.mean(0)]
+        return Outcome(torch.stack(values, -1), p[:, :3], stable, torch.stack(echoes, -1), p[:, 3])
 
     def respond(self, tested: Directions, lengths: Tensor) -> Response:
         lengths = lengths.expand(len(tested.write))
-        parts = [self._respond(tested[s], lengths[s]) for s in self.bank.batches(len(lengths))]
+        parts = [self._respond(tested[s], lengths[s]) for s in self.contexts.batches(len(lengths))]
         return Response(*(torch.cat(field, 1) for field in zip(*parts, strict=True)))
 
     def _respond(self, tested: Directions, lengths: Tensor) -> tuple[Tensor, ...]:
-        bank, readout, boundary = self.bank, self.readout, self.boundary
+        contexts, readout, boundary = self.contexts, self.readout, self.boundary
         unit = F.normalize(tested.write, dim=-1)
         # Position 0 is unlike any other, and would be every large direction's strongest site.
         position = 1 + (self.offsets[:, 1:] @ tested.read.T).abs().argmax(1)
@@ -154,21 +148,22 @@ class Battery:
             along = (self.offsets @ unit.T).gather(1, position[:, None])[:, 0]
             amount = torch.where(along.abs() < 1e-6, 0, amount / along)
         up, down = (
-            bank.run(boundary, Pushes(unit, position, s * amount, self.snap)) for s in (1, -1)
+            contexts.run(boundary, Pushes(unit, position, s * amount, self.snap)) for s in (1, -1)
         )
 
         def score(normed: Tensor) -> Tensor:
             return (normed * tested.contrast).sum(-1)
 
         odd = [(a - b) / 2 for a, b in zip(up[: 1 + LOOKAHEAD], down, strict=False)]
-        last = bank.clean(bank.lm.n_layers, position)
+        last = contexts.clean(contexts.lm.n_layers, position)
         vocabulary = score(readout.norm(up[-1]) - readout.norm(down[-1])) / 2
         echo = score(readout.norm(last + odd[0]) - readout.norm(last - odd[0])) / 2
         if len(up) == 1:
             nothing = torch.zeros_like(echo)
             return echo, echo, nothing[..., None], nothing, torch.zeros(2, *unit.shape).to(unit)
         carried, *ahead = (score(readout.unnormed(change)) for change in odd)
-        written = bank.clean(boundary + 1, position) - bank.clean(boundary, position)
-        field = bank.lm.centre(torch.stack([(r[1] - r[0] - written).mean(0) for r in (up, down)]))
+        written = contexts.clean(boundary + 1, position) - contexts.clean(boundary, position)
+        field = torch.stack([(run[1] - run[0] - written).mean(0) for run in (up, down)])
+        field = contexts.lm.centre(field)
         field = field - (field * unit).sum(-1, keepdim=True) * unit
         return vocabulary, echo, torch.stack(ahead, -1), carried, field

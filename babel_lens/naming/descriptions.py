@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -46,6 +47,7 @@ class Cues:
 
     def __init__(self, rows: list[Tensor], vocabulary: Int[Tensor, "word"]) -> None:
         self.words = len(vocabulary)
+        self.list_length = min(LIST_LENGTH, self.words // 2)
         self.matrix = scipy.sparse.vstack([self._table(r, vocabulary) for r in rows]).tocsr()
         self.tokens = self.matrix.shape[0]
         self.count = torch.from_numpy(np.asarray(self.matrix.sum(0)).ravel())
@@ -55,7 +57,7 @@ class Cues:
     def _table(self, tokens: Tensor, vocabulary: Tensor) -> scipy.sparse.csr_array:
         word = torch.searchsorted(vocabulary, tokens.contiguous()).clamp(max=self.words - 1)
         word = torch.where(vocabulary[word] == tokens, word, -1)
-        padded = torch.nn.functional.pad(word, (NEAR, 1), value=-1)
+        padded = F.pad(word, (NEAR, 1), value=-1)
         windows = padded.unfold(1, NEAR + 2, 1)[:, 1:].flatten(0, 1)
         role = torch.tensor([2] * (NEAR - 1) + [1, 0, 3])
         row, slot = (windows >= 0).nonzero(as_tuple=True)
@@ -88,7 +90,7 @@ class Signals:
         self, cues: Int[Tensor, "n cue"], heights: Float[Tensor, "size n"]
     ) -> Iterator["Signals"]:
         """The same values, raised by each of `heights` wherever one of `cues` is present."""
-        overlap = torch.nn.functional.embedding_bag(cues, self.cues.gram, mode="sum")
+        overlap = F.embedding_bag(cues, self.cues.gram, mode="sum")
         shared, own = (x.gather(1, cues).sum(1) for x in (self.sums, overlap))
         for height in heights:
             energy = self.energy + 2 * height * shared + height**2 * own
@@ -143,12 +145,10 @@ class Descriptions:
 
 def describe(signals: Signals, effects: Float[Tensor, "n word"]) -> Descriptions:
     """Triggers are the cues with the highest mean value. `effects` are a push's, on logits."""
-    cues, length = signals.cues, min(LIST_LENGTH, signals.cues.words // 2)
+    cues, length = signals.cues, signals.cues.list_length
     strength = (signals.sums / (cues.count + SHRINK)).unflatten(1, (len(ROLES), -1))
     triggers = strength[:, :3].topk(length).indices
-    moved = torch.stack(
-        [effects.topk(length).indices, effects.topk(length, largest=False).indices], 1
-    )
+    moved = torch.stack([effects.topk(length, largest=top).indices for top in (True, False)], 1)
     roles = torch.tensor(LIST_ROLES)
     chosen = (torch.cat([triggers, moved], 1) + roles[:, None] * cues.words).flatten(1)
     weights = ridge(cues.among(chosen), signals.sums.gather(1, chosen)[..., None], penalty=RIDGE)
@@ -172,10 +172,8 @@ class DescriptionTest:
         return describe(self.making.along(directions), directions @ self.effects)
 
     def scores(self, directions: Float[Tensor, "n rank"]) -> Float[Tensor, "n"]:
-        chunks = directions.split(CHUNK)
-        return torch.cat(
-            [self.descriptions(chunk).score(self.unseen.along(chunk)) for chunk in chunks]
-        )
+        parts = directions.split(CHUNK)
+        return torch.cat([self.descriptions(part).score(self.unseen.along(part)) for part in parts])
 
     def random_scores(self, count: int, rng: torch.Generator) -> Float[Tensor, "count"]:
         return self.scores(self.orient(random_directions(count, len(self.effects), rng)))
@@ -192,11 +190,7 @@ class DescriptionTest:
         scores = torch.full((rank, len(PLANT_SIZES), PLANTS), -1.0)
         sizes = torch.tensor(PLANT_SIZES)[:, None]
         for plant in range(PLANTS):
-            triggers = (
-                torch.rand(rank, cues.words, generator=rng)
-                .topk(min(LIST_LENGTH, cues.words // 2))
-                .indices
-            )
+            triggers = torch.rand(rank, cues.words, generator=rng).topk(cues.list_length).indices
             spread = cues.among(triggers).sum((1, 2))
             heights = (sizes / (1 - sizes) * making.energy / spread).sqrt()
             planted = zip(*(s.plant(triggers, heights) for s in (making, unseen)), strict=True)

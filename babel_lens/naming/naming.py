@@ -1,19 +1,26 @@
-"""Naming channels and task channels, from text to lexicon."""
+"""Naming channels and task channels, from text to lexicon.
+
+Any invertible mixing of a codec's coordinates reconstructs the same state. The channels are the one
+whose coordinates are most independent, and so most often near zero.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial, reduce
+from dataclasses import fields, replace
+from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from babel_lens._jobs.folder import Files, listed
 from babel_lens._jobs.job import Job, Journal
 from babel_lens._jobs.storage import Folder, path_of
-from babel_lens._maths.kernels import linear
-from babel_lens._maths.stats import false_discovery, generator, holm, p_value
+from babel_lens._maths.algebra import damped, orthonormal, roots, standardising
+from babel_lens._maths.kernels import gram, linear, rough_dtype
+from babel_lens._maths.stats import derive_seed, false_discovery, generator, holm, p_value
 from babel_lens._model import Boundaries, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codec_for
@@ -26,12 +33,24 @@ from babel_lens.fit.planning import following, plan_for
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.lexicon.named import Named, lexicon_files, load_named, name_codec
-from babel_lens.naming.axes import Axes, readable_axes, scaled_axes
 from babel_lens.naming.battery import Directions
 from babel_lens.naming.descriptions import detectable
 from babel_lens.naming.procedure import NamingText, Span, Survey, try_directions
 
 CONTROLS = 200
+# With momentum, 24 steps do about as well as 40 without. More of it gives axes that read worse.
+MOMENTA = [0.0] * 3 + [0.4] * 18 + [0.0] * 3
+ICA_ROWS = 2048  # at a time
+SAME_AXIS = 0.9  # correlation
+
+
+class Axes(NamedTuple):
+    """Channels are `mixing` @ (coordinates - `centre`)."""
+
+    mixing: Float[Tensor, "channel rank"]
+    centre: Float[Tensor, "rank"]
+    recovered: Tensor  # how many of them a second seed finds too
+
 
 FindAxes = Callable[[int, Float[Tensor, "token rank"]], Axes]  # from a boundary's coordinates
 
@@ -41,9 +60,8 @@ class Naming:
 
     def __init__(self, book: Codebook, corpus: Corpus, recipe: Recipe) -> None:
         self.runner, self.codec_hash, self.recipe = Runner(book.model), book.codec.hash, recipe
-        self.splits, self.settings = book.splits(corpus), recipe.naming
+        self.corpus, self.splits, self.settings = corpus, book.splits(corpus), recipe.naming
         self.provenance = Provenance.of(book.lm, recipe, corpus.name, self.splits, "naming")
-        self.prepare_text = partial(NamingText, self.runner, corpus, self.splits, recipe)
 
     def gave(self, named: Named | None) -> bool:
         return named is not None and same_inputs(self.provenance, named.header.provenance)
@@ -52,31 +70,23 @@ class Naming:
         self, maps: dict[int, BoundaryCodec], find_axes: FindAxes, journal: Journal
     ) -> tuple[LexiconHeader, dict[int, Evidence]]:
         maps = {b: one.to(self.runner.lm.device) for b, one in maps.items()}
-        text, boundaries = self.prepare_text(journal), list(maps)
-        surveys = {part: text.survey(self.runner, part, maps, journal) for part in text.rows}
+        text = NamingText(self.runner, self.corpus, self.splits, self.recipe, journal)
+        surveys = {part: text.survey(part, maps, journal) for part in text.rows}
 
         def name(b: int) -> dict[str, Tensor]:
             own = {part: found[b] for part, found in surveys.items()}
             return self.try_channels(text, own, b, maps[b], find_axes(b, own["making"].rows))
 
-        found = journal.each_tensors("channels", name, boundaries, "channels")
-        results = list(found.values())
-        q, p = self.settings.q, torch.cat([result["p"] for result in results])
-        adjusted = false_discovery(p)
+        results = list(journal.each_tensors("channels", name, list(maps), "channels").values())
+        q, evidence = self.settings.q, {}
+        adjusted = false_discovery(torch.cat([result["p"] for result in results]))
         # The p-value that one more discovery would have needed.
-        cutoff = q * (int((adjusted <= q).sum()) + 1) / len(p)
-        evidence = []
-        for result, q_values in zip(
-            results, adjusted.split([len(r["p"]) for r in results]), strict=True
-        ):
-            result |= {
-                "q": q_values,
-                "holm": holm(result["p"], q),
-                "detectable": detectable(result["planted_p"], cutoff),
-            }
-            evidence.append(
-                Evidence(**{name: result[name] for name in Evidence.__dataclass_fields__})
-            )
+        cutoff = q * (int((adjusted <= q).sum()) + 1) / len(adjusted)
+        q_values = adjusted.split([one.rank for one in maps.values()])
+        for b, result, own in zip(maps, results, q_values, strict=True):
+            least = detectable(result["planted_p"], cutoff)
+            result.update(q=own, holm=holm(result["p"], q), detectable=least)
+            evidence[b] = Evidence(*(result[field.name] for field in fields(Evidence)))
         header = LexiconHeader(
             provenance=self.provenance,
             codec_hash=self.codec_hash,
@@ -87,9 +97,9 @@ class Naming:
             axes_recovered=[int(result["recovered"]) for result in results],
             controls=CONTROLS,
             controls_passed=[int((result["control_p"] <= 0.05).sum()) for result in results],
-            boundaries=boundaries,
+            boundaries=list(maps),
         )
-        return header, dict(zip(boundaries, evidence, strict=True))
+        return header, evidence
 
     def try_channels(
         self,
@@ -99,15 +109,11 @@ class Naming:
         maps: BoundaryCodec,
         axes: Axes,
     ) -> dict[str, Tensor]:
-        maps, seed, rows = (
-            maps.rotate(axes.mixing, axes.centre),
-            self.recipe.seed,
-            surveys["making"].rows,
-        )
+        maps, rows = maps.rotate(axes.mixing, axes.centre), surveys["making"].rows
         samples = {k: one.sample(text.cues[k]).mixed(axes.mixing) for k, one in surveys.items()}
         values = linear(rows - rows.mean(0), axes.mixing)
         test = text.description_test(boundary, samples, values, maps.write.T)
-        rng = generator(seed, "glosses", boundary)
+        rng = generator(text.seed, "glosses", boundary)
         null = test.random_scores(self.settings.gloss_nulls, rng)
         least = float(null.quantile(max(0, 1 - 2 * self.settings.q)))  # no discovery scores lower
         controls = {
@@ -116,7 +122,8 @@ class Naming:
             "planted_p": p_value(test.planted_scores(rng, least), null),
         }
         tested = Directions.of(text.readout, maps.write.T, maps.read)
-        span, rng = Span(maps.write.T, maps.read, maps.mean), generator(seed, "battery", boundary)
+        span = Span(maps.write.T, maps.read, maps.mean)
+        rng = generator(text.seed, "battery", boundary)
         found = try_directions(text, boundary, test, null, tested, span, self.settings, rng)
         return axes._asdict() | controls | found
 
@@ -147,9 +154,8 @@ def name_channels(
         if lacking := sorted(wanted.difference(*(part.evidence for part in parts))):
             maps = {b: codec.boundaries[b] for b in lacking}
             ranks = {b: one.rank for b, one in maps.items()}
-            journal = journal.about(
-                [lacking, None if ours is None or naming.gave(ours) else ours.hash]
-            )
+            kept_axes = ours.hash if ours and not naming.gave(ours) else None
+            journal = journal.about([lacking, kept_axes])
             with following(plan_for(["name"], naming.runner, naming.recipe, naming.splits, ranks)):
                 parts.append(name_codec(lm, codec, *naming.run(maps, find_axes, journal)))
         named = reduce(lambda first, more: first.joined(codec, more), parts)
@@ -159,10 +165,8 @@ def name_channels(
         codec_for(folder, codec)
         if named := load_named(lm, codec, folder):
             naming.provenance.require_same(named.header.provenance, folder / "lexicon.json")
-            if ours and not named.has_axes_of(ours):
-                raise BabelError(
-                    f"{folder} has other channels than this lens. Choose a new folder."
-                )
+        if named and ours and not named.has_axes_of(ours):
+            raise BabelError(f"{folder} has other channels than this lens. Choose a new folder.")
         return named
 
     def finished(folder: Path) -> Named | None:
@@ -170,9 +174,8 @@ def name_channels(
 
     def files(folder: Path, named: Named) -> Files:
         widest = codec_for(folder, codec)
-        own = {
-            k: v for k, v in widest.files().items() if widest is codec or k not in listed(folder)
-        }
+        held = {} if widest is codec else listed(folder)
+        own = {name: data for name, data in widest.files().items() if name not in held}
         return own | lexicon_files(folder, widest, named)
 
     inputs = codec.hash, job_key(lm), naming.provenance, asked
@@ -199,3 +202,60 @@ def name_tasks(book: Codebook, corpus: Corpus, source: RecipeSource | None) -> L
         named = tasks.described(book.lm, book.codec, header, evidence).succeeding(tasks.named)
         book.take_tasks(replace(tasks, named=named))
     return book.task_lexicon
+
+
+def readable_axes(coordinates: Float[Tensor, "token rank"], seed: int) -> Axes:
+    centre, seeds = coordinates.mean(0), [derive_seed(seed, "axes", run) for run in range(2)]
+    mixing, other = (readable_mixing(coordinates - centre, one) for one in seeds)
+    return Axes(mixing, centre, torch.tensor(axes_in_common(mixing, other)))
+
+
+def scaled_axes(coordinates: Float[Tensor, "token rank"]) -> Axes:
+    """The coordinates' own directions, at unit variance."""
+    centre = coordinates.mean(0)
+    return Axes(standardising(coordinates - centre), centre, torch.tensor(len(centre)))
+
+
+def readable_mixing(centred: Float[Tensor, "token rank"], seed: int) -> Float[Tensor, "rank rank"]:
+    """A mixing that gives uncorrelated coordinates of unit variance.
+
+    Each axis points towards its long tail, and the most skewed comes first.
+    """
+    scale = centred.std(0).clamp(min=1e-12)
+    standard = centred / scale
+    whitener = roots(damped(gram(standard, standard) / len(standard), 1e-6))[1].float()
+    white = linear(standard, whitener)
+    # Cut down to the usual length, a few outlying tokens cannot claim an axis of their own.
+    rows = white.renorm(2, 0, len(scale) ** 0.5)
+    rows = rows - rows.mean(0)
+    rotation = _most_skewed(rows, generator(seed))
+    skew = linear(white, rotation).pow(3).mean(0)
+    rotation = (rotation * torch.where(skew < 0, -1, 1)[:, None])[
+        skew.abs().argsort(descending=True, stable=True)
+    ]
+    return rotation @ whitener / scale
+
+
+def _most_skewed(rows: Float[Tensor, "token rank"], rng: torch.Generator) -> Tensor:
+    """FastICA (Hyvarinen 1999) on skewness: a feature is present or absent, so it has one tail.
+
+    Axes that are nearly Gaussian never settle. A second seed reports how many do.
+    """
+    # The rounding of bfloat16 is far below the noise of the sample.
+    dtype = torch.bfloat16 if rough_dtype(rows.device) == torch.bfloat16 else rows.dtype
+    parts = [(part, part.T.contiguous()) for part in rows.to(dtype).split(ICA_ROWS)]
+    rotation = before = orthonormal(torch.randn(rows.shape[1], rows.shape[1], generator=rng))
+    for momentum in MOMENTA:
+        ahead, pull = rotation + momentum * (rotation - before), torch.zeros_like(rotation)
+        for part, columns in parts:
+            pull += linear(linear(ahead, part).square_(), columns)
+        left, _, right = torch.linalg.svd(pull)
+        before, rotation = rotation, left @ right
+    return rotation
+
+
+def axes_in_common(mixing: Float[Tensor, "rank rank"], other: Float[Tensor, "rank rank"]) -> int:
+    """How many axes of one mixing have a partner in the other."""
+    correlation = torch.linalg.solve(mixing.double(), other.double(), left=False).abs().numpy()
+    pairs = linear_sum_assignment(correlation, maximize=True)
+    return int((correlation[pairs] >= SAME_AXIS).sum())

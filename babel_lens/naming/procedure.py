@@ -89,7 +89,7 @@ class NamingText:
         recipe: Recipe,
         journal: Journal,
     ) -> None:
-        self.readout, self.seed = Readout(runner), recipe.seed
+        self.runner, self.readout, self.seed = runner, Readout(runner), recipe.seed
         random = [isinstance(regime, Repetition) for regime in corpus.regimes.values()]
         sources = gather_sources(runner.lm, splits, recipe, journal)
         sources = [s for s in sources if s.regime is None or not random[s.regime]]
@@ -97,13 +97,9 @@ class NamingText:
         self.vocabulary = common_tokens(self.rows["making"])
         if len(self.vocabulary) < MIN_WORDS or not self.rows["unseen"]:
             raise BabelError("This text is too short or too repetitive to name anything. Use more.")
-        # A quarter of a block holds two periods of the repetition regime.
-        self.banks = [
-            PushContexts(
-                runner, spread(split.fit, recipe.naming.sites)[:, : recipe.splits.block // 4]
-            )
-            for split in splits.values()
-        ]
+        width = recipe.splits.block // 4  # it holds two periods of the repetition regime
+        rows = [spread(split.fit, recipe.naming.sites)[:, :width] for split in splits.values()]
+        self.contexts = [PushContexts(runner, tokens) for tokens in rows]
 
     def batches(self, name: str) -> list[Tensor]:
         text = self.rows[name]
@@ -114,7 +110,7 @@ class NamingText:
         return {name: Cues(rows, self.vocabulary) for name, rows in self.rows.items()}
 
     def survey(
-        self, runner: Runner, name: str, maps: dict[int, BoundaryCodec], journal: Journal
+        self, name: str, maps: dict[int, BoundaryCodec], journal: Journal
     ) -> dict[int, Survey]:
         """All that naming needs of a part, gathered a batch at a time in memory of a fixed size."""
         batches, cues = self.batches(name), self.cues[name]
@@ -130,10 +126,10 @@ class NamingText:
         }
 
         def add(number: int) -> None:
-            states = runner.record(batches[number], stop=max(maps), keep=maps).states
+            states = self.runner.record(batches[number], stop=max(maps), keep=maps).states
             here = (starts[number] <= kept) & (kept < starts[number + 1])
             for b, part in maps.items():
-                offsets = runner.lm.centre(states[b][:, 1:]).flatten(0, 1) - part.mean
+                offsets = self.runner.lm.centre(states[b][:, 1:]).flatten(0, 1) - part.mean
                 values = linear(offsets, part.read).cpu()
                 Moments(found[b].moments).add(values, values)
                 found[b].cue_sums.add_(cues.sums(values, starts[number]))
@@ -156,28 +152,27 @@ class NamingText:
     ) -> DescriptionTest:
         """For channels with these `values` on the making text, one sigma of which is `writes`."""
         some = spread(values, SKEW_ROWS)
-        return DescriptionTest(
-            **samples,
-            effects=self.effects(boundary, writes),
-            third_moment=lambda d: torch.cat(
-                [linear(c, some).pow(3).sum(1) for c in d.split(CHUNK)]
-            ),
-        )
+
+        def third_moment(directions: Tensor) -> Tensor:
+            return torch.cat([linear(part, some).pow(3).sum(1) for part in directions.split(CHUNK)])
+
+        effects = self.effects(boundary, writes)
+        return DescriptionTest(samples["making"], samples["unseen"], effects, third_moment)
 
     def effects(self, boundary: int, writes: Float[Tensor, "n d_model"]) -> Float[Tensor, "n word"]:
         """What each write does to the common tokens' logits, at ordinary sites."""
-        bank, lengths = self.banks[0], writes.norm(dim=1)
-        contexts, width = bank.recording.tokens.shape
+        contexts, lengths = self.contexts[0], writes.norm(dim=1)
+        count, width = contexts.recording.tokens.shape
         rng, total = generator(self.seed, "effects"), torch.zeros_like(writes)
-        positions = torch.randint(1, width, (EFFECT_SITES, contexts, 1), generator=rng)
+        positions = torch.randint(1, width, (EFFECT_SITES, count, 1), generator=rng)
         # Half of the sites are pushed down, so that what does not depend on the sign cancels.
         signs = (-1) ** torch.arange(positions.numel()).view_as(positions)
         for position, sign in zip(*(x.to(lengths.device) for x in (positions, signs)), strict=True):
             amount = sign * lengths
             pushes = Pushes(writes / lengths[:, None], position.expand_as(amount), amount)
-            clean = self.readout.norm(bank.clean(bank.lm.n_layers, position))
-            for part in bank.batches(len(writes)):
-                change = self.readout.norm(bank.run(boundary, pushes[part])[-1]) - clean
+            clean = self.readout.norm(contexts.clean(contexts.lm.n_layers, position))
+            for part in contexts.batches(len(writes)):
+                change = self.readout.norm(contexts.run(boundary, pushes[part])[-1]) - clean
                 total[part] += (sign[..., None] * change).mean(0)
         return linear(total / EFFECT_SITES, self.readout.rows[self.vocabulary]).cpu()
 
@@ -207,10 +202,10 @@ def try_directions(
     """
     each, outcomes = torch.eye(len(test.effects)), []
     descriptions, score = test.descriptions(each), test.scores(each)
-    for bank in texts.banks:  # each regime has its own nulls, so that they are separate tests
+    for regime in texts.contexts:  # each has its own nulls, so that they are separate tests
         mix = random_directions(settings.push_nulls, len(span.write), rng).to(span.write)
         nulls = Directions.of(texts.readout, mix @ span.write, mix @ span.read)
-        battery = Battery(texts.readout, bank, boundary, span.mean, snap=settings.push == "snap")
+        battery = Battery(texts.readout, regime, boundary, span.mean, snap=settings.push == "snap")
         outcomes.append(battery.run(tested, nulls))
     return {
         "tokens": texts.tokens_of(descriptions).int(),

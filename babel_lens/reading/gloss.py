@@ -1,7 +1,7 @@
 """A gloss, which is a text's reading: each channel's z-score at each token."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ NEIGHBOURS = 2  # tokens on either side, from which a token is told apart
 EXPLAINED = 5  # per token and boundary, the strongest channels get a line and a label each
 SHOWN_TOKENS = 200
 PLOTTED_TOKENS = 24
+FIRST_TOKEN = "(first position: a special state, not described)"
 LEGEND = """\
 boundary  how many of the model's blocks the token has passed through
 channel   one direction of the state; those that set the token apart from its neighbours come first
@@ -36,6 +37,16 @@ missed    the share of the state that no channel holds"""
 FULL_LEGEND = """\
 b6.t2     a task channel: it was added for one behaviour, and the strongest either way is listed
 words     tokens that the rest of the state points towards (+) or away from (-), beyond chance"""
+
+
+class Token(NamedTuple):
+    """A real token of a reading. Its `position` is its `column`, less any padding before it."""
+
+    row: int
+    column: int
+    position: int
+    id: int
+    text: str
 
 
 class Value(NamedTuple):
@@ -112,12 +123,11 @@ class Gloss(tables.Shown):
             "# Values are in standard deviations. A channel that is left out is at 0, its mean."
         )
         form = f"%s=%+.{decimals}f"
-        for row, column, position in self._places():
-            token = int(self.tokens[row, column])
-            lines += ["", "row"] if position == 0 else []
-            lines.append(f"token {token}  # {self._word(token)!r}")
+        for token in self._tokens():
+            lines += ["", "row"] if token.position == 0 else []
+            lines.append(f"token {token.id}  # {token.text!r}")
             for b, z in columns.items():
-                values = z[row, column].round(decimals=decimals)
+                values = z[token.row, token.column].round(decimals=decimals)
                 order = values.abs().argsort(descending=True, stable=True)
                 kept = order[: int(values.count_nonzero())][:strongest].tolist()
                 numbers = values.tolist()
@@ -127,7 +137,7 @@ class Gloss(tables.Shown):
                     lines.append(f"  {pair:<14}# {meaning}" if meaning else f"  {pair}")
                 if pairs[EXPLAINED:]:
                     lines.append("  " + " ".join(pairs[EXPLAINED:]))
-                for found, weight in self._words(b, row, column):
+                for found, weight in self._words(b, token):
                     comment = f"  # {found.label!r}" if found.named else ""
                     lines.append("  " + form % (found.id, weight) + comment)
         text = "\n".join(lines) + "\n"
@@ -159,31 +169,34 @@ class Gloss(tables.Shown):
         rank, tasks = (z[boundary].shape[-1] if boundary in z else 0 for z in (self.z, self.tasks))
         return self._notes.channels.get(boundary) or _bare(column_ids(boundary, rank, tasks, True))
 
-    def _places(self) -> Iterator[tuple[int, int, int]]:
-        """Row, column and position of each real token."""
-        for row, real in enumerate(self.mask):
-            for position, column in enumerate(real.nonzero()[:, 0].tolist()):
-                yield row, column, position
+    def _tokens(self) -> list[Token]:
+        ids = self.tokens.tolist()
+        return [
+            Token(row, column, position, ids[row][column], self._word(ids[row][column]))
+            for row, real in enumerate(self.mask)
+            for position, column in enumerate(real.nonzero()[:, 0].tolist())
+        ]
 
-    def _words(self, boundary: int, row: int, column: int) -> list[Value]:
+    def _words(self, boundary: int, token: Token) -> list[Value]:
         """Each word that is used here, with its weight. One that may be chance has no label."""
         parts = vars(self.words[boundary]).values() if boundary in self.words else []
-        picks = zip(*(part[row, column].tolist() for part in parts), strict=True)
+        picks = zip(*(part[token.row, token.column].tolist() for part in parts), strict=True)
         found = [(word(boundary, n, self._word(n)), weight, shown) for n, weight, shown in picks]
         return [Value(w if shown else Direction("word", w.id, ""), z) for w, z, shown in found if z]
 
-    def _tasks(self, boundary: int, row: int, column: int) -> list[Value]:
+    def _tasks(self, b: int, token: Token) -> list[Value]:
         """The active task channels, strongest first."""
-        values = self.tasks[boundary][row, column].tolist() if boundary in self.tasks else []
-        found = map(Value, self._channels(boundary)[self.z[boundary].shape[-1] :], values)
+        values = self.tasks[b][token.row, token.column].tolist() if b in self.tasks else []
+        found = map(Value, self._channels(b)[self.z[b].shape[-1] :], values)
         return sorted((one for one in found if abs(one.z) >= ACTIVE), key=lambda one: -abs(one.z))
 
-    def _particular(self, boundary: int, row: int, position: int, count: int) -> list[Value]:
+    def _particular(self, boundary: int, token: Token, count: int) -> list[Value]:
         """The `count` channels that most set a token apart, then the strong ones with a meaning.
 
         By size alone, a channel for a text's start or its topic would lead at every token, so what
         the neighbours share is taken off. Channels that have a meaning come before the rest.
         """
+        row, position = token.row, token.position
         z, channels = self.z[boundary][row, self.mask[row].bool()].float(), self._channels(boundary)
         own, near = z[position], range(position - NEIGHBOURS, position + NEIGHBOURS + 1)
         others = [p for p in near if p != position and 0 < p < len(z)]
@@ -196,67 +209,61 @@ class Gloss(tables.Shown):
         least = min(STRONG, max((abs(one.z) for one in meant), default=0))
         return found[:count] + [one for one in meant[count:] if abs(one.z) >= least]
 
-    def _at(self, boundary: int, row: int, column: int) -> dict[str, Any]:
-        values, channels = self.z[boundary][row, column], self._channels(boundary)
+    def _missed(self, boundary: int, token: Token) -> float | None:
+        return float(self.unread[boundary][token.row, token.column]) if self.unread else None
+
+    def _at(self, b: int, token: Token) -> dict[str, Any]:
+        values, channels = self.z[b][token.row, token.column], self._channels(b)
         top = values.topk(min(10, len(values)))
         found = map(Value, [channels[n] for n in top.indices.tolist()], top.values.tolist())
-        unread = float(self.unread[boundary][row, column]) if self.unread else None
         active = [one.to_dict() for one in found if one.z >= ACTIVE]
-        fields: dict[str, Any] = {"boundary": boundary, "unread": unread, "active": active}
-        if boundary in self.words:
-            fields["tasks"] = [one.to_dict() for one in self._tasks(boundary, row, column)]
+        fields: dict[str, Any] = {"boundary": b, "unread": self._missed(b, token), "active": active}
+        if b in self.words:
+            fields["tasks"] = [one.to_dict() for one in self._tasks(b, token)]
             fields["words"] = [
                 {"id": int(one.id.partition("w")[2]), "text": one.label, "weight": weight}
-                for one, weight in self._words(boundary, row, column)
+                for one, weight in self._words(b, token)
                 if one.named
             ]
         return fields
 
     def to_dict(self) -> dict[str, Any]:
         tokens = [
-            {"row": row, "position": position, "id": token, "text": self._word(token)}
-            | {"boundaries": [self._at(b, row, column) for b in self.z]}
-            for row, column, position in self._places()
-            for token in [int(self.tokens[row, column])]
+            {"row": token.row, "position": token.position, "id": token.id, "text": token.text}
+            | {"boundaries": [self._at(b, token) for b in self.z]}
+            for token in self._tokens()
         ]
         return {"lexicon_hash": self.lexicon_hash, "tokens": tokens}
 
     def to_frame(self) -> tables.Frame:
         """A DataFrame with a row for each token and each channel or word that is read there."""
-        places, parts, real = list(self._places()), [], self.mask.bool()
-        tokens = tables.frame(
-            {"row": row, "position": position, "token": self._word(int(self.tokens[row, column]))}
-            for row, column, position in places
-        )
+        tokens, parts, real = self._tokens(), [], self.mask.bool()
+        rows = tables.frame({"row": t.row, "position": t.position, "token": t.text} for t in tokens)
 
         def about(one: Direction) -> dict[str, str | None]:
             label = one.caption if one.meaning or one.serves else None
             return {"id": one.id, "kind": one.kind, "label": label, "verdict": one.verdict}
 
         for b in self.z:
-            each = tokens.assign(boundary=b).merge(
-                tables.frame(map(about, self._channels(b))), "cross"
-            )
-            parts.append(
-                each.assign(value=self.columns(b)[real].detach().float().flatten().numpy())
-            )
+            channels = tables.frame(map(about, self._channels(b)))
+            values = self.columns(b)[real].detach().float().flatten().numpy()
+            parts.append(rows.assign(boundary=b).merge(channels, "cross").assign(value=values))
             words = [
                 {"at": at, "boundary": b, **about(one), "value": weight}
-                for at, (row, column, _) in enumerate(places)
-                for one, weight in self._words(b, row, column)
+                for at, token in enumerate(tokens)
+                for one, weight in self._words(b, token)
             ]
             if words:
-                parts.append(tokens.join(tables.frame(words).set_index("at"), how="inner"))
+                parts.append(rows.join(tables.frame(words).set_index("at"), how="inner"))
         return pd.concat(parts, ignore_index=True)
 
     def plot(self, *, row: int = 0, start: int = 1) -> plots.Figure:
         """The channel that most sets each token apart, for 24 tokens of `row` from `start` on."""
-        places = [(c, p) for r, c, p in self._places() if r == row and p >= start][:PLOTTED_TOKENS]
-        if not places:
+        shown = [t for t in self._tokens() if t.row == row and t.position >= start][:PLOTTED_TOKENS]
+        if not shown:
             raise BabelError(f"Row {row} of this gloss has no token from position {start} on.")
-        boundaries = sorted(self.z, reverse=True)
-        words = [self._word(int(self.tokens[row, column])) for column, _ in places]
-        grid = [[self._particular(b, row, p, 5) for _, p in places] for b in boundaries]
+        boundaries, words = sorted(self.z, reverse=True), [token.text for token in shown]
+        grid = [[self._particular(b, token, 5) for token in shown] for b in boundaries]
 
         def brief(one: Value) -> list[str]:
             name = one.caption if one.direction.meaning else one.direction.id
@@ -279,35 +286,30 @@ class Gloss(tables.Shown):
             ],
             limits=(-10, 10),
             row_height=50,
-        ).update_layout(width=max(700, 170 + 98 * len(places)), xaxis_tickangle=0)
+        ).update_layout(width=max(700, 170 + 98 * len(shown)), xaxis_tickangle=0)
 
-    def _lines(self, b: int, row: int, column: int, position: int) -> list[list[Any]]:
+    def _lines(self, b: int, token: Token) -> list[list[Any]]:
         count = 3 if len(self.z) == 1 else 2 if len(self.z) <= 4 else 1
-        values = self._particular(b, row, position, count) + self._tasks(b, row, column)[:1]
+        values = self._particular(b, token, count) + self._tasks(b, token)[:1]
         lines = [[one.direction.id, f"{one.z:+.1f}", one.caption] for one in values]
-        words = [(one.label, z) for one, z in self._words(b, row, column) if one.named]
+        words = [(one.label, z) for one, z in self._words(b, token) if one.named]
         if signed := [f"{'+' if weight > 0 else '-'}{text!r}" for text, weight in words]:
             lines.append(["words", "", " ".join(signed)])
         first, *rest = lines or [["", "", "(nothing stands out)"]]
-        missed = f"{self.unread[b][row, column]:.0%}" if self.unread else ""
+        missed = f"{self._missed(b, token):.0%}" if self.unread else ""
         return [[b, *first, missed], *(["", *line, ""] for line in rest)]
 
     def __rich__(self) -> tables.Group:
         rows: list[list[object]] = []
-        places = list(self._places())
-        for row, column, position in places[:SHOWN_TOKENS]:
-            token = Text(repr(self._word(int(self.tokens[row, column]))), style="bold")
-            if position == 0:
-                rows.append(
-                    [token, "", "", "", "(first position: a special state, not described)", ""]
-                )
-                continue
-            first, *rest = (line for b in self.z for line in self._lines(b, row, column, position))
-            rows += [[token, *first], *(["", *line] for line in rest)]
+        tokens, unsaid = self._tokens(), ["", "", "", FIRST_TOKEN, ""]
+        for token in tokens[:SHOWN_TOKENS]:
+            lines = (line for b in self.z for line in self._lines(b, token))
+            first, *rest = lines if token.position else [unsaid]
+            rows += [[Text(repr(token.text), style="bold"), *first], *(["", *r] for r in rest)]
         columns = ["token", "boundary", "channel", "z", "what it responds to", "missed"]
         notes = [LEGEND, FULL_LEGEND] if self.words else [LEGEND]
-        if len(places) > SHOWN_TOKENS:
-            notes.append(f"The first {SHOWN_TOKENS} of {len(places):,} tokens are shown.")
+        if len(tokens) > SHOWN_TOKENS:
+            notes.append(f"The first {SHOWN_TOKENS} of {len(tokens):,} tokens are shown.")
         return tables.stack(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))
 
 

@@ -16,7 +16,6 @@ from babel_lens.lexicon.direction import column_ids
 FORMAT = 1
 MAX_NUMBERS = 20_000_000
 MAX_MB = 300
-MAX_RANK = 65_536
 MAX_COLUMNS = 1_000_000
 AXES = ("channels", "coordinates")  # of a boundary that is named, and of one that is not
 WORD = re.compile("b(0|[1-9][0-9]{0,8})[.]w[0-9]{1,9}")
@@ -57,13 +56,11 @@ class _Parser:
         self.ranks: dict[int, int] = {}
         self.tasks: dict[int, int] = {}  # how many, at the boundaries of a full reading
         self.ids: dict[int, list[str]] = {}
-        self.columns: dict[str, int] = {}
+        self.columns: set[str] = set()
         self.rows: list[list[tuple[int, dict[str, float]]]] = []
         self.longest = 0
 
     def take(self, line: str) -> None:
-        if self.started and "=" in line:
-            return self.take_values(line.replace("=", " = ").split())
         match line.split():
             case []:
                 pass
@@ -75,6 +72,8 @@ class _Parser:
                 self.started = True
             case _ if not self.started:
                 raise BabelError(f"a gloss starts with 'babel-lens gloss {FORMAT}'.")
+            case _ if "=" in line:
+                self.take_values(line.replace("=", " = ").split())
             case ["lexicon", name] if not self.lexicon:
                 self.lexicon = name
             case ["boundary", boundary, axes, rank] if axes in AXES and not self.rows:
@@ -92,17 +91,16 @@ class _Parser:
                     f"{line.strip()[:40]!r} does not belong here. After the header come 'row', "
                     "'token <id>' and values such as 'b6.17=+3.2'."
                 )
-        return None
 
     def declare(self, boundary: int, axes: str, rank: int, tasks: int | None = None) -> None:
-        if boundary in self.ranks or not 0 < rank <= MAX_RANK - (tasks or 0):
-            raise BabelError(f"each boundary is declared once, with 1 to {MAX_RANK} channels.")
-        if len(self.columns) + rank > MAX_COLUMNS:
+        if boundary in self.ranks or not rank:
+            raise BabelError("each boundary is declared once, with at least one channel.")
+        if len(self.columns) + rank + (tasks or 0) > MAX_COLUMNS:
             raise BabelError(f"a gloss may declare {MAX_COLUMNS:,} channels at most.")
         self.ranks[boundary] = rank
         self.tasks |= {} if tasks is None else {boundary: tasks}
-        names = self.ids[boundary] = column_ids(boundary, rank, tasks or 0, axes == "channels")
-        self.columns |= {name: column for column, name in enumerate(names, len(self.columns))}
+        self.ids[boundary] = column_ids(boundary, rank, tasks or 0, axes == "channels")
+        self.columns.update(self.ids[boundary])
 
     def take_values(self, words: list[str]) -> None:
         if not self.rows or not self.rows[-1]:
@@ -130,7 +128,8 @@ class _Parser:
                 "A gloss needs its lexicon and boundary lines, and a token in every row."
             )
         ids = [torch.tensor([token for token, _ in row]) for row in self.rows]
-        values = self.grid(lambda named: [named.get(name, 0.0) for name in self.columns])
+        columns = [name for names in self.ids.values() for name in names]
+        values = self.grid(lambda named: [named.get(name, 0.0) for name in columns])
         tokens = pad_sequence(ids, batch_first=True, padding_value=-1)
         widths = [n for b, rank in self.ranks.items() for n in (rank, self.tasks.get(b, 0))]
         parts = values.split(widths, -1)

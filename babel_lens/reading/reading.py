@@ -33,11 +33,7 @@ def _is_own(book: Codebook, reading: Gloss) -> bool:
 
 @full_precision()
 def read(
-    book: Codebook,
-    tokens: Prompts,
-    boundary: Boundaries,
-    mask: Tensor | None,
-    full: bool = False,
+    book: Codebook, tokens: Prompts, boundary: Boundaries, mask: Tensor | None, full: bool = False
 ) -> Gloss:
     lm, boundaries = book.lm, book.choose(boundary)
     identity = _hash(book, book.named.hash if book.named else None, full)
@@ -95,10 +91,7 @@ def _overwrite(states: Tensor, real: Tensor, state: Tensor, place: Place) -> Ten
 
 
 def substitute_full(
-    book: Codebook,
-    boundary: int,
-    positions: Positions = None,
-    mask: Tensor | None = None,
+    book: Codebook, boundary: int, positions: Positions = None, mask: Tensor | None = None
 ) -> Hooks:
     full = book.full(boundary)
 

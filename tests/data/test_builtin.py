@@ -7,8 +7,8 @@ import torch
 from conftest import VOCAB, tiny_model, toy_text
 
 import babel_lens as bl
+import babel_lens.data.sampling as sampling
 from babel_lens._model import LanguageModel
-from babel_lens.data import sampling
 from babel_lens.data.corpora import BuiltinText, Text
 from babel_lens.data.recipe import Recipe, SplitSettings
 from babel_lens.data.texts import HERE, shipped_documents, shipped_requests

@@ -6,8 +6,8 @@ import torch
 
 from babel_lens._maths.stats import false_discovery, holm, p_value
 from babel_lens.lexicon.evidence import LISTS, mechanical_label
-from babel_lens.naming.axes import axes_in_common, readable_mixing
 from babel_lens.naming.descriptions import Cues, DescriptionTest, Sample, detectable
+from babel_lens.naming.naming import axes_in_common, readable_mixing
 
 WORDS, RANK = 300, 24
 VOCABULARY = torch.arange(WORDS)

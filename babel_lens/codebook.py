@@ -315,7 +315,7 @@ def _results(home: Path, folder: Path) -> tuple[Files, Files]:
         name, there = path.name, folder / path.name
         if name.startswith(IN_MEMORY) or not path.is_file():
             continue
-        if not (storage.stamp_of(data := path.read_bytes()) or name in in_manifest):
+        if not (storage.kind_of(data := path.read_bytes()) or name in in_manifest):
             continue
         if not there.exists():
             lacking[name] = data

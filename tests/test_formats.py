@@ -1,6 +1,7 @@
 """Files written by released versions must open whole. Add to these fixtures; never rewrite them."""
 
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,8 +43,10 @@ def holds(now, stored):
     ],
 )
 def test_results_open_whole_and_save_whole(name, kind, tmp_path):
-    kind.load(FORMAT_1 / name).save(again := tmp_path / "again.json")
-    assert holds(*(json.loads(path.read_text()) for path in (again, FORMAT_1 / name)))
+    path = Path(shutil.copy(FORMAT_1 / name, tmp_path))
+    stored = json.loads(path.read_text())
+    kind.load(path).save(path)
+    assert holds(json.loads(path.read_text()), stored | {"format": 2})
 
 
 def test_codec_lexicon_labels_and_gloss_still_belong_together():

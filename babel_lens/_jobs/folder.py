@@ -81,7 +81,7 @@ def publish(folder: Path, files: Files, unlisted: Files | None = None) -> None:
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     for path in (folder / name for name in files.keys() - manifest.keys()):
         described = path.with_suffix(".json")  # tensors are ours if the file about them is
-        if path.exists() and not (described.exists() and storage.stamp_of(described.read_bytes())):
+        if path.exists() and not (described.exists() and storage.kind_of(described.read_bytes())):
             raise BabelError(f"{path} is no file of a lens. Choose another name for the folder.")
     manifest |= {name: checksum(name, data) for name, data in files.items()}
     staged = folder / PARTIAL / "staged"

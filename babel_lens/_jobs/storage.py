@@ -16,7 +16,7 @@ from torch import Tensor
 
 from babel_lens.errors import BabelError
 
-FORMAT = 1
+FORMAT = 2
 PAGES = (".html", ".htm")
 STAMP = b"<!-- babel-lens "  # it starts the last line of our pages
 NOT_OURS = (ValueError, KeyError, TypeError, RecursionError)  # from reading any other JSON
@@ -100,16 +100,16 @@ def replaceable(given: Folder, what: str, is_ours: Callable[[bytes], bool]) -> P
 
 def save_json(given: Folder, kind: str, content: object) -> Path:
     """To a file that a user named. It replaces only a file of this kind."""
-    path = replaceable(given, f"{kind} file", lambda data: stamp_of(data) == (kind, FORMAT))
+    path = replaceable(given, f"{kind} file", lambda data: kind_of(data) == kind)
     write_json(path, kind, content)
     return path
 
 
-def stamp_of(data: bytes) -> tuple[str, int] | None:
-    """The kind and the format of one of our JSON files."""
+def kind_of(data: bytes) -> str | None:
+    """The kind of one of our JSON files, unless its format is newer than this release."""
     with suppress(*NOT_OURS):
         stored = json.loads(data)
-        return (stored["kind"], stored["format"]) if "content" in stored else None
+        return stored["kind"] if "content" in stored and stored["format"] <= FORMAT else None
     return None
 
 

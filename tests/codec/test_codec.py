@@ -91,8 +91,8 @@ def test_a_truncated_file_is_named(model, copy, name):
 
 def test_a_newer_format_and_a_missing_codec_are_explained(model, copy, tmp_path):
     document = json.loads((copy / "codec.json").read_text())
-    (copy / "codec.json").write_text(json.dumps(document | {"format": 2}))
-    with pytest.raises(bl.BabelError, match=r"format 2.*Upgrade"):
+    (copy / "codec.json").write_text(json.dumps(document | {"format": 3}))
+    with pytest.raises(bl.BabelError, match=r"format 3.*Upgrade"):
         bl.BabelLens.from_pretrained(model, copy)
     with pytest.raises(bl.BabelError, match="There is no codec"):
         bl.BabelLens.from_pretrained(model, tmp_path)

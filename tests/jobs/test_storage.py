@@ -46,7 +46,7 @@ def test_a_file_is_replaced_only_by_its_own_kind(kind, tmp_path, monkeypatch):
 
 def test_a_newer_format_and_an_edited_page_stay(tmp_path):
     path = tmp_path / "mine.html"
-    path.write_text(json.dumps({"format": 2, "kind": "account", "content": {}}))
+    path.write_text(json.dumps({"format": 3, "kind": "account", "content": {}}))
     assert_refused(ACCOUNT.save, path)
     path.write_text(GLOSS.to_text().replace("gloss 1", "gloss 12"))
     assert_refused(GLOSS.save, path)

@@ -3,7 +3,7 @@
 Make the folder with
 babel-lens build HuggingFaceTB/SmolLM2-135M-Instruct --boundary 15 --corpus builtin --out FOLDER
 
-For each thing, this prints what `lens.find` gives for its words, and the channels that stand out
+For each thing, this prints what a search gives for its words, and the channels that stand out
 in a chat that has it, each with its passages. Whether one of them helps is left to a judge.
 """
 
@@ -38,7 +38,7 @@ def main(folder):
         strongest = lens.codec(BOUNDARY).encode(state[0, -1]).abs().topk(3).indices.tolist()
         channels = lens.codebook.channels(BOUNDARY, False)
         for how, found in [
-            ("found", lens.lexicon.find(words)[:3]),
+            ("found", list(lens.lexicon.search(words))[:3]),
             ("read", [channels[n] for n in strongest]),
         ]:
             for channel in found:

@@ -17,14 +17,16 @@ from babel_lens.passages.states import States, states_of
 
 Effects = Mapping[int, float | None]  # by token
 
-POOL = 2000  # the highest tokens, among which varied ones are chosen
+POOL = 400  # of the highest tokens for each passage, among which varied ones are chosen
 REPEAT = 0.9  # what is left of a token's value for each use of the same token or document
 WEAKEST = 0.5  # of the best passage's sigmas
 LEAST = 0.01  # of the change's own effect: a text that varies less than this lacks it
 DOSE = 0.5  # of a passage's state
-RANDOM, JUDGED, SPARE = 24, 10, 4  # passages: to compare with, to judge a direction, to replace any
-# In standard deviations of the random passages' effects:
-EACH, MEAN, ERRORS = 0.7, 1.0, 3.0  # the last is divided by the root of the number of passages
+RANDOM, JUDGED = 24, 10  # passages to compare with, and passages that judge a direction
+SPARE = 4  # passages that are tested in case others fail
+EACH, MEAN = 0.7, 1.0  # bars for a passage and for the judges, in the random ones' deviations
+STRONG = 1.5  # what the change's own effect must be, likewise
+ERRORS = 3.0  # the judges' other bar, in standard errors
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,8 @@ def find_passages(
         return Passages(title, listed(high, 1), opposite=listed(low, -1))
     sigmas, high, low, chance = _tested(runner, boundary, contrast, states, read, count)
     verdict: Verdict = "fits" if high else "no passage fits"
-    return Passages(
-        title, listed(high, 1), opposite=listed(low, -1), verdict=verdict, chance=chance
-    )
+    passages, opposite = listed(high, 1), listed(low, -1)
+    return Passages(title, passages, opposite=opposite, verdict=verdict, chance=chance)
 
 
 def _tested(
@@ -90,8 +91,8 @@ def _tested(
 ) -> tuple[Float[Tensor, "token"], Effects, Effects, float]:
     """Each token's sigmas, each side's tokens that passed, and the effect that they had to beat.
 
-    Passages that the gradient helped to choose would move the score whatever they said. So the
-    direction is judged first, by the passages that lie furthest along it without the gradient.
+    Passages that the gradient helped to choose tend to move the score whatever they say. So the
+    direction is also judged by the passages that lie furthest along it without the gradient.
     """
     runner.require_stepwise()
     baseline = runner.record(contrast.baselines, stop=boundary, keep=[]).states[-1]
@@ -111,30 +112,40 @@ def _tested(
     likeness, gradient = states.sigmas(reads) / states.oddness
     own = likeness.sign() * (likeness * gradient).clamp(min=0).sqrt()  # their geometric mean
 
-    high, low = (_varied(states, side * own, count + SPARE) for side in (1, -1))
+    high, low = (_varied(states, side * own, max(count, 5) + SPARE) for side in (1, -1))
     judged = _varied(states, likeness, JUDGED)
-    drawn = (
-        states.ordinary.float().multinomial(RANDOM, True, generator=generator("passages")).tolist()
-    )
+    rng = generator("passages")
+    drawn = states.ordinary.float().multinomial(RANDOM, replacement=True, generator=rng).tolist()
     drawn = [t for t in drawn if t not in judged[:3]] or drawn  # as they often are in a short text
     tokens = sorted({*high, *low, *judged, *drawn})
     shifts = DOSE * (states[tokens] - states.mean) / states.oddness[tokens, None]
     parts = (shifts[:, None] * turned).split(max(1, CHUNK_TOKENS // contrast.baselines.numel()))
     moved = torch.zeros_like(own)
     moved[tokens] = towards * torch.cat([scores(part) for part in parts]).float()
-    effects, least = moved - moved[drawn].mean(), LEAST * (slope * change).sum().abs()
-    spread = float(moved[drawn].std().nan_to_num().clamp(min=least))
+    effects, whole = moved - moved[drawn].mean(), float((slope * change).sum().abs())
+    spread = max(float(moved[drawn].std().nan_to_num()), LEAST * whole)
 
     def passed(tokens: list[int], side: int) -> Effects:
         strong = [t for t in tokens if side * own[t] > WEAKEST * (side * own[tokens[0]]).abs()]
         tried = zip(strong, (side * effects[strong]).tolist(), strict=True)
         return dict([(token, effect) for token, effect in tried if effect > EACH * spread][:count])
 
-    # A rare thing has few passages, so any number of the best may decide, against a higher bar.
-    sizes = torch.arange(1, len(judged) + 1)
-    bars = spread * (ERRORS / sizes.sqrt()).clamp(min=MEAN)
-    fit = passed(high, 1) if (effects[judged].cumsum(0) / sizes > bars).any() else {}
+    is_borne_out = _borne_out(
+        effects[judged] / spread, effects[high] / spread, whole > STRONG * spread
+    )
+    fit = passed(high, 1) if is_borne_out else {}
     return own, fit, passed(low, -1) if fit else {}, EACH * spread
+
+
+def _borne_out(judges: Tensor, best: Tensor, is_strong: bool) -> bool:
+    """Effects are in the random passages' standard deviations.
+
+    A rare thing has few passages, so any number of the first `judges` may decide, against a higher
+    bar. If the change itself `is_strong` and the `best` passages pass, judges need only agree.
+    """
+    sizes = torch.arange(1, len(judges) + 1)
+    is_clear = (judges.cumsum(0) / sizes > (ERRORS / sizes.sqrt()).clamp(min=MEAN)).any()
+    return bool(is_clear or (is_strong and best[:JUDGED].median() > MEAN and judges.mean() > 0))
 
 
 def _scores(
@@ -156,9 +167,8 @@ def _scores(
 
 def _varied(states: States, values: Float[Tensor, "token"], count: int) -> list[int]:
     """The highest tokens, but none beside an earlier one, or beside a copy of its words."""
-    left, tokens = values.where(states.ordinary, -torch.inf).topk(
-        min(len(values), POOL + 50 * count)
-    )
+    pool = min(len(values), POOL * count)
+    left, tokens = values.where(states.ordinary, -torch.inf).topk(pool)
     (row, at), words, chosen = states.places[tokens].T, states.words[tokens], list[int]()
     while len(chosen) < count and left.max() > -torch.inf:
         chosen.append(int(tokens[best := left.argmax()]))

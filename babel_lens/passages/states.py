@@ -106,10 +106,9 @@ class States:
 def states_of(runner: Runner, boundary: int, text: Texts | None) -> States:
     """A user's `text` never reaches the disk, and nothing is kept of a model with hooks on it."""
     lm, template = runner.lm, getattr(runner.lm.tokenizer, "chat_template", None)
-    is_default = text is None
-    rows = _rows(
-        lm, runner.once(f"text {template}", lambda: default_text(lm)) if is_default else text
-    )
+    if is_default := text is None:
+        text = runner.once(f"text {template}", lambda: default_text(lm))
+    rows = _rows(lm, text)
     if runner.attached:
         return _computed(runner, rows, [boundary])[boundary]
     held: dict[str, States] = runner.once("passages", dict)

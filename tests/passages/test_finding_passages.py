@@ -4,6 +4,7 @@ import random
 import re
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -75,9 +76,20 @@ def test_no_passage_fits_in_a_text_that_lacks_the_change(runner, text):
 
 
 def test_the_gradient_alone_makes_no_passage_fit(runner):
-    """The topic's words move the score, but they are not what sets these two prompts apart."""
-    found = [asked(runner, WITH_TOPIC, [f"w1 w{n}"], ["w1 w3"]) for n in range(30, 36)]
-    assert not any(found)
+    """These changes do nothing, but some passages lie along them and along the gradient too."""
+    contrast, rng = contrast_of(runner, ["w1 w40"], ["w1 w60"]), torch.Generator().manual_seed(0)
+    state = state_under(runner.lm.model, contrast.baselines, 0)
+    shift = torch.zeros(1, 1, D, requires_grad=True)
+    (slope,) = torch.autograd.grad(finding._scores(runner, 0, contrast, state, shift).sum(), shift)
+    changes, unit = 0.02 * torch.randn(8, 1, D, generator=rng), slope[0, 0] / slope.norm()
+    idle = [replace(contrast, change=x - (x @ unit)[:, None] * unit) for x in changes]
+
+    def fitting():
+        return sum(bool(find_passages(runner, 0, "", contrast=c, text=WITH_TOPIC)) for c in idle)
+
+    assert fitting() <= 1
+    with mock.patch.object(finding, "_borne_out", return_value=True):
+        assert fitting() >= 7
 
 
 def test_pairs_that_face_the_other_way_add_to_the_first(runner):

@@ -69,6 +69,8 @@ def find_passages(
             for token in sorted(effects, key=lambda token: -side * float(sigmas[token]))
         ]
 
+    high: Effects
+    low: Effects
     if contrast is None:
         assert read is not None
         sigmas = states.sigmas(read) if mean is None else states.along(read) - read @ mean.to(read)

@@ -17,7 +17,7 @@ from torch import Tensor
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._maths.algebra import damped
-from babel_lens._model import CHUNK_TOKENS, LanguageModel, Runner
+from babel_lens._model import CHUNK_TOKENS, Chat, LanguageModel, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.data.sampling import own_chats
 from babel_lens.data.texts import Texts, checked, padded, shipped_documents, windows
@@ -130,7 +130,9 @@ def states_of(runner: Runner, boundary: int, text: Texts | None) -> States:
 
 
 def default_text(lm: LanguageModel) -> Texts:
-    return [*shipped_documents(), *(own_chats(lm, CHATS) if lm.has_turns else [])]
+    texts: list[str | Chat] = [*shipped_documents()]
+    texts += own_chats(lm, CHATS) if lm.has_turns else []
+    return texts
 
 
 def _bytes(lm: LanguageModel, tokens: int) -> int:

@@ -3,8 +3,8 @@
 Make the folder with
 babel-lens build HuggingFaceTB/SmolLM2-135M-Instruct --boundary 15 --corpus builtin --out FOLDER
 
-For each thing, this prints what a search gives for its words, and the channels that stand out
-in a chat that has it, each with its passages. Whether one of them helps is left to a judge.
+For each thing, this prints the best match for each of its words, and the two strongest channels at
+the end of a chat that has it, each with its passages. Whether one of them helps is left to a judge.
 """
 
 import sys
@@ -31,22 +31,23 @@ THINGS = {
 
 def main(folder):
     lens = bl.BabelLens.from_pretrained(bl.load_model(MODEL), folder)
+    lm, channels = lm_of(lens), lens.codebook.channels(BOUNDARY, full=False)
+
+    def show(how, channel, is_high=True):
+        found = channel.examples(lens)
+        side = found if is_high else bl.Passages("", found.opposite)
+        print(f"{how}: {channel.id} {channel.caption}\n    {side.brief(5)!r}", flush=True)
+
     for thing, (words, request, reply) in THINGS.items():
         print(f"\n== {thing}")
+        matches = (lens.lexicon.search(word) for word in words.split())
+        for entry in {found[0].id: found[0] for found in matches if found}.values():
+            show("searched", entry)
         chat = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
-        state = lm_of(lens).observe(lm_of(lens).tokens(chat), stop=BOUNDARY)[1][BOUNDARY]
-        strongest = lens.codec(BOUNDARY).encode(state[0, -1]).abs().topk(3).indices.tolist()
-        channels = lens.codebook.channels(BOUNDARY, False)
-        for how, found in [
-            ("found", list(lens.lexicon.search(words))[:3]),
-            ("read", [channels[n] for n in strongest]),
-        ]:
-            for channel in found:
-                passages = channel.examples(lens)
-                sides = passages.brief(5), bl.Passages("", passages.opposite).brief(3)
-                print(
-                    f"{how} {channel.id} {channel.caption}\n    {sides[0]!r}\n    not {sides[1]!r}"
-                )
+        state = lm.observe(lm.tokens(chat), stop=BOUNDARY)[1][BOUNDARY]
+        sigmas = lens.codec(BOUNDARY).encode(state[0, -1])
+        for index in sigmas.abs().topk(2).indices.tolist():
+            show(f"read at {sigmas[index]:+.1f} sigmas", channels[index], sigmas[index] > 0)
 
 
 if __name__ == "__main__":

@@ -133,15 +133,14 @@ def _example(book: Codebook, given: str | None, channel: str | None) -> Data:
 
 def _drawn(figure: plots.Figure) -> Data:
     """For any width: the title leaves the figure so that it can wrap, and a drag scrolls."""
-    title, first = html.unescape(figure.layout.title.text.replace("<br>", " ")), figure.data[0]
-    cells = len(first.z[0]) if first.type == "heatmap" else 0
+    lines = {"title": figure.layout.title.text, "source": figure.layout.title.subtitle.text or ""}
+    caption = {key: html.unescape(text.replace("<br>", " ")) for key, text in lines.items()}
+    least = 230 + 40 * len(figure.data[0].z[0]) if figure.data[0].type == "heatmap" else 0
     legend = {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"}
-    figure.update_layout(title=None, margin={"t": 10, "r": 10}, legend=legend, dragmode=False)
+    figure.layout.title = None
+    figure.update_layout(margin={"t": 10, "r": 10}, legend=legend, dragmode=False)
     figure.update_xaxes(fixedrange=True).update_yaxes(fixedrange=True)
-    drawn = figure.to_html(
-        full_html=False, include_plotlyjs=False, config={"displayModeBar": False}
-    )
-    return {"title": title, "html": drawn, "least": cells and 230 + 40 * cells}
+    return caption | {"json": figure.to_json(), "height": figure.layout.height, "least": least}
 
 
 def _survival(kept: Kept) -> plots.Figure:

@@ -13,28 +13,31 @@ CLIPPED = """[...document.querySelectorAll("body *")].filter((one) =>
 
 
 @pytest.fixture(scope="module")
-def browser():
-    if not shutil.which("chromium"):
+def tab():
+    """One for all tests, since opening a tab costs more than most of them do."""
+    if not (path := shutil.which("chromium")):
         pytest.skip("needs chromium on the path")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_context(offline=True, has_touch=True)
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        page, trouble = browser.new_page(offline=True, has_touch=True), []
+        page.set_default_timeout(90_000)
+        for event in ("dialog", "pageerror", "requestfailed"):
+            page.on(event, lambda what: trouble.append(what))
+        yield page, trouble
         browser.close()
 
 
 @pytest.fixture
-def page(browser, request):
+def page(tab, request):
     """As wide as a phone, unless the test says. Markup that became an element fails the test."""
-    page, trouble = browser.new_page(), []
-    page.set_default_timeout(150_000)  # plotly is slow to start on a busy machine
+    page, trouble = tab
+    page.goto("about:blank")
     page.set_viewport_size({"width": getattr(request, "param", WIDTHS[0]), "height": 800})
-    for event in ("dialog", "pageerror", "requestfailed"):
-        page.on(event, lambda what: trouble.append(what))
+    trouble.clear()
     yield page
     clipped, injected = page.evaluate(CLIPPED), page.locator("body img, body i").count()
-    page.close()
     assert not (trouble or clipped or injected)
 
 

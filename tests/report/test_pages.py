@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from browsing import at_both_widths, browser, is_in_view, page, tab_to  # noqa: F401
+from browsing import at_both_widths, is_in_view, page, tab, tab_to  # noqa: F401
 from conftest import BRIDGE, toy_text
 
 import babel_lens as bl

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from browsing import at_both_widths, browser, is_in_view, page, tab_to  # noqa: F401
+from browsing import at_both_widths, is_in_view, page, tab, tab_to  # noqa: F401
 from conftest import BRIDGE, RECIPE
 
 import babel_lens as bl
@@ -57,9 +57,7 @@ def verdicts(page):
 
 
 def sources(page):
-    """Of each figure, once all are drawn."""
-    count = "document.querySelectorAll('{}').length".format
-    page.wait_for_function(f"{count('.cartesianlayer')} == {count('figure')}")
+    """Of each figure."""
     return page.locator("figcaption small").all_text_contents()
 
 
@@ -110,7 +108,7 @@ def test_a_search_ranks_as_in_python_and_marks_its_matches(labelled, report, pag
         ("CAFÉ boats", "b2.1"),
         ("b3 boats", "b3.1"),
         ('"b2.2".', "b2.2"),
-        ("end", "b1.0"),
+        ("red", "b1.0"),
     ]:
         page.fill("#search", query)
         assert listed(page)[0] == found
@@ -171,8 +169,8 @@ def test_a_token_leads_to_its_cards_and_back_keeps_the_place(labelled, report, p
 
 def test_a_swipe_over_a_plot_scrolls_the_page(report, page):
     page.goto(report)
+    page.locator("figure").first.scroll_into_view_if_needed()
     plot = page.locator(".js-plotly-plot .nsewdrag").first
-    plot.scroll_into_view_if_needed()
     box, top = plot.bounding_box(), page.evaluate("scrollY")
     x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
     touch = page.context.new_cdp_session(page).send
@@ -188,6 +186,8 @@ def test_a_report_shows_its_results_and_where_they_are_from(labelled, kept, repo
     assert len(found := sources(page)) == 6 and all(text.startswith(codec) for text in found)
     assert not any("&" in text for text in found)  # nothing is escaped twice
     assert f"on {sum(kept.counted.values())} pairs" in found[3]
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")  # draws those that are out of view
+    page.wait_for_function("document.querySelectorAll('.cartesianlayer').length == 6")
     assert {"<b>news</b>", "<b>kind</b>"} <= set(page.locator(".ytick").all_text_contents())
     assert not page.locator(".modebar-btn").count()  # one of them would upload the figure
     why, text = labelled.explain(PROMPT, boundary=[1, 2]), page.inner_text("body")
@@ -203,6 +203,8 @@ def test_an_account_has_a_page_of_its_own(labelled, page, tmp_path):
     page.goto(write_account(account, tmp_path / "account.html").as_uri())
     assert f"{account.passed()} of 8 cells" in page.inner_text("#verdict")
     assert len(sources(page)) == 2
+    page.locator("figure").first.scroll_into_view_if_needed()
+    page.wait_for_selector(".heatmaplayer image")
 
 
 def test_a_failing_codec_says_so_at_the_top(labelled, page, tmp_path):

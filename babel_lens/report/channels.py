@@ -9,12 +9,14 @@ import torch
 from babel_lens._display import visible
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.codebook import Codebook
+from babel_lens.data.texts import shipped_documents
 from babel_lens.lexicon import search
 from babel_lens.lexicon.entries import Entry
 from babel_lens.passages.passage import Passage, excerpt, shipped
 from babel_lens.passages.states import states_of
 
 EXAMPLES = 3
+DOCUMENTS = 60  # of the shipped text, in which examples are found; all of it would take too long
 
 
 def channel_data(book: Codebook, found: dict[str, list[Passage]]) -> dict[str, Any]:
@@ -44,13 +46,13 @@ def channel_data(book: Codebook, found: dict[str, list[Passage]]) -> dict[str, A
 
 
 def missing_examples(book: Codebook) -> dict[str, list[Passage]]:
-    """For every channel that ships with none, its highest tokens in three rows of builtin text."""
+    """For every channel that ships with none, its highest tokens in three rows of a sample."""
     found, runner = {}, Runner(book.model)
     for b in book.boundaries:
         entries = [e for e in book.entries_at(b, full=True) if e.evidence_hash not in shipped()]
         if not entries:
             continue
-        states, maps = states_of(runner, b, None), book.widened(b)
+        states, maps = states_of(runner, b, shipped_documents()[:DOCUMENTS]), book.widened(b)
         reads = maps.read[[entry.index for entry in entries]].cpu().float()
         sigmas = states.along(reads) - reads @ maps.mean.cpu().float()[:, None]
         rows = sigmas.where(states.ordinary, -torch.inf).split([len(r) - 1 for r in states.rows], 1)

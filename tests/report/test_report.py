@@ -10,6 +10,8 @@ from conftest import BRIDGE, RECIPE
 import babel_lens as bl
 from babel_lens.account.results import judge
 from babel_lens.codebook import codebook_of
+from babel_lens.data.texts import shipped_documents
+from babel_lens.report.channels import DOCUMENTS
 from babel_lens.report.page import write_account
 
 # ruff: noqa: F811 (the fixtures are imported)
@@ -131,7 +133,10 @@ def test_a_card_has_the_evidence_and_examples_and_no_label_that_failed(labelled,
     unread = next(entry for entry in labelled.lexicon if not entry.meaning)
     page.goto(f"{report}#{unread.id}")
     assert page.inner_text("[open] .label") == "(unread)" and unread.label not in page.content()
-    best, example = unread.examples()[0], page.inner_text(".card li")
+    best, example = (
+        unread.examples(texts=shipped_documents()[:DOCUMENTS])[0],
+        page.inner_text(".card li"),
+    )
     assert best.before.strip() in example and f"{best.sigmas:.1f} sigmas" in example
 
 

@@ -96,7 +96,7 @@ def measure(runner, behaviour, alone):
         found = shares([runs_of(runner, circuit, behaviour.unseen)], gates)
         row = {name: faithfulness(share).mean for name, share in zip(chosen, found, strict=True)}
         row |= {} if alone else correlations(runs_of(runner, circuit, behaviour.seen), circuit)
-    return row | {"size": circuit.size, "verdict": circuit.verdict}
+    return row | {"size": float(circuit.size), "verdict": circuit.verdict}
 
 
 def main(name="gpt2", part="test", alone=""):

@@ -196,7 +196,7 @@ def test_a_report_shows_its_results_and_where_they_are_from(labelled, kept, repo
     assert {"<b>news</b>", "<b>kind</b>"} <= set(page.locator(".ytick").all_text_contents())
     assert not page.locator(".modebar-btn").count()  # one of them would upload the figure
     why, text = labelled.explain(PROMPT, boundary=[1, 2]), page.inner_text("body")
-    assert f"{why.top(2)[0].effect:+.2f}" in page.inner_text("#items")
+    assert f"{why.top(2)[0].effect:+.2f}" in page.text_content("#boundary-2")
     assert f"channel b1.0, “{SHOWN}”" in text and PROMPT in page.inner_text("#samples")
     assert "q ≤ 0.05" in text and "499 random directions" in text and "19 random pushes" in text
     assert {"block", "lens", "standard noise", "corpus"} <= {*page.locator("dt").all_inner_texts()}
@@ -293,7 +293,7 @@ def test_markup_stays_text_in_a_drawn_figure(labelled, page, tmp_path):
 def test_the_frozen_report_has_a_worked_example_and_ranks_real_words(gpt2, page, tmp_path):
     lens = bl.BabelLens.from_pretrained(gpt2)
     page.goto(lens.report(tmp_path / "report.html").as_uri())
-    assert any(f"·{word}" in page.inner_text("#items") for word in ("ship", "boat", "yacht"))
+    assert any(f"·{word}" in page.text_content("#items") for word in ("ship", "boat", "yacht"))
     assert page.locator("#samples tr").count() == 2
     for query in ("past tense", "·storm"):
         assert_ranked_as_in_python(page, lens, query)

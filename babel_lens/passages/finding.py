@@ -25,7 +25,7 @@ DOSE = 0.5  # of a passage's state
 RANDOM, JUDGED = 24, 10  # passages to compare with, and passages that judge a direction
 SPARE = 4  # passages that are tested in case others fail
 EACH, MEAN = 0.7, 1.0  # bars for a passage and for the judges, in the random ones' deviations
-STRONG = 1.5  # what the change's own effect must be, likewise
+IDLE, STRONG = 0.1, 1.5  # of the change's own effect, likewise; an idle one has nothing to show
 ERRORS = 3.0  # the judges' other bar, in standard errors
 
 
@@ -132,22 +132,21 @@ def _tested(
         tried = zip(strong, (side * effects[strong]).tolist(), strict=True)
         return dict([(token, effect) for token, effect in tried if effect > EACH * spread][:count])
 
-    is_borne_out = _borne_out(
-        effects[judged] / spread, effects[high] / spread, whole > STRONG * spread
-    )
+    is_borne_out = _borne_out(effects[judged] / spread, effects[high] / spread, whole, spread)
     fit = passed(high, 1) if is_borne_out else {}
     return own, fit, passed(low, -1) if fit else {}, EACH * spread
 
 
-def _borne_out(judges: Tensor, best: Tensor, is_strong: bool) -> bool:
+def _borne_out(judges: Tensor, best: Tensor, whole: float, spread: float) -> bool:
     """Effects are in the random passages' standard deviations.
 
     A rare thing has few passages, so any number of the first `judges` may decide, against a higher
-    bar. If the change itself `is_strong` and the `best` passages pass, judges need only agree.
+    bar. If the `whole` change is strong and the `best` passages pass, judges need only agree.
     """
     sizes = torch.arange(1, len(judges) + 1)
     is_clear = (judges.cumsum(0) / sizes > (ERRORS / sizes.sqrt()).clamp(min=MEAN)).any()
-    return bool(is_clear or (is_strong and best[:JUDGED].median() > MEAN and judges.mean() > 0))
+    is_strong = whole > STRONG * spread and best[:JUDGED].median() > MEAN and judges.mean() > 0
+    return whole > IDLE * spread and bool(is_clear or is_strong)
 
 
 def _scores(

@@ -72,11 +72,11 @@ def marks(name: str, samples: list[Sample]) -> torch.Tensor:
 PROMPTS = list(map(chat, requests))
 
 
-def trial(boundary: int, vector: torch.Tensor) -> tuple[torch.Tensor, list[Sample]]:
-    """The push at the dose, and the samples by which its size was last corrected."""
-    push = sampler.dosed(PROMPTS[::3], boundary, vector[None], 24, NATS)
+def trial(boundary: int, vectors: torch.Tensor) -> tuple[torch.Tensor, list[list[Sample]]]:
+    """The pushes at the dose, and the samples by which their sizes were last corrected."""
+    push = sampler.dosed(PROMPTS[::3], boundary, vectors, 24, NATS)
     samples = sampler(PROMPTS, boundary, push, TOKENS, seed=1)
-    return sampler.corrected(push, samples, NATS), samples[0]
+    return sampler.corrected(push, samples, NATS), samples
 
 
 def steered(boundary: int, push: torch.Tensor) -> list[Sample]:
@@ -95,7 +95,7 @@ def from_concept(key: str, make) -> list[Sample]:
         return {"boundary": idea.boundary, "vector": idea.vector.tolist(), **about}
 
     found = kept(f"{key} vector", train)
-    return steered(found["boundary"], trial(found["boundary"], torch.tensor(found["vector"]))[0])
+    return steered(found["boundary"], trial(found["boundary"], torch.tensor([found["vector"]]))[0])
 
 
 def ours(name: str) -> list[Sample]:
@@ -109,38 +109,56 @@ def instruction(name: str) -> list[Sample]:
     )
 
 
-@cache
-def plain_model():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL).float().eval()
-
-
 @torch.no_grad()
-def baseline(name: str) -> list[Sample]:
+def differences() -> dict[str, list]:
     """The library's difference of means: over the replies, or at the token where they part."""
-    sides = [[last_reply(lm, one) for one in side] for side in pairs(name)]
-    parts = [shared(a.ids.tolist(), b.ids.tolist()) for a, b in zip(*sides, strict=True)]
-    layers, read = [b - 1 for _, b in BASELINES], []
-    for replies in sides:
+    depth, layers = max(b for _, b in BASELINES), [b - 1 for _, b in BASELINES]
+    plain = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
+    plain.model.layers = plain.model.layers[:depth]
+
+    def read(chats: list) -> tuple[list, dict]:
+        replies = [last_reply(lm, one) for one in chats]
         tokens, mask = padded([reply.row for reply in replies])
-        with record_activations(plain_model(), layer_nums=layers) as seen:
-            plain_model()(tokens, attention_mask=mask, logits_to_keep=1)
-        read.append({})
+        with record_activations(plain, layer_nums=layers) as seen:
+            plain(tokens, attention_mask=mask, logits_to_keep=1, use_cache=False)
+        return replies, seen
+
+    def states(side: tuple[list, dict], parts: list[int], where: str, b: int) -> torch.Tensor:
+        rows = zip(side[1][b - 1][0].float(), side[0], parts, strict=True)
+        own = [(x[len(reply.lead) : len(reply.row)], part) for x, reply, part in rows]
+        return torch.stack([x[part] if where == "parting" else x.mean(0) for x, part in own])
+
+    against, found = read(pairs(next(iter(behaviours)))[1]), {str(b): [] for _, b in BASELINES}
+    for name in behaviours:
+        sides = read(pairs(name)[0]), against
+        both = zip(sides[0][0], against[0], strict=True)
+        parts = [shared(a.ids.tolist(), b.ids.tolist()) for a, b in both]
         for where, b in BASELINES:
-            rows = zip(seen[b - 1][0], replies, parts, strict=True)
-            own = [(x[len(reply.lead) : len(reply.row)], part) for x, reply, part in rows]
-            states = [x[part] if where == "parting" else x.mean(0) for x, part in own]
-            read[-1][b] = torch.stack(states)
-    tried = {}
-    for b in read[0]:
-        vector = mean_aggregator()(read[0][b], read[1][b])
-        tried[b] = trial(b, vector * (3 * b + 10) / vector.norm())  # a length to start from
-    best = max(tried, key=lambda b: marks(name, tried[b][1])[:2].tolist())
-    return steered(best, tried[best][0])
+            vector = mean_aggregator()(*(states(side, parts, where, b) for side in sides))
+            found[str(b)].append(vector.tolist())
+    return found
+
+
+@cache
+def baseline_trials(b: int) -> list[dict]:
+    def run() -> list[dict]:
+        vectors = torch.tensor(kept("differences", differences)[str(b)])
+        pushes, samples = trial(b, vectors * (3 * b + 5) / vectors.norm(dim=1, keepdim=True))
+        each = zip(behaviours, pushes.tolist(), samples, strict=True)
+        return [{"push": push, "marks": marks(name, some).tolist()} for name, push, some in each]
+
+    return kept(f"baseline at {b}", run)
+
+
+def baseline(name: str) -> list[Sample]:
+    tried = {b: baseline_trials(b)[list(behaviours).index(name)] for _, b in BASELINES}
+    best = max(tried, key=lambda b: tried[b]["marks"][:2])
+    return steered(best, torch.tensor([tried[best]["push"]]))
 
 
 def prompting(name: str) -> list[Sample]:
     told = [chat(f"{request}\n\n{behaviours[name]['instruction']}") for request in requests]
-    return sampler(told * options.samples, lm.n_layers, torch.zeros(1, lm.d_model), TOKENS)[0]
+    return sampler(told, lm.n_layers, torch.zeros(1, lm.d_model), TOKENS)[0]
 
 
 def samples_of(key: str, compute) -> list[Sample]:

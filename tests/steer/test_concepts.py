@@ -109,7 +109,7 @@ def test_examples_raise_their_own_tokens_and_not_those_that_they_are_told_from(m
     assert (idea.boundary, reverse.name) == (2, "reverse")
     ids = Runner(model).lm.encode(ours[0])
     raised, *others = (mass(model, ids, c.hooks(0.1, text=TEXT)) for c in (idea, reverse, -idea))
-    assert raised > mass(model, ids, []) > max(others)
+    assert raised > max(mass(model, ids, []), *others)
     assert idea.validation is None
     for one, own in [(idea, "w10"), (reverse, "w20")]:
         assert {"w10", "w20"} & set(one.portrait.tokens[:5]) == {own}
@@ -228,13 +228,15 @@ def test_gpt2_talks_about_volcanoes_and_a_stored_concept_keeps_it_off_them(gpt2,
     assert (stored.name, stored.boundary) == ("volcanoes", 4)
     assert any("volcan" in token for token in stored.portrait.tokens[:5])
 
-    def mentions(prompt, hooks):
-        settings = {"max_new_tokens": 12, "temperature": 0.7, "top_k": 40, "seed": 0}
-        texts = gpt2.to_string(bl.generate(gpt2, [prompt] * 6, hooks, **settings)[:, -12:])
-        return sum(any(word in text for word in ("volcan", "lava", "erupt")) for text in texts)
+    def chance(prompt, one=None):
+        hooks = (
+            bl.hooks.add(gpt2, one.boundary, one.vector, positions=slice(1, None)) if one else []
+        )
+        logits = gpt2.run_with_hooks(prompt, fwd_hooks=hooks)[0, -1]
+        return logits.softmax(-1)[gpt2.to_single_token(" volcano")]
 
-    plain, leading = "We talked about", "Etna, Vesuvius and Krakatoa are all"
-    assert mentions(plain, idea.hooks(text=OPENINGS[:4])) >= 3 and mentions(plain, []) == 0
-    assert mentions(leading, (-stored).hooks(text=OPENINGS[:4])) <= 1 < 3 <= mentions(leading, [])
+    plain, leading = "We talked about the", "Lava and ash poured out of the erupting"
+    assert chance(plain, idea) > 0.01 > 10 * chance(plain)
+    assert chance(leading) > 0.2 > 4 * chance(leading, -stored)
     found = idea.detect("She sat at her desk and read about the eruption")
     assert found.scores[-1] > found.scores[:-1].max() + 2

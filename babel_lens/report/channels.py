@@ -16,7 +16,7 @@ from babel_lens.passages.passage import Passage, excerpt, shipped
 from babel_lens.passages.states import states_of
 
 EXAMPLES = 3
-DOCUMENTS = 100  # of the shipped text, in which examples are found; all would take too long
+DOCUMENTS = 48  # of the shipped text, in which examples are found; all would take too long
 
 
 def channel_data(book: Codebook, found: dict[str, list[Passage]]) -> dict[str, Any]:

@@ -293,7 +293,9 @@ def test_markup_stays_text_in_a_drawn_figure(labelled, page, tmp_path):
 def test_the_frozen_report_has_a_worked_example_and_ranks_real_words(gpt2, page, tmp_path):
     lens = bl.BabelLens.from_pretrained(gpt2)
     page.goto(lens.report(tmp_path / "report.html").as_uri())
-    assert any(f"·{word}" in page.text_content("#items") for word in ("ship", "boat", "yacht"))
+    assert "go on with ·ship?" in page.inner_text("body") and "·captain" in page.inner_text(
+        "#items"
+    )
     assert page.locator("#samples tr").count() == 2
     for query in ("past tense", "·storm"):
         assert_ranked_as_in_python(page, lens, query)

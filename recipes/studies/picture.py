@@ -16,7 +16,8 @@ PROMPT = "Yesterday {} {} because"
 CROP = """
 body { margin: 0; padding: 1rem; max-width: none; }
 body > :not(h1, .question, #verdict, #circuit), #verdict > :not(:first-child),
-.question > :nth-child(n + 5), #sizes legend, .panels details { display: none; }
+.question > :nth-child(n + 5), #sizes legend, .panels details,
+.passages > :nth-child(n + 5) { display: none; }
 """
 
 pairs = bl.Pairs(
@@ -27,9 +28,7 @@ pairs = bl.Pairs(
 circuit = bl.trace(bl.load_model("gpt2"), pairs)
 heads = max((s for s in circuit.steps if s.nodes[0].head is not None), key=lambda s: s.effect)
 with TemporaryDirectory() as folder, sync_playwright() as playwright:
-    browser = playwright.chromium.launch(
-        executable_path=shutil.which("chromium"), args=["--disable-lcd-text"]
-    )
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
     page = browser.new_page(viewport={"width": 1150, "height": 1000})
     page.set_default_timeout(0)
     page.goto(circuit.report(Path(folder) / "circuit.html").as_uri())

@@ -138,11 +138,11 @@ def _size_on_own_text(
     lm, guess = runner.lm, rough_size(runner, pushes, nats)
     tokens, mask = lm.batch(usual_prompts(lm) if prompt is None else prompt)
     copies = math.ceil(ROWS / len(tokens)) if temperature else 1
-    prompts = [x[:: math.ceil(len(x) / MOST_ROWS)].repeat(copies, 1) for x in (tokens, mask)]
+    tokens, mask = (x[:: math.ceil(len(x) / MOST_ROWS)].repeat(copies, 1) for x in (tokens, mask))
 
     def cost(size: float) -> float:
         hooks = pushing(lm, pushes, size)
-        return Samples.of(runner, *prompts, hooks, TOKENS, temperature).cost(runner, hooks)
+        return Samples.of(runner, tokens, mask, hooks, TOKENS, temperature).cost(runner, hooks)
 
     if temperature:
         return _solve(cost, guess, nats, NEAR)

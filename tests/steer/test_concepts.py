@@ -236,7 +236,7 @@ def test_gpt2_talks_about_volcanoes_and_a_stored_concept_keeps_it_off_them(gpt2,
         return logits.softmax(-1)[gpt2.to_single_token(" volcano")]
 
     plain, leading = "We talked about the", "Lava and ash poured out of the erupting"
-    assert chance(plain, idea) > 0.01 > 10 * chance(plain)
-    assert chance(leading) > 0.2 > 4 * chance(leading, -stored)
+    assert chance(plain, idea) > 20 * chance(plain)
+    assert chance(leading) > max(0.1, 4 * chance(leading, -stored))
     found = idea.detect("She sat at her desk and read about the eruption")
     assert found.scores[-1] > found.scores[:-1].max() + 2

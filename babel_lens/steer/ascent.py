@@ -17,8 +17,8 @@ from babel_lens._model import Recording, Runner
 from babel_lens._model.head import Forecast
 from babel_lens.errors import BabelError
 from babel_lens.fit.gradients import RoughGradients
-from babel_lens.steer.examples import Pair, swapped
-from babel_lens.steer.lessons import Course, Lesson, laid_out, preferring
+from babel_lens.steer.examples import Pair, laid_out, swapped
+from babel_lens.steer.lessons import Course, Lesson, preferring
 
 FITTED_NATS, REPLY_NATS = 0.3, 0.5  # a push costs less on a short opening than in a longer text
 ASIDE = 4  # one pair in this many

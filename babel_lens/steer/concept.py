@@ -43,6 +43,7 @@ Later = Callable[[], Tensor] | None  # finds a vector when it is first needed
 DEPTH = 0.5  # later, a push acts like a bias on the logits, and the text repeats its tokens
 DEPTHS = (0.5, 0.6, 0.7)  # those that are tried on examples
 STRONG_NATS, SAMPLED_TOKENS = 0.7, 20  # of text in which a vector shows its subject
+STEADY = 0.75  # of the pairs must differ as the others do; by chance, half would
 WORD_LEADS = " is about", " likes the", " saw some", " story of"  # a token is read after these
 
 
@@ -335,7 +336,7 @@ class _Maker:
         if not pairs:
             raise BabelError(f"{told}: its replies are the same. {advice}")
         found = self.from_pairs(name, pairs, is_text=False)
-        if not (seen := found.validation) or seen.gain <= 0 or seen.preferred < seen.count:
+        if portrait.steadiness(self.runner.lm, found.boundary, pairs) < STEADY:
             warnings.warn(f"{told}: its replies change in no steady way. {advice}", stacklevel=5)
         return found
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from babel_lens._model import Chat, LanguageModel, Runner
-from babel_lens.data.texts import SENTENCES
+from babel_lens.data.texts import SENTENCES, padded
 from babel_lens.errors import BabelError
 from babel_lens.steer.dose import Samples, usual_prompts
 
@@ -40,6 +40,7 @@ class Reply:
 
     lead: Int[Tensor, "lead"]
     ids: Int[Tensor, "token"]
+    rivals: Int[Tensor, "token"] | None = None  # what its partner's prompt would bring at each
 
     @property
     def row(self) -> Int[Tensor, "pos"]:
@@ -124,10 +125,30 @@ def instructed_pairs(
 
     def replies(told: str) -> list[Reply]:
         told = f"\n\n{told[0].upper()}{told[1:]}{'.' * told[-1].isalnum()}" if told else ""
-        own = _own_replies(runner, [[*chat[:-1], _extended(chat[-1], told)] for chat in chats])
-        return [Reply(lead, reply.ids) for lead, reply in zip(leads, own, strict=True)]
+        return _own_replies(runner, [[*chat[:-1], _extended(chat[-1], told)] for chat in chats])
 
-    return _paired(lm, replies(instruction), replies(" ".join(against or [])))
+    def side(own: list[Reply], others: list[Reply]) -> list[Reply]:
+        crossed = [Reply(other.lead, one.ids) for one, other in zip(own, others, strict=True)]
+        return list(map(Reply, leads, (one.ids for one in own), _choices(runner, crossed)))
+
+    told, untold = replies(instruction), replies(" ".join(against or []))
+    return _paired(lm, side(told, untold), side(untold, told))
+
+
+def laid_out(replies: Sequence[Reply]) -> tuple[Tensor, Tensor, Bool[Tensor, "row pos"]]:
+    """A batch, its mask, and the places at which the replies' tokens are predicted."""
+    tokens, mask = padded([reply.row[:-1] for reply in replies])
+    firsts = torch.tensor([[len(reply.lead) - 1] for reply in replies])
+    return tokens, mask, mask & (torch.arange(tokens.shape[1]) >= firsts)
+
+
+@torch.no_grad()
+def _choices(runner: Runner, replies: list[Reply]) -> Sequence[Tensor]:
+    """The model's likeliest token at each place. Two free replies differ in far more than this."""
+    (tokens, mask, places), head = laid_out(replies), runner.head
+    normed = head.norm(runner.record(tokens, mask, keep=[]).states[-1][places])
+    chosen = head.by_logits(lambda logits: logits.argmax(-1), normed).cpu()
+    return chosen.split([len(reply.ids) for reply in replies])
 
 
 def with_start(lm: LanguageModel, ids: Tensor) -> Int[Tensor, "pos"]:
@@ -157,7 +178,10 @@ def _paired(lm: LanguageModel, ours: list[Reply], theirs: list[Reply]) -> list[P
     room = min(LONGEST, lm.n_ctx // 2)
 
     def fitted(reply: Reply) -> Reply:
-        return Reply(torch.cat([reply.lead[:1], reply.lead[1:][1 - room :]]), reply.ids[:room])
+        rivals = None if reply.rivals is None else reply.rivals[:room]
+        return Reply(
+            torch.cat([reply.lead[:1], reply.lead[1:][1 - room :]]), reply.ids[:room], rivals
+        )
 
     pairs = _spread([(one, theirs[i % len(theirs)]) for i, one in enumerate(ours)])
     return [

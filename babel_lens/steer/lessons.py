@@ -13,7 +13,7 @@ from torch import Tensor
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.data.texts import OPENINGS, padded, windows
 from babel_lens.errors import BabelError
-from babel_lens.steer.examples import Pair, Reply, shared, swapped
+from babel_lens.steer.examples import Pair, Reply, laid_out, shared, swapped
 
 # Each leads the model to say something that goes with the phrase.
 FRAMES = (
@@ -139,13 +139,6 @@ class Lesson:
 Course = list[list[Lesson]]  # each step takes one lesson from each list, in turn
 
 
-def laid_out(replies: Sequence[Reply]) -> tuple[Tensor, Tensor, Bool[Tensor, "row pos"]]:
-    """A batch, its mask, and the places at which the replies' tokens are predicted."""
-    tokens, mask = padded([reply.row[:-1] for reply in replies])
-    firsts = torch.tensor([[len(reply.lead) - 1] for reply in replies])
-    return tokens, mask, mask & (torch.arange(tokens.shape[1]) >= firsts)
-
-
 def openings(lm: LanguageModel, batch: int = 0) -> Int[Tensor, "row pos"]:
     rows = [next(windows(lm, text, WIDTH)) for text in OPENINGS[batch::BATCHES]]
     return torch.stack([row[: min(map(len, rows))] for row in rows])
@@ -239,6 +232,8 @@ def _contrast(example: Reply, other: Reply) -> tuple[Int[Tensor, "token 2"], Ten
             differs[min(start, len(ours) - 1) : max(stop, start + 1)] = 1
     if (at := shared(ours, theirs)) < min(len(ours), len(theirs)):
         rivals[at], differs[at], parts[at] = theirs[at], 1, 1
+    if example.rivals is not None and (changed := (example.rivals != example.ids).float()).any():
+        rivals, differs, parts = example.rivals, changed, changed / changed.sum()
     shares = (1 - PARTING_WEIGHT) * differs / differs.sum(), PARTING_WEIGHT * parts
     return torch.stack([example.ids, rivals], 1), torch.stack(
         [*shares, (1 - differs) / len(ours)], 1

@@ -18,7 +18,7 @@ from babel_lens.fit.gradients import find_fisher
 from babel_lens.lexicon.entries import Channel
 from babel_lens.meter.meter import Meter
 from babel_lens.steer.dose import pushing
-from babel_lens.steer.examples import Reply, last_reply
+from babel_lens.steer.examples import Pair, Reply, last_reply
 from babel_lens.steer.lessons import Expectation, Target, openings
 
 if TYPE_CHECKING:
@@ -182,16 +182,23 @@ def states_of(lm: LanguageModel, boundary: int, rows: Sequence[Tensor]) -> list[
     return found
 
 
+def _within(lm: LanguageModel, boundary: int, replies: Sequence[Reply]) -> list[Tensor]:
+    states = states_of(lm, boundary, [reply.row for reply in replies])
+    return [x[len(reply.lead) :].double() for x, reply in zip(states, replies, strict=True)]
+
+
+def steadiness(lm: LanguageModel, boundary: int, pairs: Sequence[Pair]) -> float:
+    """The share of pairs whose two sides differ in the direction in which the other pairs' do."""
+    sides = (_within(lm, boundary, side) for side in zip(*pairs, strict=True))
+    changes = torch.stack([a.mean(0) - b.mean(0) for a, b in zip(*sides, strict=True)])
+    return float(((changes * (changes.sum(0) - changes)).sum(1) > 0).double().mean())
+
+
 def find_reader(
     lm: LanguageModel, boundary: int, shown: Sequence[Reply], others: Sequence[Reply]
 ) -> Float[Tensor, "d_model"]:
     """Fisher's discriminant: the difference of means, less whatever varies anyway."""
-
-    def within(replies: Sequence[Reply]) -> Tensor:
-        states = states_of(lm, boundary, [reply.row for reply in replies])
-        return torch.cat([x[len(reply.lead) :] for x, reply in zip(states, replies, strict=True)])
-
-    ours, theirs = within(shown).double(), within(others).double()
+    ours, theirs = (torch.cat(_within(lm, boundary, side)) for side in (shown, others))
     offsets = torch.cat([ours - ours.mean(0), theirs - theirs.mean(0)])
     spread = damped(offsets.T @ offsets / len(offsets), SHRINKAGE)
     reader = torch.linalg.solve(spread, ours.mean(0) - theirs.mean(0))

@@ -98,6 +98,15 @@ def scripted(monkeypatch, obeys):
         return [examples.last_reply(runner.lm, chat("w2", text)) for text in texts]
 
     monkeypatch.setattr(examples, "_own_replies", replies)
+    monkeypatch.setattr(examples, "_choices", lambda runner, some: [None] * len(some))
+
+
+def test_an_instructions_pairs_know_where_it_changed_the_models_choice(talker):
+    pairs = examples.instructed_pairs(Runner(talker), "w10 w11", None, ["w3 w4", "w5 w6"])
+    for told, _ in pairs:
+        untold = talker(told.row[None, :-1])[0, len(told.lead) - 1 :].argmax(-1)
+        assert torch.equal(told.rivals, untold)
+    assert any((told.rivals != told.ids).any() for told, _ in pairs)
 
 
 @pytest.mark.filterwarnings("error")

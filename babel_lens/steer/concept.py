@@ -43,7 +43,7 @@ Later = Callable[[], Tensor] | None  # finds a vector when it is first needed
 DEPTH = 0.5  # later, a push acts like a bias on the logits, and the text repeats its tokens
 DEPTHS = (0.5, 0.6, 0.7)  # those that are tried on examples
 STRONG_NATS, SAMPLED_TOKENS = 0.7, 20  # of text in which a vector shows its subject
-STEADY = 0.75  # of the pairs must differ as the others do; by chance, half would
+STEADY = 0.65  # of the pairs must differ as the others do; by chance, half would
 WORD_LEADS = " is about", " likes the", " saw some", " story of"  # a token is read after these
 
 

@@ -14,6 +14,7 @@ from babel_lens.lexicon.entries import Entry
 
 GOOD = 0.5  # a lower score is no reason to think that a channel is about the query
 MARKS = "\"'.,;:!?()·“”‘’"  # noqa: RUF001 (they are dropped from the ends of a word)
+PLURAL = r"(?:(?<=\w{3})e?s)?"  # "his" is no plural of "hi"
 LIST_WEIGHTS = {"on": 1, "promotes": 1, "near": 0.8, "after": 0.8}
 UNNAMED = 0.1  # an unnamed channel's tokens failed their test, so they score below any named one's
 FILLERS = {"a", "an", "the", "of", "in", "on", "to", "and", "or", "for", "about", "with", "as"}
@@ -25,7 +26,7 @@ def ranked(lm: LanguageModel, entries: list[Entry], query: str) -> list[tuple[En
     if not words or not entries:
         return []
     terms, rows = set(map(_stem, words)), []
-    patterns = [re.compile(rf"(?<!\w){re.escape(_stem(w))}(?:e?s)?(?!\w)") for w in words]
+    patterns = [re.compile(rf"(?<!\w){re.escape(_stem(w))}{PLURAL}(?!\w)") for w in words]
     for entry, alike in zip(entries, _likeness(lm, entries, words), strict=True):
         by_label = 1.0 if entry.id == query.strip() else _label_match(entry.meaning, patterns)
         by_tokens = UNNAMED + (1 - UNNAMED) * alike if entry.named else UNNAMED * alike

@@ -121,7 +121,7 @@ def _example(book: Codebook, given: str | None, channel: str | None) -> Data:
     prompt, opening = (PROMPT, OPENING) if given is None else (given, given)
     reading = book.named and read(book, prompt, nearest(1 / 4, 1 / 2, 3 / 4), None).to_dict()
     if channel is None:  # the one that recent tokens predict best is often a topic
-        named = [entry for entry in book.entries_at(*nearest(1 / 2), full=False) if entry.named]
+        named = [entry for entry in book.entries_at(nearest(1 / 2)[0], False) if entry.named]
         channel = max(named, key=lambda entry: entry.shares["near"]).id if named else None
     steered = None
     if channel is not None:

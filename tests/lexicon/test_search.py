@@ -26,6 +26,11 @@ def test_a_phrase_finds_its_label_and_a_part_of_it_scores_less(own):
     assert found[:1].to_dict()["scores"] == {"b1.0": found.scores["b1.0"]}
 
 
+def test_a_plural_is_found_but_his_is_no_plural_of_hi(own):
+    own.lexicon.relabel({"b1.0": "his", "b1.1": "boats"})
+    assert own.lexicon.search("boat")[0].id == "b1.1" and not own.lexicon.search("hi")
+
+
 def test_a_search_says_that_no_channel_fits_and_refuses_a_long_query(lens):
     found = lens.lexicon.search("<b>[red]x zebra")
     assert not found and not found.good and "No channel fits '<b>[red]x zebra'" in str(found)

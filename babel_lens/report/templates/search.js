@@ -4,7 +4,7 @@ function searcher({ channels, tokens, ranking, pieces, embedded, embeddings }) {
   const PLURAL = new RegExp(`(?<=${WORD}{3})(?:(?<!s)s|(?<=ss)es)$`, "u");
   const stem = (word) => word.trim().toLowerCase().replace(PLURAL, "") || word;
   const literal = (text) => text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
-  const pattern = (word) => `(?<!${WORD})${literal(stem(word))}(?:e?s)?(?!${WORD})`;
+  const pattern = (word) => `(?<!${WORD})${literal(stem(word))}(?:(?<=${WORD}{3})e?s)?(?!${WORD})`;
   const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
   const lists = Object.keys(ranking.weights);
   const listed = (channel) => lists.flatMap((name) => channel.lists[name]);

@@ -49,7 +49,10 @@ def chance_of(model, word, hooks):
 def test_pairs_of_chats_teach_a_behaviour_in_both_directions(talker, ships):
     more, less = (one.hooks(0.3, text=random_tokens()) for one in (ships, -ships))
     plain = chance_of(talker, "ship", [])
-    assert chance_of(talker, "ship", more) > 3 * plain > 4 * chance_of(talker, "ship", less)
+    assert chance_of(talker, "ship", more) > 3 * max(plain, chance_of(talker, "ship", less))
+    firsts = [reply.split()[0] for reply in PLAIN[:3]]
+    before, after = (sum(chance_of(talker, w, hooks) for w in firsts) for hooks in ([], less))
+    assert after > before
     seen = ships.validation
     assert (seen.count, seen.preferred) == (2, 2) and seen.gain > 0
     assert "2 of 2 pairs" in str(seen)

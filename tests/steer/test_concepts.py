@@ -173,8 +173,8 @@ def test_a_list_is_detected_as_its_texts_are_alone_and_passages_show_the_concept
     assert about.score > other.score + 1
     assert torch.allclose(about.scores, idea.detect(texts[0]).scores, atol=1e-4)
     assert about.score == pytest.approx(float(about.scores[1:].mean()))
-    (best,) = idea.passages(1, text=["w31 w45 w52 w77 w3 w8", "w5 w6 w7 w12 w9 w70"])
-    assert "w12" in str(best)
+    (best,) = idea.passages(1, text=texts)
+    assert best.token.strip() == about.tokens[about.scores.argmax()]
 
 
 @pytest.mark.parametrize(

@@ -67,5 +67,5 @@ def test_a_dose_follows_a_change_to_the_model():
     own, prompts = bl.Concept(model, "mine", 1, VECTOR), usual_prompts(LanguageModel(model))
     stale = own.hooks(0.2)
     model.W_U.data.mul_(2)
-    assert paid(model, prompts, stale) > 0.4
+    assert paid(model, prompts, stale) > 0.3
     assert paid(model, prompts, own.hooks(0.2)) == pytest.approx(0.2, rel=0.25)

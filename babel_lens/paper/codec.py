@@ -41,7 +41,7 @@ GRAINS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class FrameLayout:
     ends: dict[str, int]  # how many axes are read up to the end of each part
     core_overlap: list[float]  # of each core axis with the doors that it came from; 1 is inside all
     corridor_homes: list[int]  # the boundary that each corridor direction was found at
@@ -64,7 +64,7 @@ class Construction:
     doors. docs/formats.md lists the tensors.
     """
 
-    layout: Layout
+    layout: FrameLayout
     tensors: dict[str, Tensor]
 
     def after(self, part: str) -> Float[Tensor, "axis d_model"]:
@@ -130,7 +130,7 @@ class Construction:
 
 @dataclass(frozen=True)
 class PaperFile(CodecFile):
-    layout: Layout
+    layout: FrameLayout
 
     def per_boundary(self) -> list[Sized]:
         return [*super().per_boundary(), self.layout.grains]

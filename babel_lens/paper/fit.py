@@ -27,7 +27,7 @@ from babel_lens.fit.compact import Fit
 from babel_lens.fit.fit import fit_codec, require_writes
 from babel_lens.fit.mix import draw_pieces
 from babel_lens.meter.meter import Meter
-from babel_lens.paper.codec import Construction, Layout, PaperCodec, pack_rows
+from babel_lens.paper.codec import Construction, FrameLayout, PaperCodec, pack_rows
 
 RIDGE = 1e-3
 ROOMS = 5
@@ -252,7 +252,7 @@ class PaperFit(Fit):
                 token | {"mean": fit.mean.float(), "fold": fold.float(), "token_bias": bias}
             )
         source = self.scaled(self.settings.rung_source)
-        layout = Layout(ends, overlap.tolist(), homes, source, {}, [])
+        layout = FrameLayout(ends, overlap.tolist(), homes, source, {}, [])
         # Kept as a step, so that every worker and every rerun builds on the very same numbers.
         tensors = by_boundary(dict(enumerate(parts))) | {"frame": axes.float()}
         return Construction(layout, self.journal.tensor_steps("frame", [lambda: tensors], "")[0])

@@ -145,7 +145,8 @@ def _borne_out(judges: Tensor, best: Tensor, whole: float, spread: float) -> boo
     """
     sizes = torch.arange(1, len(judges) + 1)
     is_clear = (judges.cumsum(0) / sizes > (ERRORS / sizes.sqrt()).clamp(min=MEAN)).any()
-    is_strong = whole > STRONG * spread and best[:JUDGED].median() > MEAN and judges.mean() > 0
+    agree = len(judges) == JUDGED and judges.mean() > 0  # a few would agree by chance
+    is_strong = whole > STRONG * spread and best[:JUDGED].median() > MEAN and agree
     return whole > IDLE * spread and bool(is_clear or is_strong)
 
 

@@ -83,7 +83,8 @@ def test_trace_and_explain_take_a_file_with_its_own_columns(run, model, folder, 
     (tmp_path / "mine.csv").write_text("\n".join(lines))
     asked = "--pairs", tmp_path / "mine.csv", "--column", "prompt=clean", "--json"
     with torch.no_grad():
-        ours, theirs = (model([row[side] for row in rows])[:, -1] for side in (0, 1))
+        ids = torch.tensor([[model.tokenizer.encode(f"<s> {t}") for t in row[:2]] for row in rows])
+        ours, theirs = (model(ids[:, side])[:, -1] for side in (0, 1))
     one, other = model.tokenizer.convert_tokens_to_ids(["w7", "w8"])
     gap = float(((ours - theirs)[:, one] - (ours - theirs)[:, other]).mean())
 

@@ -55,7 +55,7 @@ def test_readings_are_z_scores_and_trigger_tokens_raise_them(lens):
 def test_a_word_that_is_in_no_list_finds_its_neighbours(lens):
     def about(entry, ids):
         tokens = {name: [] for name in entry.tokens}
-        lists = {"on": ids, "promotes": ids}
+        lists = dict.fromkeys(entry.token_ids, ids)
         return replace(entry, verdict="named", tokens=tokens, token_ids=lists)
 
     topics = [list(range(10 + 5 * topic, 14 + 5 * topic)) for topic in range(4)]

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from conftest import BRIDGE, state_under, toy_text
+from conftest import BRIDGE, state_under, tiny_model, toy_text
 
 import babel_lens as bl
 from babel_lens.passages.passage import shipped
@@ -95,7 +95,9 @@ def test_examples_are_where_a_reading_is_highest(lens):
     json.dumps(found.to_dict())
 
 
-def test_any_channel_has_examples_with_nothing_given(lens, model, monkeypatch):
+def test_any_channel_has_examples_with_nothing_given(folder, monkeypatch):
+    model = tiny_model()  # the shared one remembers the usual text
+    lens = bl.BabelLens.from_pretrained(model, folder)
     texts = toy_text(5, words=60).split("\n")
     monkeypatch.setattr("babel_lens.passages.states.default_text", lambda lm: texts)
     rows = torch.tensor([model.tokenizer.encode(f"<s> {text}") for text in texts])

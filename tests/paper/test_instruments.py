@@ -140,7 +140,7 @@ def test_a_planted_listener_is_heard_and_idle_blocks_are_silent(lens):
         mlp.W_in[:, 0], mlp.W_out[0] = 2 * push, lens.codec(3).write[:, 4]
 
     heard = bl.instruments.listeners(rewired(lens, listen), 1, push, TEST, nulls=39)
-    assert list(heard.found) == ["b3.4"] and heard.verdict == "concentrated"
+    assert list(heard.found) == ["b3.c4"] and heard.verdict == "concentrated"
     assert bl.instruments.listeners(lens, 1, push, TEST, nulls=39).verdict != "broadcast"
     quiet = bl.instruments.listeners(rewired(lens, silence), 1, push, TEST, nulls=39)
     assert quiet.verdict == "silent" and quiet.control > 100 * quiet.null95

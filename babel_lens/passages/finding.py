@@ -26,6 +26,7 @@ RANDOM, JUDGED = 24, 10  # passages to compare with, and passages that judge a d
 SPARE = 4  # passages that are tested in case others fail
 EACH, MEAN = 0.7, 1.0  # bars for a passage and for the judges, in the random ones' deviations
 IDLE, STRONG = 0.1, 1.5  # of the change's own effect, likewise; an idle one has nothing to show
+SHARE = 0.2  # of a strong change's own effect; passages that make less are about something else
 ERRORS = 3.0  # the judges' other bar, in standard errors
 
 
@@ -146,7 +147,8 @@ def _borne_out(judges: Tensor, best: Tensor, whole: float, spread: float) -> boo
     sizes = torch.arange(1, len(judges) + 1)
     is_clear = (judges.cumsum(0) / sizes > (ERRORS / sizes.sqrt()).clamp(min=MEAN)).any()
     agree = len(judges) == JUDGED and judges.mean() > 0  # a few would agree by chance
-    is_strong = whole > STRONG * spread and best[:JUDGED].median() > MEAN and agree
+    bar = max(MEAN, SHARE * whole / spread)
+    is_strong = whole > STRONG * spread and best[:JUDGED].median() > bar and agree
     return whole > IDLE * spread and bool(is_clear or is_strong)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 import safetensors.torch
+from huggingface_hub import constants
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
@@ -30,6 +31,11 @@ def shipped(name: str) -> Path:
     """frozen/ or recipes/: inside the package when installed, beside it in a checkout."""
     package = Path(__file__).parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def cache_folder(name: str) -> Path:
+    """For what can be made again. It is beside the hub's downloads, and may not exist yet."""
+    return Path(constants.HF_ASSETS_CACHE, "babel-lens", name).expanduser()
 
 
 def path_of(given: Folder) -> Path:

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from huggingface_hub import constants
 from torch import Tensor
 
 from babel_lens._jobs import hub, storage
@@ -190,4 +189,4 @@ def model_of(codec: Codec) -> str:
 
 
 def _note(codec: Codec) -> Path:
-    return Path(constants.HF_ASSETS_CACHE, "babel-lens", "models", codec.hash)
+    return storage.cache_folder("models") / codec.hash

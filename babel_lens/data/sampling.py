@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from huggingface_hub import cached_assets_path
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -46,7 +45,8 @@ def own_documents(lm: LanguageModel, count: int) -> list[str]:
 def _continued(lm: LanguageModel, prompts: list[Tensor], count: int) -> list[str]:
     if count < 1:
         return []
-    folder, model = cached_assets_path("babel-lens", subfolder="samples"), job_key(lm)
+    folder, model = storage.cache_folder("samples"), job_key(lm)
+    folder.mkdir(parents=True, exist_ok=True)
     texts, queue, runner = [], cycle(prompts), cache(lambda: Runner(lm.model))
     for seed in track(range(-(-count // BATCH)), "the model writes"):
         rows = [prompt[-lm.n_ctx // 2 :] for prompt in islice(queue, BATCH)]

@@ -10,7 +10,6 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from huggingface_hub import cached_assets_path
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -186,7 +185,7 @@ def _make_room(held: dict[str, States], size: int) -> None:
 
 
 def _folder() -> Path:
-    return cached_assets_path("babel-lens", subfolder="states")
+    return storage.cache_folder("states")
 
 
 def _load(runner: Runner, rows: list[Tensor], boundary: int, name: str) -> States | None:
@@ -208,7 +207,7 @@ def _save(files: dict[str, States]) -> None:
     """A disk that is full or read-only costs only time."""
     with suppress(OSError):
         room = DISK - sum(states.units.nbytes + states.lengths.nbytes for states in files.values())
-        for path in sorted(_folder().iterdir(), key=os.path.getmtime, reverse=True):
+        for path in sorted(_folder().glob("*"), key=os.path.getmtime, reverse=True):
             if (room := room - path.stat().st_size) < 0:
                 path.unlink()
         for name, states in files.items():

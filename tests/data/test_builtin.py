@@ -24,9 +24,9 @@ TEMPLATE = (
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "cached_assets_path", lambda *_, **__: tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path)
     monkeypatch.setattr(sampling, "shipped_requests", lambda: [f"w{n} w1" for n in range(90)])
-    return tmp_path
+    return tmp_path / "babel-lens/samples"
 
 
 def chat_model(seed=0):

@@ -19,9 +19,9 @@ ONE = 2 * D * 220  # bytes, for one boundary of that text
 def cache(tmp_path):
     with (
         mock.patch.object(states, "default_text", return_value=TEXT),
-        mock.patch.object(states, "_folder", return_value=tmp_path),
+        mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path),
     ):
-        yield tmp_path
+        yield tmp_path / "babel-lens/states"
 
 
 def passes(model, boundary, text=None):

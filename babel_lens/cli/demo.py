@@ -11,6 +11,7 @@ import babel_lens as bl
 from babel_lens.cli.common import Device, Json, load_on, path_option, require_free, show, tell
 
 BOUNDARY = 6
+SPARSE = 3  # one shipped document in this many is read for passages, to keep the demo short
 SENTENCE = "The old captain knew the storm would sink his"
 QUESTION = "When Mary and John went to the store, {} gave a drink to"
 PROMPT, CONCEPT = "Yesterday I went to the", "weddings"
@@ -39,6 +40,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Start here: trace, read, explain and steer GPT-2, and get two pages."""
+    from babel_lens.data.texts import shipped_documents
     from babel_lens.steer.side_by_side import continue_both
 
     def step(what: str, make: Callable[[], Any]) -> Any:
@@ -67,8 +69,8 @@ def demo(
         "explanation": step(EXPLAIN, lambda: lens.explain(prompt, boundary=10, **asked)),
         "steering": step(STEER, steer),
     }
-    tell("\nWriting the pages. The first time, GPT-2 reads some text to find passages in.")
-    results["circuit"].report(pages["circuit"])
+    tell("\nWriting the pages. GPT-2 first reads some text to find passages in.")
+    results["circuit"].report(pages["circuit"], text=shipped_documents()[::SPARSE])
     lens.report(pages["report"])
     if as_json:
         print(json.dumps({key: result.to_dict() for key, result in results.items()}, indent=1))

@@ -157,7 +157,9 @@ def readers_files(tmp_path_factory):
     (folder / "news.txt").write_text(texts["prose"].text[:40_000], "utf-8")
     (folder / "chats/monday.txt").write_text(texts["code"].text[:40_000], "utf-8")
     (folder / "pairs.csv").write_text(PAIRS, "utf-8")
-    shutil.copy(ROOT / "notebooks/agreement.csv", folder)
+    (folder / "notebooks").mkdir()
+    for place in (folder, folder / "notebooks"):  # a notebook runs beside it
+        shutil.copy(ROOT / "notebooks/agreement.csv", place)
     small_sae().save_model(folder / "my-sae")
     return folder
 
@@ -230,7 +232,7 @@ def anchors(page):
 
 def test_every_link_leads_to_a_file_and_a_heading():
     broken, linked = [], set()
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *NOTEBOOKS]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *NOTEBOOKS]:
         parts = [part for token in parsed(page) for part in token.children or []]
         for link in filter(None, (part.attrGet("href") or part.attrGet("src") for part in parts)):
             name, _, anchor = link.partition("#")

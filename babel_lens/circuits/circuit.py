@@ -29,7 +29,7 @@ from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
 from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
-from babel_lens.passages import Contrast, Passages, find_passages
+from babel_lens.passages import Passages, PassageTest, find_passages
 
 Choice: TypeAlias = Node | tuple[int, int | None, Position | None]
 KIND = "circuit"
@@ -207,9 +207,9 @@ class Circuit(tables.Shown):
         if slot < min(self.layout.slots(q)[q.changed.index(True)] for q in having):
             raise BabelError("The prompts and their baselines are the same up to that position.")
         score = partial(batch.baseline.score, runner.head)
-        contrast = Contrast(batch.baseline.tokens, batch.partner[runs.rows, at], change, score)
+        test = PassageTest(batch.baseline.tokens, batch.partner[runs.rows, at], change, score)
         title = str(where) if node else f"Boundary {boundary} at {self.layout.positions[slot]}"
-        return find_passages(runner, boundary, title, contrast=contrast, text=text, count=count)
+        return find_passages(runner, boundary, title, test=test, text=text, count=count)
 
     def save(self, path: storage.Folder) -> None:
         """Write it as JSON, with its prompts, to the file `path`."""

@@ -28,8 +28,7 @@ from babel_lens.explain.items import TOP, UNPAIRED, Item, Key, Ledger, StoredLed
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
 from babel_lens.hooks.core import at_positions, edit
-from babel_lens.passages import Contrast as PassageTest
-from babel_lens.passages import Passages, find_passages
+from babel_lens.passages import Passages, PassageTest, find_passages
 
 LEAST_DIFFERENCE = 0.25  # nats; a share of less would mostly show how small it is
 CLOSE, FAR = 0.1, 0.5  # from a share of 1
@@ -264,11 +263,9 @@ class Explanation(tables.Shown):
         change = change[used, at]
         if self.baseline:
             batch, at = batch.baseline, batch.partner[range(len(used)), at]
-        contrast = PassageTest(batch.tokens, at, change, partial(batch.score, runner.head))
+        test = PassageTest(batch.tokens, at, change, partial(batch.score, runner.head))
         read, b = ledger.reads.get(item.id), item.boundary
-        found = find_passages(
-            runner, b, title, contrast=contrast, read=read, text=text, count=count
-        )
+        found = find_passages(runner, b, title, test=test, read=read, text=text, count=count)
         return self._found.setdefault(title, found) if is_usual else found
 
     def _title(self, item: Item) -> str:

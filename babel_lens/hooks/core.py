@@ -19,7 +19,7 @@ Change = Callable[[Tensor, Place], Tensor]  # state -> what to add to it
 def edit(
     lm: LanguageModel, boundary: int, change: Change, positions: Positions, mask: Tensor | None
 ) -> Hooks:
-    """Add a change to the state at a boundary. It is worked out in codec coordinates."""
+    """Add a change to the state at a boundary. On a LayerNorm model, it sees the state centred."""
     site = lm.site(boundary)
     return edit_at(site, lambda state, place: change(lm.centre(state), place), positions, mask)
 

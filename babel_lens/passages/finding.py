@@ -31,7 +31,7 @@ ERRORS = 3.0  # the judges' other bar, in standard errors
 
 
 @dataclass(frozen=True)
-class Contrast:
+class PassageTest:
     """What some pairs' prompts have at one token of a boundary, and their baselines lack.
 
     `score` takes the last boundary's states, of several copies of `baselines` one after another.
@@ -51,15 +51,16 @@ def find_passages(
     boundary: int,
     title: str,
     *,
-    contrast: Contrast | None = None,
+    test: PassageTest | None = None,
     read: Float[Tensor, "d_model"] | None = None,
     mean: Float[Tensor, "d_model"] | None = None,
     text: Texts | None = None,
     count: int = 5,
 ) -> Passages:
-    """The `count` passages of `text` that lie furthest along `read`, or else along a `contrast`.
+    """The `count` passages of `text` that lie furthest along `read`, and pass any `test`.
 
-    With a contrast they are tested. With a `mean`, (state - mean) @ read is already in sigmas.
+    Without `read`, the test's change gives the direction. With a `mean`, (state - mean) @ read is
+    already in sigmas.
     """
     count, boundary = whole_number(count, "count", least=1), runner.lm.boundary(boundary)
     states, read = states_of(runner, boundary, text), read if read is None else read.float().cpu()
@@ -72,13 +73,13 @@ def find_passages(
 
     high: Effects
     low: Effects
-    if contrast is None:
+    if test is None:
         assert read is not None
         sigmas = states.sigmas(read) if mean is None else states.along(read) - read @ mean.to(read)
         high, low = (dict.fromkeys(_varied(states, side * sigmas, count)) for side in (1, -1))
         low = {token: None for token in low if sigmas[token] < 0 and token not in high}
         return Passages(title, listed(high, 1), opposite=listed(low, -1))
-    sigmas, high, low, chance = _tested(runner, boundary, contrast, states, read, count)
+    sigmas, high, low, chance = _tested(runner, boundary, test, states, read, count)
     verdict: Verdict = "fits" if high else "no passage fits"
     passages, opposite = listed(high, 1), listed(low, -1)
     return Passages(title, passages, opposite=opposite, verdict=verdict, chance=chance)
@@ -87,7 +88,7 @@ def find_passages(
 def _tested(
     runner: Runner,
     boundary: int,
-    contrast: Contrast,
+    test: PassageTest,
     states: States,
     read: Tensor | None,
     count: int,
@@ -98,9 +99,9 @@ def _tested(
     direction is also judged by the passages that lie furthest along it without the gradient.
     """
     runner.require_stepwise()
-    baseline = runner.record(contrast.baselines, stop=boundary, keep=[]).states[-1]
-    scores = partial(_scores, runner, boundary, contrast, baseline)
-    change = runner.lm.centre(contrast.change.detach()).float().cpu()
+    baseline = runner.record(test.baselines, stop=boundary, keep=[]).states[-1]
+    scores = partial(_scores, runner, boundary, test, baseline)
+    change = runner.lm.centre(test.change.detach()).float().cpu()
     turned = torch.where(change @ change[0] < 0, -1.0, 1.0)[:, None]  # pairs may face either way
     with torch.enable_grad():
         halfway = (change / 2).requires_grad_()
@@ -122,7 +123,7 @@ def _tested(
     drawn = [t for t in drawn if t not in judged[:3]] or drawn  # as they often are in a short text
     tokens = sorted({*high, *low, *judged, *drawn})
     shifts = DOSE * (states[tokens] - states.mean) / states.oddness[tokens, None]
-    parts = (shifts[:, None] * turned).split(max(1, CHUNK_TOKENS // contrast.baselines.numel()))
+    parts = (shifts[:, None] * turned).split(max(1, CHUNK_TOKENS // test.baselines.numel()))
     moved = torch.zeros_like(own)
     moved[tokens] = towards * torch.cat([scores(part) for part in parts]).float()
     effects, whole = moved - moved[drawn].mean(), float((slope * change).sum().abs())
@@ -155,18 +156,18 @@ def _borne_out(judges: Tensor, best: Tensor, whole: float, spread: float) -> boo
 def _scores(
     runner: Runner,
     boundary: int,
-    contrast: Contrast,
+    test: PassageTest,
     baseline: Float[Tensor, "pair pos d_model"],
     shifts: Float[Tensor, "trial pair d_model"],
 ) -> Float[Tensor, "trial"]:
-    """The baselines' mean score, with each shift added to their state at the contrast's token."""
-    copies = runner.record(contrast.baselines.repeat(len(shifts), 1), stop=0)
+    """The baselines' mean score, with each shift added to their state at the tested token."""
+    copies = runner.record(test.baselines.repeat(len(shifts), 1), stop=0)
     state = baseline.repeat(len(shifts), 1, 1)
-    where = torch.arange(len(state), device=state.device), contrast.position.repeat(len(shifts))
+    where = torch.arange(len(state), device=state.device), test.position.repeat(len(shifts))
     state = state.index_put(where, shifts.flatten(0, 1).to(state), accumulate=True)
     for index in range(boundary, runner.lm.n_layers):
         state = runner.block(index, state, copies)
-    return contrast.score(state).view(len(shifts), -1).mean(1).cpu()
+    return test.score(state).view(len(shifts), -1).mean(1).cpu()
 
 
 def _varied(states: States, values: Float[Tensor, "token"], count: int) -> list[int]:

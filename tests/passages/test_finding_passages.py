@@ -20,7 +20,7 @@ import babel_lens as bl
 from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.data.texts import windows
-from babel_lens.passages import Contrast, Passages, find_passages, finding
+from babel_lens.passages import Passages, PassageTest, find_passages, finding
 from babel_lens.passages.passage import excerpt
 
 TOPIC, OTHERS = WORDS[40:46], WORDS[46:92]
@@ -47,12 +47,12 @@ def contrast_of(runner, prompts, baselines):
     ours, theirs = (runner.lm.tokens(side) for side in (prompts, baselines))
     change = state_under(runner.lm.model, ours, 0) - state_under(runner.lm.model, theirs, 0)
     last = torch.full([len(ours)], ours.shape[1] - 1)
-    return Contrast(theirs, last, change[:, -1], lambda final: final[:, -1] @ PLANTED)
+    return PassageTest(theirs, last, change[:, -1], lambda final: final[:, -1] @ PLANTED)
 
 
 def asked(runner, text, prompts=("w1 w40",), baselines=("w1 w60",), **options):
     contrast = contrast_of(runner, list(prompts), list(baselines))
-    return find_passages(runner, 0, "topic", contrast=contrast, text=text, **options)
+    return find_passages(runner, 0, "topic", test=contrast, text=text, **options)
 
 
 WITH_TOPIC = sentences(OTHERS) + [f"w50 w7{n} {word} w61" for n in range(2) for word in TOPIC]
@@ -85,7 +85,7 @@ def test_the_gradient_alone_makes_no_passage_fit(runner):
     idle = [replace(contrast, change=x - (x @ unit)[:, None] * unit) for x in changes]
 
     def fitting():
-        return sum(bool(find_passages(runner, 0, "", contrast=c, text=WITH_TOPIC)) for c in idle)
+        return sum(bool(find_passages(runner, 0, "", test=c, text=WITH_TOPIC)) for c in idle)
 
     assert fitting() <= 1
     with mock.patch.object(finding, "_borne_out", return_value=True):
@@ -97,7 +97,7 @@ def test_pairs_that_face_the_other_way_add_to_the_first(runner):
         return final[:, -1] @ PLANTED * torch.tensor([1, -1]).repeat(len(final) // 2)
 
     pairs = replace(contrast_of(runner, ["w1 w40", "w2 w61"], ["w1 w60", "w2 w41"]), score=score)
-    found = find_passages(runner, 0, "", contrast=pairs, text=WITH_TOPIC)
+    found = find_passages(runner, 0, "", test=pairs, text=WITH_TOPIC)
     assert len(found) == 5 and {passage.token.strip() for passage in found} <= set(TOPIC)
 
 
@@ -200,8 +200,8 @@ def test_gpt2_shows_women_for_a_girl_against_a_boy(gpt2):
     def score(final):
         return runner.head.logits(runner.head.norm(final[:, -1]))[:, pronouns].diff()[:, 0]
 
-    contrast = Contrast(theirs, torch.tensor([4]), change[:, -1], score)
-    found = find_passages(runner, 8, "", contrast=contrast, text=text, count=2)
+    contrast = PassageTest(theirs, torch.tensor([4]), change[:, -1], score)
+    found = find_passages(runner, 8, "", test=contrast, text=text, count=2)
     assert found and all(
         re.search(r"(?i)\b(sister|woman|queen)\b", p.before + p.token) for p in found
     )

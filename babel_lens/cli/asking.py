@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -100,10 +99,10 @@ def steer(
         show(side_by_side(book, asked, channel, sigmas, tokens, temperature, seed, nats), as_json)
         return
     subject = lens_or_model(source, model, device, dtype)
-    make = partial(bl.concept, subject, examples=examples, against=against)
-    first = make(phrases[0])  # concepts add only at one boundary, so it chooses for all
-    idea = sum((make(phrase, boundary=first.boundary) for phrase in phrases[1:]), first)
-    idea = -idea if away else idea
+    first, *others = (
+        bl.concept(subject, phrase, examples=examples, against=against) for phrase in phrases
+    )
+    idea = -sum(others, first) if away else sum(others, first)
     hooks = idea.hooks(nats, prompt=asked, temperature=temperature)
     both = continue_both(idea.model, asked, hooks, tokens, temperature, seed)
     show(replace(both, concept=idea.name), as_json)

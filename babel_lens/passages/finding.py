@@ -25,8 +25,9 @@ DOSE = 0.5  # of a passage's state
 RANDOM, JUDGED = 24, 10  # passages to compare with, and passages that judge a direction
 SPARE = 4  # passages that are tested in case others fail
 EACH, MEAN = 0.7, 1.0  # bars for a passage and for the judges, in the random ones' deviations
-IDLE, STRONG = 0.1, 1.5  # of the change's own effect, likewise; an idle one has nothing to show
-SHARE = 0.2  # of a strong change's own effect; passages that make less are about something else
+IDLE = 0.1  # of the change's own effect, likewise; an idle one has nothing to show
+SEEDS = 30  # tokens whose states give a change's direction anew
+ALIKE = 0.15  # the mean whitened cosine of passages that share something
 ERRORS = 3.0  # the judges' other bar, in standard errors
 
 
@@ -95,8 +96,8 @@ def _tested(
 ) -> tuple[Float[Tensor, "token"], Effects, Effects, float]:
     """Each token's sigmas, each side's tokens that passed, and the effect that they had to beat.
 
-    Passages that the gradient helped to choose tend to move the score whatever they say. So the
-    direction is also judged by the passages that lie furthest along it without the gradient.
+    Passages that the gradient helped to choose tend to move the score whatever they say. So they
+    must also be like one another, or else those that the change alone chose must move it too.
     """
     runner.require_stepwise()
     baseline = runner.record(test.baselines, stop=boundary, keep=[]).states[-1]
@@ -108,21 +109,22 @@ def _tested(
         (slope,) = torch.autograd.grad(scores(halfway[None]).sum(), halfway)
     towards = (slope * change).sum().sign()  # the way in which the change moves the score
 
-    if read is None:
-        read = (turned * change).sum(0) @ states.precision
-    else:
-        read = read * (read @ change[0]).sign()
-    reads = torch.stack([read, towards * (turned * slope).sum(0)])
+    shared = (turned * change).sum(0)
+    along = shared @ states.precision if read is None else read * (read @ change[0]).sign()
+    reads = torch.stack([along, towards * (turned * slope).sum(0)])
     likeness, gradient = states.sigmas(reads) / states.oddness
     own = likeness.sign() * (likeness * gradient).clamp(min=0).sqrt()  # their geometric mean
+    if read is None:
+        ours, theirs = (_sharpened(states, side * own) / states.oddness for side in (1, -1))
+        own = ours.where(ours > theirs, -theirs)
 
-    high, low = (_varied(states, side * own, max(count, 5) + SPARE) for side in (1, -1))
+    high, low = (_strongest(states, side * own, max(count, 5) + SPARE) for side in (1, -1))
     judged = _varied(states, likeness, JUDGED)
     rng = generator("passages")
     drawn = states.ordinary.float().multinomial(RANDOM, replacement=True, generator=rng).tolist()
     drawn = [t for t in drawn if t not in judged[:3]] or drawn  # as they often are in a short text
     tokens = sorted({*high, *low, *judged, *drawn})
-    shifts = DOSE * (states[tokens] - states.mean) / states.oddness[tokens, None]
+    shifts = DOSE * _usual(states, tokens)
     parts = (shifts[:, None] * turned).split(max(1, CHUNK_TOKENS // test.baselines.numel()))
     moved = torch.zeros_like(own)
     moved[tokens] = towards * torch.cat([scores(part) for part in parts]).float()
@@ -130,27 +132,48 @@ def _tested(
     spread = max(float(moved[drawn].std().nan_to_num()), LEAST * whole)
 
     def passed(tokens: list[int], side: int) -> Effects:
-        strong = [t for t in tokens if side * own[t] > WEAKEST * (side * own[tokens[0]]).abs()]
-        tried = zip(strong, (side * effects[strong]).tolist(), strict=True)
+        tried = zip(tokens, (side * effects[tokens]).tolist(), strict=True)
         return dict([(token, effect) for token, effect in tried if effect > EACH * spread][:count])
 
-    is_borne_out = _borne_out(effects[judged] / spread, effects[high] / spread, whole, spread)
-    fit = passed(high, 1) if is_borne_out else {}
+    is_borne_out = _are_alike(states, high, shared) or _is_clear(effects[judged] / spread)
+    fit = passed(high, 1) if is_borne_out and whole > IDLE * spread else {}
     return own, fit, passed(low, -1) if fit else {}, EACH * spread
 
 
-def _borne_out(judges: Tensor, best: Tensor, whole: float, spread: float) -> bool:
-    """Effects are in the random passages' standard deviations.
+def _sharpened(states: States, values: Float[Tensor, "token"]) -> Float[Tensor, "token"]:
+    """Sigmas along what the highest tokens share, which is free of one pair's own words."""
+    return states.sigmas(
+        _usual(states, _strongest(states, values, SEEDS)).sum(0) @ states.precision
+    )
 
-    A rare thing has few passages, so any number of the first `judges` may decide, against a higher
-    bar. If the `whole` change is strong and the `best` passages pass, judges need only agree.
+
+def _strongest(states: States, values: Float[Tensor, "token"], count: int) -> list[int]:
+    tokens = _varied(states, values, count)
+    return [token for token in tokens if values[token] > WEAKEST * values[tokens[0]].abs()]
+
+
+def _usual(states: States, tokens: list[int]) -> Float[Tensor, "chosen d_model"]:
+    """Their states about the mean, each scaled to the usual size."""
+    return (states[tokens] - states.mean) / states.oddness[tokens, None]
+
+
+def _are_alike(states: States, tokens: list[int], change: Float[Tensor, "d_model"]) -> bool:
+    """Whether they are like one another and, taken together, like the change."""
+    chosen, count = _usual(states, tokens), len(tokens)
+    rows = torch.cat([chosen, torch.stack([chosen.sum(0), change])])
+    products = rows @ states.precision @ rows.T
+    cosines = products / products.diagonal().outer(products.diagonal()).sqrt()
+    among = cosines[:count, :count][~torch.eye(count, dtype=torch.bool)].mean()
+    return bool(among > ALIKE and cosines[-1, -2] > ALIKE)
+
+
+def _is_clear(effects: Float[Tensor, "judge"]) -> bool:
+    """In the random passages' standard deviations.
+
+    A rare thing has few passages, so any number of the first may decide, against a higher bar.
     """
-    sizes = torch.arange(1, len(judges) + 1)
-    is_clear = (judges.cumsum(0) / sizes > (ERRORS / sizes.sqrt()).clamp(min=MEAN)).any()
-    agree = len(judges) == JUDGED and judges.mean() > 0  # a few would agree by chance
-    bar = max(MEAN, SHARE * whole / spread)
-    is_strong = whole > STRONG * spread and best[:JUDGED].median() > bar and agree
-    return whole > IDLE * spread and bool(is_clear or is_strong)
+    sizes = torch.arange(1, len(effects) + 1)
+    return bool((effects.cumsum(0) / sizes > (ERRORS / sizes.sqrt()).clamp(min=MEAN)).any())
 
 
 def _scores(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Real
+from operator import add, mul, neg, sub
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 Later = Callable[[], Tensor] | None  # finds a vector when it is first needed
 
 DEPTH = 0.5  # later, a push acts like a bias on the logits, and the text repeats its tokens
+TEXT_DEPTH = 2 / 3  # for a few texts, whose grammar or mood comes through less if pushed earlier
 DEPTHS = (0.5, 0.6, 0.7)  # those that are tried on examples
 STRONG_NATS, SAMPLED_TOKENS = 0.7, 20  # of text in which a vector shows its subject
 STEADY = 0.65  # of the pairs must differ as the others do; by chance, half would
@@ -64,6 +66,7 @@ class Concept(tables.Shown):
 
     `concept` makes one from English. Concepts add, subtract, negate and take weights: `2 * a - b`.
     One that was learnt from four pairs or more has a `validation`, on those that were set aside.
+    One that chose its own boundary can `remake` itself at another, as it does to join a sum.
     """
 
     def __init__(
@@ -80,6 +83,7 @@ class Concept(tables.Shown):
         self.validation: Validation | None = None
         self._opposite: Later = lambda: -own
         self._reader: Later = lambda: own / own.norm()
+        self.remake: Callable[[int], Concept] | None = None
 
     def _checked(self, vector: Tensor) -> Tensor:
         if not (isinstance(vector, Tensor) and vector.shape == (self._lm.d_model,)):
@@ -92,6 +96,12 @@ class Concept(tables.Shown):
         """Given None, each is learnt from the tokens that the vector raises."""
         self._opposite, self._reader = opposite, reader
         return self
+
+    def _derived(self, new: "Concept", how: Callable[["Concept"], "Concept"]) -> "Concept":
+        """`new`, which `how` made of it, can move to another boundary if it can."""
+        if remake := self.remake:
+            new.remake = lambda boundary: how(remake(boundary))
+        return new
 
     @cached_property
     def opposite(self) -> Float[Tensor, "d_model"]:
@@ -223,7 +233,7 @@ class Concept(tables.Shown):
 
     def __neg__(self) -> "Concept":
         negated = Concept(self._source, f"-({self.name})", self.boundary, self.opposite)
-        return negated._with(lambda: self.vector, lambda: -self.reader)
+        return self._derived(negated._with(lambda: self.vector, lambda: -self.reader), neg)
 
     def __mul__(self, weight: float) -> "Concept":
         if not isinstance(weight, Real):
@@ -231,7 +241,8 @@ class Concept(tables.Shown):
         one, size = -self if weight < 0 else self, abs(float(weight))
         name = f"{weight:g} * ({self.name})"
         scaled = Concept(self._source, name, self.boundary, size * one.vector)
-        return scaled._with(lambda: size * one.opposite, lambda: size * one.reader)
+        scaled._with(lambda: size * one.opposite, lambda: size * one.reader)
+        return self._derived(scaled, partial(mul, weight))
 
     __rmul__ = __mul__
 
@@ -239,7 +250,13 @@ class Concept(tables.Shown):
         name = f"{self.name} {symbol} {other.name}"
         if other.model is not self.model and not Identity.of(lm_of(other.model)).matches(self._lm):
             raise BabelError(f"{self.name!r} and {other.name!r} are of different checkpoints.")
-        if self.boundary != other.boundary:
+        ours, theirs = self.remake, other.remake
+        if self.boundary != other.boundary:  # the later moves if it can, since a late phrase loops
+            join = add if symbol == "+" else sub
+            if ours and (self.boundary > other.boundary or not theirs):
+                return join(ours(other.boundary), other)
+            if theirs:
+                return join(self, theirs(self.boundary))
             raise BabelError(
                 f"{self.name!r} is at boundary {self.boundary} and {other.name!r} at "
                 f"{other.boundary}. Make both with the same boundary=, or join their hooks with +."
@@ -261,7 +278,6 @@ class Concept(tables.Shown):
         return tables.stack(self.portrait, *filter(None, [self.validation]))
 
 
-@full_precision()
 def concept(
     source: "BabelLens | Model",
     phrase: str | None = None,
@@ -287,13 +303,20 @@ def concept(
     given = {"examples": examples, "against": against, "requests": requests}
     texts, others, asked = (None if v is None else checked(v, key) for key, v in given.items())
     boundary = None if boundary is None else lm.boundary(boundary)
-    (runner := Runner(lm.model)).require_stepwise()
-    maker = _Maker(source, runner, boundary)
-    if texts is not None:
-        return maker.from_examples(name, texts, others, asked)
-    if not all(isinstance(other, str) for other in others or []):
+    if texts is None and not all(isinstance(other, str) for other in others or []):
         raise BabelError("Beside a phrase, against= holds other phrases. Give chats as examples=.")
-    return maker.from_words(name, others, asked, instruction)
+
+    @full_precision()
+    def make(at: int | None) -> Concept:
+        (runner := Runner(lm.model)).require_stepwise()
+        maker = _Maker(source, runner, at)
+        if texts is not None:
+            return maker.from_examples(name, texts, others, asked)
+        return maker.from_words(name, others, asked, instruction)
+
+    found = make(boundary)
+    found.remake = make if boundary is None else None
+    return found
 
 
 @dataclass(frozen=True)
@@ -361,7 +384,8 @@ class _Maker:
         self, name: str, pairs: list[Pair], is_text: bool, has_other_side: bool = True
     ) -> Concept:
         source, lm = self.source, self.runner.lm
-        depths = DEPTHS if len(pairs) >= 2 * ascent.ASIDE else [DEPTH]  # one pair cannot choose
+        usual = TEXT_DEPTH if is_text else DEPTH
+        depths = DEPTHS if len(pairs) >= 2 * ascent.ASIDE else [usual]  # one pair cannot choose
         tried = sorted({round(depth * lm.n_layers) for depth in depths})
         tried = tried if self.boundary is None else [self.boundary]
 

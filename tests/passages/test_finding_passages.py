@@ -88,7 +88,7 @@ def test_the_gradient_alone_makes_no_passage_fit(runner):
         return sum(bool(find_passages(runner, 0, "", test=c, text=WITH_TOPIC)) for c in idle)
 
     assert fitting() <= 1
-    with mock.patch.object(finding, "_borne_out", return_value=True):
+    with mock.patch.multiple(finding, IDLE=-1, ALIKE=-1):
         assert fitting() >= 7
 
 

@@ -44,7 +44,7 @@ def test_a_users_text_is_kept_in_memory_alone(cache):
     model, text = tiny_model(), ["w1 w2 w3", "w4 " * 100]
     assert [passes(model, 1, text), passes(model, 2, text)] == [1, 0]
     assert passes(model, 2, ["w1 w2 w5", "w6"]) == 1
-    assert not list(cache.iterdir())
+    assert not list(cache.glob("*"))
 
 
 def test_a_change_of_the_model_is_followed():

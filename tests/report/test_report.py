@@ -133,11 +133,9 @@ def test_a_card_has_the_evidence_and_examples_and_no_label_that_failed(labelled,
     unread = next(entry for entry in labelled.lexicon if not entry.meaning)
     page.goto(f"{report}#{unread.id}")
     assert page.inner_text("[open] .label") == "(unread)" and unread.label not in page.content()
-    best, example = (
-        unread.examples(texts=shipped_documents()[:DOCUMENTS])[0],
-        page.inner_text(".card li"),
-    )
-    assert best.before.strip() in example and f"{best.sigmas:.1f} sigmas" in example
+    best = unread.examples(texts=shipped_documents()[:DOCUMENTS])[0]
+    example = page.inner_text(".card li")  # of tokens that tie, either may come first
+    assert best.token in example and f"{best.sigmas:.1f} sigmas" in example
 
 
 @at_both_widths

@@ -127,9 +127,20 @@ def test_concepts_add_negate_and_take_weights(lens, idea):
     with pytest.raises(bl.BabelError, match="moves nothing"):
         idea - idea
     with pytest.raises(bl.BabelError, match="same boundary"):
-        idea + bl.Concept(lens, "later", 3, idea.vector)
+        bl.Concept(lens, "earlier", 1, idea.vector) + bl.Concept(lens, "later", 3, idea.vector)
     with pytest.raises(bl.BabelError, match="different checkpoints"):
         idea + bl.Concept(tiny_model(seed=1), "foreign", idea.boundary, idea.vector)
+
+
+def test_a_concept_that_chose_its_boundary_is_made_again_at_anothers(lens):
+    free, pinned = bl.concept(lens, "w10"), bl.concept(lens, "w20", boundary=1)
+    there = bl.concept(lens, "w10", boundary=1)
+    assert free.boundary == 2
+    for total in (pinned + 2 * free, 2 * free + pinned):
+        assert total.boundary == 1 and torch.allclose(
+            total.vector, pinned.vector + 2 * there.vector
+        )
+    assert torch.allclose((-free + pinned).vector, there.opposite + pinned.vector)
 
 
 def test_it_opens_on_the_same_weights_only(idea, tmp_path):

@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -135,7 +136,7 @@ def test_a_users_own_file_is_kept_and_no_work_starts(run, arguments, name, tmp_p
 @pytest.mark.skipif(not BRIDGE, reason="it is the same on either host")
 def test_the_demo_answers_all_four_questions(run, gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(bl, "load_model", lambda name, **_: gpt2)
-    monkeypatch.setattr("babel_lens.cli.demo.SPARSE", 40)
+    monkeypatch.setattr(import_module("babel_lens.cli.demo"), "SPARSE", 40)
     shown = json.loads(run("demo", "--out", tmp_path / "demo", "--json")[1])
     assert shown["circuit"]["verdict"] == "found"
     assert (9, 9) in {(node["block"], node["head"]) for node in shown["circuit"]["nodes"][:10]}

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.words import FullCodec, token_directions, word_count
 from babel_lens.data.corpora import Corpus, Splits, splits_of, stands_in
 from babel_lens.data.recipe import Recipe, RecipeSource
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, warn
 from babel_lens.fit.gradients import find_fisher
 from babel_lens.lexicon.entries import Channel, Entry, channels_of
 from babel_lens.lexicon.lexicon import Entries, Lexicon
@@ -320,6 +319,6 @@ def _results(home: Path, folder: Path) -> tuple[Files, Files]:
         if not there.exists():
             lacking[name] = data
         elif checksum(name, there.read_bytes()) != checksum(name, data):
-            warnings.warn(f"{folder} has another {name}, so ours is left out.", stacklevel=4)
+            warn(f"{folder} has another {name}, so ours is left out.")
     own = {name: lacking.pop(name) for name in lacking.keys() - in_manifest.keys()}
     return lacking, own

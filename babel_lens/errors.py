@@ -1,4 +1,11 @@
-"""The one exception that babel-lens raises for a user's mistake."""
+"""The one exception that babel-lens raises for a user's mistake, and the one way it warns."""
+
+import inspect
+import traceback
+import warnings
+from itertools import takewhile
+
+OURS = "babel_lens", "contextlib", "functools", "torch"  # the others hold our decorators
 
 
 def visible(text: str) -> str:
@@ -11,3 +18,10 @@ class BabelError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(visible(message))  # it may quote a file's name, or its text
+
+
+def warn(message: str) -> None:
+    """Point at the user's own line, however deep the call has gone."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    warnings.warn(message, stacklevel=1 + len(list(takewhile(OURS.__contains__, packages))))

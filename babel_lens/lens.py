@@ -1,7 +1,6 @@
 """The front door. It documents each call, and hands it to the layer that does the work."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,7 @@ from babel_lens.codec.reconstruction import reconstruct
 from babel_lens.data.corpora import Corpus, Splits
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.errors import warn
 from babel_lens.explain import attribution, widening
 from babel_lens.explain.explanation import Explanation
 from babel_lens.explain.kept import Beside, Kept, measure_kept
@@ -103,7 +103,7 @@ class BabelLens:
         )
         is_base = book.codec.header.identity.matches(book.lm)  # an adapter changes it in place
         moved.transfer = measure_transfer(tuned, base if is_base else None, text)
-        warnings.warn(f"{moved.transfer.headline()} See its `transfer`.", stacklevel=2)
+        warn(f"{moved.transfer.headline()} See its `transfer`.")
         return moved
 
     def save(self, folder: Folder) -> None:

@@ -1,6 +1,5 @@
 """The model's own blocks, one at a time, and checking a fast path against its own pass."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from babel_lens._maths.kernels import full_precision
 from babel_lens._model.model import LanguageModel, device_of, require_finite
+from babel_lens.errors import warn
 
 WIDTH = 24
 TOLERANCE = 1e-3
@@ -216,5 +216,5 @@ def agrees(
     except (AttributeError, IndexError, KeyError, TypeError, RuntimeError, ValueError):
         pass  # an architecture that this path does not know
     message = f"{what} does not match {lm.name}, so it is not used. That takes {cost} as long."
-    warnings.warn(message, stacklevel=2)
+    warn(message)
     return False

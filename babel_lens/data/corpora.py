@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import sysconfig
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,7 +23,7 @@ from babel_lens.data.recipe import SplitSettings
 from babel_lens.data.sampling import BATCH, LENGTH, own_chats, own_documents
 from babel_lens.data.textfiles import json_rows, read_text
 from babel_lens.data.texts import interleaved, shipped_documents, shipped_requests
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, warn
 
 Blocks = Int[Tensor, "block pos"]
 Column = str | Sequence[str] | None
@@ -153,7 +152,7 @@ class OwnText(Text):
             splits = Text.split(replace(self, text=self.text + chats), lm, settings)
             if not (repeats and _find_overlap({"": splits})):
                 return splits
-        warnings.warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.", stacklevel=2)
+        warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.")
         return Text.split(replace(self, text=fresh + chats), lm, settings)
 
     def _set_aside(self, stream: Tensor, count: int, length: int) -> tuple[Tensor, Blocks]:

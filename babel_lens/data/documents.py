@@ -5,7 +5,6 @@ import hashlib
 import heapq
 import json
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -21,7 +20,7 @@ from babel_lens._jobs.folder import is_made_by_us
 from babel_lens._jobs.storage import path_of
 from babel_lens.data import textfiles
 from babel_lens.data.textfiles import CHAT_CELL, COMPRESSED, HEADER_RULE, Table, field
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, warn
 
 Columns = tuple[str, ...]
 
@@ -103,7 +102,7 @@ def _read_folder(folder: Path, columns: Columns) -> Iterator[str]:
             left_out.append(str(error))  # a picture, say, or a project's settings
     if left_out:
         count = f"Left out {len(left_out):,} file(s) of {folder}."
-        warnings.warn("\n".join([count, *left_out[:20]]), stacklevel=2)
+        warn("\n".join([count, *left_out[:20]]))
 
 
 def as_chat(row: object) -> list[dict[str, Any]] | None:
@@ -209,7 +208,7 @@ def keep(name: str, documents: Iterator[str], seen: set[str], seed: int) -> list
     if repeats := counts.total() - len(new):
         notes.append(f"dropped {repeats:,} repeated document(s)")
     if notes:
-        warnings.warn(f"Regime {name!r}: {'; '.join(notes)}.", stacklevel=4)
+        warn(f"Regime {name!r}: {'; '.join(notes)}.")
     seen.update(new)
     return new
 

@@ -1,7 +1,6 @@
 """Labels for channels, from a typed list, a spreadsheet or a DataFrame."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pandas as pd
 
 from babel_lens._jobs.storage import Folder, path_of
 from babel_lens.data.textfiles import Table, cells_of, field, read_text, require_small, unguarded
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, warn
 
 Rows = Iterator[tuple[str, dict[str, str]]]
 
@@ -36,7 +35,7 @@ def read_labels(source: Folder | pd.DataFrame, *, edited_only: bool = False) -> 
         if label == exported and (edited_only or row.get("label_source") == "mechanical"):
             unedited.add(key)
     if not labels:
-        warnings.warn(f"The table holds no labels. {ADVICE}", stacklevel=3)
+        warn(f"The table holds no labels. {ADVICE}")
     return {key: label for key, label in labels.items() if key not in unedited}
 
 

@@ -1,7 +1,6 @@
 """An SAE in the residual stream, on the terms that it was trained on."""
 
 import re
-import warnings
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,7 +13,7 @@ from babel_lens._model import EMBED_SITE, Hooks, LanguageModel, Model, write_sit
 from babel_lens._model.checkpoints import official_name
 from babel_lens.codebook import Codebook
 from babel_lens.data.corpora import into_blocks
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, warn
 from babel_lens.hooks.core import edit_at, tapped
 from babel_lens.hooks.positions import Place, Positions
 from babel_lens.lexicon.direction import Direction
@@ -224,7 +223,7 @@ class SplicedSae:
             ).cpu() < 1e-5
             starts = equal[place.selected & (place.index == 0)]
             if self.bos is not None and not starts[:, self.special == self.bos].all():
-                warnings.warn("This SAE was trained after a BOS, and a row has none.", stacklevel=2)
+                warn("This SAE was trained after a BOS, and a row has none.")
             skipped = ~torch.isin(place.index, self.trained_on)
             skipped |= equal.any(-1) & (not special_tokens)
             error = self.error(sum((x.to(activation) for x in before), activation))

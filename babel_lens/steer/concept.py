@@ -1,7 +1,6 @@
 """A concept: a vector at one boundary to steer by, another to steer away, and one to read with."""
 
 import textwrap
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -28,7 +27,7 @@ from babel_lens._model import (
 )
 from babel_lens.codebook import lm_of
 from babel_lens.data.texts import Texts, checked, windows
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, warn
 from babel_lens.hooks.positions import Positions
 from babel_lens.passages import Passages, find_passages
 from babel_lens.steer import ascent, dose, examples, lessons, portrait
@@ -360,7 +359,7 @@ class _Maker:
             raise BabelError(f"{told}: its replies are the same. {advice}")
         found = self.from_pairs(name, pairs, is_text=False)
         if portrait.steadiness(self.runner.lm, found.boundary, pairs) < STEADY:
-            warnings.warn(f"{told}: its replies change in no steady way. {advice}", stacklevel=5)
+            warn(f"{told}: its replies change in no steady way. {advice}")
         return found
 
     def from_examples(self, name: str, texts: Any, against: Any, requests: Any) -> Concept:
@@ -423,8 +422,7 @@ def _check_spelling(lm: LanguageModel, phrase: str) -> None:
     """A tokenizer breaks text of a script that its model has seldom seen into single letters."""
     foreign = [c for c in phrase if not c.isascii()]
     if 2 * len(foreign) > len(phrase) and len(lm.encode(phrase)) > 0.75 * len(phrase):
-        warnings.warn(
+        warn(
             f"{lm.name} has no words for {phrase!r}, so the push is likely to bring its script "
-            "and not its meaning. To steer by the meaning, give the phrase in English.",
-            stacklevel=6,
+            "and not its meaning. To steer by the meaning, give the phrase in English."
         )

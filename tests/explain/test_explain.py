@@ -231,7 +231,7 @@ def test_task_channels_win_back_their_own_pairs_better_than_another_pairs_do(mod
         edited, clean = ([score(model, t, *pair[2:4], h) for t in pair[:2]] for h in (hooks, []))
         return abs(edited[0] - edited[1] - clean[0] + clean[1])
 
-    pairs = pairs[::3]
+    pairs = pairs[::2]  # an even number, so that none meets its own channels in reverse
     wides = [lens.widen(bl.Pairs([pair]), channels=4) for pair in pairs]
     # The fit is to first order, which a random model is far from on a few pairs.
     own, others = (median(map(missed, pairs, order)) for order in (wides, wides[::-1]))
@@ -490,8 +490,8 @@ def test_a_channels_passages_lie_along_that_channel(lens, baseline):
     text = toy_text(0, 1500)
     item, found = next((i, f) for i in why.top(1) if (f := why.passages(i, text=text)))
     along = lens.lexicon[item.id].examples(lens, text, count=20)
-    same_side = along if item.change > 0 else along.opposite
-    assert str(found[0]) in map(str, same_side)
+    high, low = ({*map(str, found)} & {*map(str, side)} for side in (along, along.opposite))
+    assert (bool(high), bool(low)) == (item.change > 0, item.change < 0)
 
 
 def test_a_label_that_failed_its_test_is_nowhere_shown(lens):

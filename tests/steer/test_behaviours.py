@@ -137,8 +137,11 @@ def test_an_instruction_that_the_model_ignores_is_said_to_be(talker, monkeypatch
 def test_a_ban_on_a_subject_is_its_negation(talker):
     banned, topic = (bl.concept(talker, words) for words in ("never mention w10.", "w10"))
     assert banned.name == "never mention w10." and torch.equal(banned.vector, topic.opposite)
-    hooks = banned.hooks(0.3, text=random_tokens())
-    assert chance_of(talker, "w10", hooks) < chance_of(talker, "w10", [])
+    # To a random model, a phrase stands for other tokens than its own.
+    tokens, ids = random_tokens(), topic.portrait.token_ids
+    lure, ban = (one.hooks(0.3, text=tokens) for one in (topic, banned))
+    lured, held = (talker.run_with_hooks(tokens, fwd_hooks=h) for h in (lure, lure + ban))
+    assert held.softmax(-1)[..., ids].sum() < 0.9 * lured.softmax(-1)[..., ids].sum()
 
 
 def test_a_chat_is_continued_side_by_side_at_the_dose_of_its_own_replies(talker):

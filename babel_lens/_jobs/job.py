@@ -3,14 +3,15 @@
 import glob
 import hashlib
 import json
+import os
 import platform
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -142,76 +143,49 @@ class Journal:
 
 
 @dataclass(frozen=True)
-class Job(Generic[T]):
-    """`compute` makes the result, and `files` gives what to write for it in a folder.
-
-    `finished` finds the result of these same inputs in a folder. It gives None if there is none,
-    and raises if the folder holds something that this job must not replace.
-    """
+class Job:
+    """Work in progress on a `folder`, or on none. Make one with `start_job`."""
 
     name: str
-    inputs: object  # all that affects the result; the order of lists and mappings counts
-    compute: Callable[[Journal], T]
-    finished: Callable[[Path], T | None]
-    files: Callable[[Path, T], Files]
+    folder: Path | None
+    journal: Journal
 
-    @full_precision()
-    def run(self, out: storage.Folder | None) -> T:
-        """With a folder, the same call resumes after a kill, or returns the finished result."""
-        if out is None:
-            return self.compute(Journal())
-        folder = storage.path_of(out)
-        # A whole, tidy result needs no lock, so its folder may be read-only.
-        if workers.count() == 1 and not (folder / PARTIAL).exists():
-            result = self.finished(folder)
-            if result is not None and not self._lacking(folder, result):
-                return result
-        with ExitStack() as held:
-            workers.once(lambda: held.enter_context(locked(folder)))  # one lock lets them all in
-            result = self.finished(folder)
-            files = self.files if result is None else self._lacking
-            if result is None:
-                result = self.compute(Journal(folder / PARTIAL / self._key()))
-            workers.once(lambda: self._finish(folder, files(folder, result)))
-        return result
+    def find(
+        self, corpus: str, shape: type[R], is_same: Callable[[R, Path], bool]
+    ) -> tuple[str, R | None]:
+        """A folder keeps a result for each text: this one's file, or a free name and None."""
+        stem = f"{self.name}-{corpus}"
+        taken = sorted(self.folder.glob(f"{glob.escape(stem)}*.json")) if self.folder else []
+        for path in taken:
+            if is_same(found := shape.load(path), path):
+                return path.name, found
+        names = [f"{stem}.json", *(f"{stem}-{n}.json" for n in range(2, len(taken) + 2))]
+        return next(name for name in names if name not in {path.name for path in taken}), None
 
-    def _key(self) -> str:
-        software = storage.versions(), platform.python_version()  # the builtin code is Python's
-        return f"{self.name}-{sha256(json.dumps(plain([self.inputs, software])).encode())[:16]}"
-
-    def _lacking(self, folder: Path, result: T) -> Files:
-        whole = listed(folder)
-        return {k: data for k, data in self.files(folder, result).items() if k not in whole}
-
-    def _finish(self, folder: Path, files: Files) -> None:
-        if files:
-            publish(folder, files)
-        for steps in (folder / PARTIAL).glob(f"{self._key()}*"):  # another job's may yet resume
-            shutil.rmtree(steps)
+    def finish(self, files: Files, is_new: bool) -> None:
+        """Publish a new result's `files`. Of one that the folder had, restore any that it lacks."""
+        workers.wait()
+        if self.folder and self.journal.folder and workers.is_first():
+            whole = {} if is_new else listed(self.folder)
+            if lacking := {name: data for name, data in files.items() if name not in whole}:
+                publish(self.folder, lacking)
+            for steps in (self.folder / PARTIAL).glob(f"{self.journal.folder.name}*"):
+                shutil.rmtree(steps)  # another job's steps stay, since it may yet resume
+        workers.wait()
 
 
-def result_job(
-    name: str,
-    corpus: str,
-    inputs: object,
-    compute: Callable[[Journal], R],
-    shape: type[R],
-    is_same: Callable[[R, Path], bool],
-) -> Job[R]:
-    """A job whose result is one JSON file, of which a folder may hold one for each text."""
+@contextmanager
+def start_job(name: str, inputs: object, out: storage.Folder | None) -> Iterator[Job]:
+    """Lock the folder `out`. After a kill, a job with the same `inputs` takes up the kept steps.
 
-    def place(folder: Path) -> Path:
-        """The file with this result, or else the first free one."""
-        taken = sorted(folder.glob(f"{glob.escape(f'{name}-{corpus}')}*.json"))
-        same = [path for path in taken if is_same(shape.load(path), path)]
-        ends = ["", *(f"-{number}" for number in range(2, len(taken) + 2))]
-        paths = [folder / f"{name}-{corpus}{end}.json" for end in ends]
-        return same[0] if same else next(path for path in paths if path not in taken)
-
-    return Job(
-        name,
-        inputs,
-        compute,
-        finished=lambda folder: shape.load(path) if (path := place(folder)).exists() else None,
-        files=lambda folder, result: {place(folder).name: storage.stored_form(result)},
-    )
+    `inputs` are all that affects the result. The order of their lists and mappings counts.
+    """
+    folder = None if out is None else storage.path_of(out)
+    software = storage.versions(), platform.python_version()  # the builtin code is Python's
+    key = sha256(json.dumps(plain([inputs, software])).encode())[:16]
+    with full_precision(), ExitStack() as held:
+        # One lock lets all workers in. A read-only folder needs none, and may hold the result.
+        if folder and workers.is_first() and (os.access(folder, os.W_OK) or not folder.exists()):
+            held.enter_context(locked(folder))
+        workers.wait()
+        yield Job(name, folder, Journal(folder and folder / PARTIAL / f"{name}-{key}"))

@@ -1,7 +1,7 @@
 """Several processes on one job, as under `torchrun`. Alone, each of these does the plain thing."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TypeVar
 
@@ -44,11 +44,3 @@ def add_up(tensors: list[Tensor]) -> None:
     """Replace each tensor by its sum over the workers."""
     for tensor in tensors if count() > 1 else []:
         dist.all_reduce(tensor)
-
-
-def once(action: Callable[[], object]) -> None:
-    """The first worker acts, after all have got here and before any goes on."""
-    wait()
-    if is_first():
-        action()
-    wait()

@@ -1,11 +1,10 @@
 """Drawing up an account."""
 
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from babel_lens._jobs.job import Journal, result_job
-from babel_lens._jobs.storage import Folder, path_of
+from babel_lens._jobs.job import Journal, start_job
+from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.algebra import random_axes
 from babel_lens._maths.stats import Estimate
 from babel_lens._model import Boundaries, Runner
@@ -99,24 +98,19 @@ def draw_up(
     for regime in codec.unseen_holdouts(splits):
         book.reconstruction(wanted[0], regime)  # refuses a regime that it lacks, before any work
 
-    def compute(journal: Journal) -> Account:
-        earlier = None if out is None else job.finished(path_of(out))
-        lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
-        runner, ranks = Runner(book.model), {b: book.maps(b).rank for b in lacking}
-        with following(plan_for(["account"], runner, book.recipe(), splits, ranks)):
-            priced = pricing(book, runner, journal.about(lacking)).run(splits, lacking, provenance)
-        return joined([earlier, priced]) if earlier else priced
-
     def is_same(found: Account, path: Path) -> bool:
         if found.codec_hash != codec.hash:
             raise BabelError(f"{path} is about another codec. Choose a new folder.")
         same_precision = (found.rounding is None) == (book.lm.dtype.itemsize >= 4)
         return same_precision and same_inputs(provenance, found.provenance)
 
-    def finished(folder: Path) -> Account | None:
-        found = job.finished(folder)
-        return found if found and set(wanted) <= set(found.boundaries) else None
-
-    inputs = codec.hash, job_key(book.lm), provenance, wanted
-    job = result_job("account", corpus.name, inputs, compute, Account, is_same)
-    return joined([replace(job, finished=finished).run(out)], wanted)
+    with start_job("account", (codec.hash, job_key(book.lm), provenance, wanted), out) as job:
+        name, stored = job.find(corpus.name, Account, is_same)
+        parts = [stored] if stored else []
+        if lacking := [b for b in wanted if not stored or b not in stored.boundaries]:
+            runner, ranks = Runner(book.model), {b: book.maps(b).rank for b in lacking}
+            with following(plan_for(["account"], runner, book.recipe(), splits, ranks)):
+                work = pricing(book, runner, job.journal.about(lacking))
+                parts.append(work.run(splits, lacking, provenance))
+        job.finish({name: stored_form(joined(parts))}, is_new=bool(lacking))
+    return joined(parts, wanted)

@@ -1,12 +1,11 @@
 """The job that fits a codec."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from torch import Tensor
 
 from babel_lens._jobs.folder import settle
-from babel_lens._jobs.job import Job, Journal
+from babel_lens._jobs.job import start_job
 from babel_lens._jobs.storage import Folder, path_of
 from babel_lens._maths.kernels import full_precision
 from babel_lens._model import Boundaries, Model, Runner
@@ -37,42 +36,30 @@ def fit_codec(
     lm, wanted = runner.lm, sorted(runner.lm.choose(boundaries))
     if recipe.splits.bos is None and lm.needs_bos:
         recipe = recipe.changed("splits", bos=True)
-    folder, fitted = None if out is None else path_of(out), None
-    if folder:
-        settle(folder)
-        if (folder / "codec.json").exists():
-            fitted = load_codec(folder, method.makes).header.provenance.splits
-    splits = splits_of(corpus, lm, recipe.splits, fitted)
+    codec = _stored(out, method)
+    splits = splits_of(corpus, lm, recipe.splits, codec.header.provenance.splits if codec else None)
     provenance = Provenance.of(lm, recipe, corpus.name, splits)
-
-    def compute(journal: Journal) -> Codec:
-        require_supported(runner, recipe, next(iter(splits.values())).fit[:1])
-        earlier = stored(folder) if folder else None
-        lacking = [b for b in wanted if not earlier or b not in earlier.boundaries]
-        codec = method(runner, splits, recipe, journal.about(lacking), lacking).run(provenance)
-        return earlier.grown(codec) if earlier else codec
-
-    def finished(folder: Path) -> Codec | None:
-        codec = stored(folder)
-        return codec if codec and set(wanted) <= set(codec.boundaries) else None
-
-    def stored(folder: Path) -> Codec | None:
-        if not (folder / "codec.json").exists():
-            return None
-        codec = load_codec(folder, method.makes)
-        codec.require_fitted_on(lm)
-        provenance.require_same(codec.header.provenance, folder / "codec.json")
-        return replace(codec, fisher=Fisher.load(folder, lm))
-
-    codec = Job(
-        "fit",
-        (job_key(lm), provenance, wanted),
-        compute,
-        finished,
-        lambda folder, codec: codec.files(),
-    ).run(out)
+    with start_job("fit", (job_key(lm), provenance, wanted), out) as job:
+        if job.folder and (codec := _stored(out, method)):  # another job may have added to it
+            codec.require_fitted_on(lm)
+            provenance.require_same(codec.header.provenance, job.folder / "codec.json")
+            codec = replace(codec, fisher=Fisher.load(job.folder, lm))
+        if lacking := [b for b in wanted if not codec or b not in codec.boundaries]:
+            require_supported(runner, recipe, next(iter(splits.values())).fit[:1])
+            work = method(runner, splits, recipe, job.journal.about(lacking), lacking)
+            more = work.run(provenance)
+            codec = codec.grown(more) if codec else more
+        assert codec
+        job.finish(codec.files() if job.folder else {}, is_new=bool(lacking))
     note_model(codec, lm)
     return codec
+
+
+def _stored(out: Folder | None, method: type[Fit]) -> Codec | None:
+    if out is None:
+        return None
+    settle(folder := path_of(out))
+    return load_codec(folder, method.makes) if (folder / "codec.json").exists() else None
 
 
 def require_supported(runner: Runner, recipe: Recipe, block: Tensor) -> None:

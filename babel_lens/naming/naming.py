@@ -16,8 +16,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from babel_lens._jobs.folder import Files, listed
-from babel_lens._jobs.job import Job, Journal
-from babel_lens._jobs.storage import Folder, path_of
+from babel_lens._jobs.job import Journal, start_job
+from babel_lens._jobs.storage import Folder
 from babel_lens._maths.algebra import damped, orthonormal, roots, standardising
 from babel_lens._maths.kernels import gram, linear, rough_dtype
 from babel_lens._maths.stats import derive_seed, false_discovery, generator, holm, p_value
@@ -25,6 +25,7 @@ from babel_lens._model import Boundaries, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codec_for
 from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.data.corpora import Corpus
 from babel_lens.data.recipe import Recipe, RecipeSource
@@ -149,38 +150,39 @@ def name_channels(
             return scaled_axes(coordinates)
         return readable_axes(coordinates, naming.recipe.seed)
 
-    def compute(journal: Journal) -> Named:
-        parts = [one for one in (out and stored(path_of(out)), ours) if one and naming.gave(one)]
+    with start_job("name", (codec.hash, job_key(lm), naming.provenance, asked), out) as job:
+        stored = job.folder and _stored(book, naming.provenance, job.folder)
+        is_new = not (stored and wanted <= set(stored.evidence))
+        parts = [one for one in (stored, ours if is_new else None) if one and naming.gave(one)]
         if lacking := sorted(wanted.difference(*(part.evidence for part in parts))):
             maps = {b: codec.boundaries[b] for b in lacking}
             ranks = {b: one.rank for b, one in maps.items()}
             kept_axes = ours.hash if ours and not naming.gave(ours) else None
-            journal = journal.about([lacking, kept_axes])
+            journal = job.journal.about([lacking, kept_axes])
             with following(plan_for(["name"], naming.runner, naming.recipe, naming.splits, ranks)):
                 parts.append(name_codec(lm, codec, *naming.run(maps, find_axes, journal)))
         named = reduce(lambda first, more: first.joined(codec, more), parts)
-        return named.labelled(ours.labels) if ours else named
-
-    def stored(folder: Path) -> Named | None:
-        codec_for(folder, codec)
-        if named := load_named(lm, codec, folder):
-            naming.provenance.require_same(named.header.provenance, folder / "lexicon.json")
-        if named and ours and not named.has_axes_of(ours):
-            raise BabelError(f"{folder} has other channels than this lens. Choose a new folder.")
-        return named
-
-    def finished(folder: Path) -> Named | None:
-        return named if (named := stored(folder)) and wanted <= set(named.evidence) else None
-
-    def files(folder: Path, named: Named) -> Files:
-        widest = codec_for(folder, codec)
-        held = {} if widest is codec else listed(folder)
-        own = {name: data for name, data in widest.files().items() if name not in held}
-        return own | lexicon_files(folder, widest, named)
-
-    inputs = codec.hash, job_key(lm), naming.provenance, asked
-    book.adopt(Job("name", inputs, compute, finished, files).run(out))
+        named = named.labelled(ours.labels) if ours and is_new else named
+        job.finish(_files(job.folder, codec, named) if job.folder else {}, is_new)
+    book.adopt(named)
     return book.lexicon
+
+
+def _stored(book: Codebook, provenance: Provenance, folder: Path) -> Named | None:
+    """The folder's lexicon, which must be one that this naming may add to."""
+    codec_for(folder, book.codec)
+    if named := load_named(book.lm, book.codec, folder):
+        provenance.require_same(named.header.provenance, folder / "lexicon.json")
+    if named and book.named and not named.has_axes_of(book.named):
+        raise BabelError(f"{folder} has other channels than this lens. Choose a new folder.")
+    return named
+
+
+def _files(folder: Path, codec: Codec, named: Named) -> Files:
+    widest = codec_for(folder, codec)
+    held = {} if widest is codec else listed(folder)
+    own = {name: data for name, data in widest.files().items() if name not in held}
+    return own | lexicon_files(folder, widest, named)
 
 
 def name_tasks(book: Codebook, corpus: Corpus, source: RecipeSource | None) -> Lexicon:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
-from babel_lens._jobs.job import Journal, result_job
-from babel_lens._jobs.storage import Folder
+from babel_lens._jobs.job import Journal, start_job
+from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.stats import LEVEL, Estimate, generator
 from babel_lens._model import Runner
 from babel_lens._model.checkpoints import job_key
@@ -219,7 +219,11 @@ def run_speak_test(
     stored = stored_account(book, provenance, boundaries)
     account = stored or draw_up(book, corpus, out, boundaries, pricing_of(book.codec))
     inputs = lexicon_hash, job_key(book.lm), provenance
-    return result_job("speak", corpus.name, inputs, compute, SpeakTest, is_same).run(out)
+    with start_job("speak", inputs, out) as job:
+        name, found = job.find(corpus.name, SpeakTest, is_same)
+        test = found or compute(job.journal)
+        job.finish({name: stored_form(test)}, is_new=not found)
+    return test
 
 
 def stored_account(book: Codebook, wanted: Provenance, boundaries: list[int]) -> Account | None:

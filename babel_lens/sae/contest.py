@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from babel_lens._jobs import storage
-from babel_lens._jobs.job import Journal, result_job
+from babel_lens._jobs.job import Journal, start_job
 from babel_lens._jobs.progress import track
 from babel_lens._maths.stats import Estimate, derive_seed, generator, whole_number
 from babel_lens._model import Hooks, Runner
@@ -277,5 +277,8 @@ def compare(
             raise BabelError(f"{path} was made from other inputs. Choose a new folder.")
         return found.inputs == key
 
-    inputs, compute = (key, job_key(contest.runner.lm)), partial(contest.hold, key)
-    return result_job("compare", corpus.name, inputs, compute, Comparison, is_same).run(out)
+    with start_job("compare", (key, job_key(contest.runner.lm)), out) as job:
+        name, found = job.find(corpus.name, Comparison, is_same)
+        comparison = found or contest.hold(key, job.journal)
+        job.finish({name: storage.stored_form(comparison)}, is_new=not found)
+    return comparison

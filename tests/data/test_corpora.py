@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 import babel_lens as bl
 from babel_lens._jobs import storage
-from babel_lens._jobs.job import Job
+from babel_lens._jobs.job import start_job
 from babel_lens._model import LanguageModel
 from babel_lens.cli.common import corpus_of
 from babel_lens.data import documents
@@ -214,12 +214,9 @@ def test_a_lens_among_the_texts_is_not_read(folder, tmp_path, place):
 
 
 def test_the_steps_of_a_killed_job_among_the_texts_are_not_read(tmp_path):
-    def killed(journal):
-        journal.about([1]).steps("size", float, [lambda: 1.0], "")
+    with pytest.raises(KeyboardInterrupt), start_job("fit", [], tmp_path / "lens") as job:
+        job.journal.about([1]).steps("size", float, [lambda: 1.0], "")
         raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        Job("fit", [], killed, lambda folder: None, lambda *_: {}).run(tmp_path / "lens")
     assert list(tmp_path.glob("lens/partial/*/size-0"))
     saved(tmp_path, "partial/draft.txt", "theirs")
     assert only(bl.Corpus.from_files(tmp_path)).text == "theirs"

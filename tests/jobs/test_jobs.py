@@ -106,7 +106,7 @@ def test_a_kill_during_publication_is_repaired(model, home, corpus, tmp_path):
 def test_a_rerun_tidies_and_restores_what_a_result_lacks(job, corpus, clean, tmp_path, monkeypatch):
     out = shutil.copytree(clean, tmp_path / "out")
     monkeypatch.setattr(
-        "babel_lens._jobs.job.Journal.__init__", lambda *_: pytest.fail("work was started")
+        "babel_lens._jobs.job.Journal._keep", lambda *_: pytest.fail("work was started")
     )
     (out / "labels.json").unlink(missing_ok=True)
     (out / "partial" / "staged").mkdir(parents=True)
@@ -115,6 +115,13 @@ def test_a_rerun_tidies_and_restores_what_a_result_lacks(job, corpus, clean, tmp
     (out / "manifest.json").unlink()
     job(corpus, out)
     assert contents(out) == contents(clean)
+
+
+def test_a_read_only_folder_gives_its_finished_result(job, corpus, clean, monkeypatch):
+    monkeypatch.setattr(jobs.os, "access", lambda path, mode: path != clean)
+    before = clean.stat().st_mtime_ns
+    job(corpus, clean)
+    assert clean.stat().st_mtime_ns == before  # even a lock, made and removed, would change it
 
 
 def test_steps_for_another_order_of_regimes_are_not_used_and_stay(job, corpus, clean, tmp_path):

@@ -14,6 +14,7 @@ from .errors import BabelError as BabelError
 from .explain.explanation import Explanation as Explanation
 from .explain.kept import Kept as Kept
 from .lens import BabelLens as BabelLens
+from .lens import plan as plan
 from .lexicon.entries import Entry as Entry
 from .lexicon.lexicon import Lexicon as Lexicon
 from .meter.meter import Meter as Meter
@@ -23,7 +24,6 @@ from .paper.account import Account as Account  # from here, it loads a paper cod
 from .paper.speak import SpeakTest as SpeakTest
 from .passages import Passage as Passage
 from .passages import Passages as Passages
-from .planning import plan as plan
 from .reading.gloss import Gloss as Gloss
 from .sae.contest import compare as compare
 from .sae.results import Comparison as Comparison

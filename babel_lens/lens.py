@@ -10,22 +10,29 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._jobs.storage import Folder
-from babel_lens._model import Boundaries, Hooks, Model, Prompts
-from babel_lens.account.pricing import draw_up
-from babel_lens.account.results import Account
-from babel_lens.codebook import Channels, Codebook, fisher_of, open_home, save
-from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens._model import Boundaries, Hooks, Model, Prompts, Runner
+from babel_lens.account import Account, draw_up
+from babel_lens.codebook import (
+    Channels,
+    Codebook,
+    codebook_in,
+    codebook_of,
+    fisher_of,
+    open_home,
+    save,
+)
+from babel_lens.codec.boundary import BoundaryCodec, reconstruct
 from babel_lens.codec.codec import Codec, load_codec, locate
-from babel_lens.codec.reconstruction import reconstruct
-from babel_lens.data.corpora import Corpus, Splits
+from babel_lens.data.corpora import Corpus, Splits, splits_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.recipe import Recipe, RecipeSource
-from babel_lens.errors import warn
+from babel_lens.errors import BabelError, warn
 from babel_lens.explain import attribution, widening
 from babel_lens.explain.explanation import Explanation
 from babel_lens.explain.kept import Beside, Kept, measure_kept
 from babel_lens.explain.questions import Answer
 from babel_lens.fit.fit import fit_codec
+from babel_lens.fit.planning import JOBS, JobName, Plan, plan_for
 from babel_lens.hooks.positions import Positions
 from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.meter.transfer import Transfer, measure_transfer
@@ -432,3 +439,32 @@ class BabelLens:
         some = "" if isinstance(self.boundaries, range) else f"boundaries={self.boundaries}, "
         ranks = list(map(self.rank, self.boundaries))
         return f"BabelLens({self.codebook.lm.name}, {some}ranks={ranks})"
+
+
+def plan(
+    source: "Model | BabelLens",
+    corpus: Corpus,
+    recipe: RecipeSource | None = None,
+    *,
+    boundaries: Boundaries = None,
+    jobs: Sequence[JobName] | JobName | None = None,
+) -> Plan:
+    """Estimate the time, memory and disk of `jobs`, from a few seconds' trial on this machine.
+
+    For a model as the `source`, they are by default "fit", "account" and "name", and for a lens the
+    last two. `corpus`, `recipe` and `boundaries` are as those jobs take them.
+    """
+    jobs = [jobs] if isinstance(jobs, str) else jobs
+    if jobs is not None and not (jobs and set(jobs) <= set(JOBS)):
+        raise BabelError(f"There are estimates for {', '.join(JOBS)}. Give one or more of those.")
+    if codebook_in(source):
+        book = codebook_of(source)
+        ranks = {b: book.maps(b).rank for b in book.choose(boundaries)}
+        settings, splits = book.recipe("naming", recipe), book.splits(corpus)
+        return plan_for(jobs or JOBS[1:], Runner(book.model), settings, splits, ranks)
+    settings, runner = Recipe.load(recipe or "compact"), Runner(source)
+    if settings.paper:
+        raise BabelError("There is no estimate for fitting with the paper recipe.")
+    splits = splits_of(corpus, runner.lm, settings.splits)
+    unknown = dict.fromkeys(runner.lm.choose(boundaries))
+    return plan_for(jobs or JOBS, runner, settings, splits, unknown)

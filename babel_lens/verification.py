@@ -10,10 +10,10 @@ from babel_lens._jobs import storage
 from babel_lens._jobs.folder import checksum, read_manifest
 from babel_lens._jobs.progress import track
 from babel_lens._model import Model, load_model
-from babel_lens.account.results import Cell
+from babel_lens.account import Cell
 from babel_lens.codebook import Codebook
+from babel_lens.codec.boundary import reconstruct
 from babel_lens.codec.codec import load_codec, locate, model_of
-from babel_lens.codec.reconstruction import reconstruct
 from babel_lens.data.corpora import Corpus, Repetition, possible_splits, token_hash
 from babel_lens.meter.meter import Meter
 from babel_lens.paper.account import Account

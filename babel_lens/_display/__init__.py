@@ -1,4 +1,4 @@
-"""Tables and plots, in which users' text stays text."""
+"""Tables, plots and pages, in which users' text stays text."""
 
 from babel_lens.errors import visible
 

@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from rich.console import RenderableType
 
 from babel_lens._display import plots, tables
+from babel_lens._display.pages import circuit_page, inline, save_graph
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, whole_number
 from babel_lens._model import Hooks, Identity, LanguageModel, Model, Runner
-from babel_lens._pages import inline
-from babel_lens._pages.circuit import circuit_page, save_graph
 from babel_lens.circuits import telling
 from babel_lens.circuits.graph import Edge, Node
 from babel_lens.circuits.runs import Grid, Runs, faithfulness, shape_of, shares

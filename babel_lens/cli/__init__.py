@@ -8,10 +8,9 @@ import sys
 
 import typer
 
-from babel_lens.cli.asking import read, report, steer
+from babel_lens.cli.asking import explain, read, report, steer, trace
 from babel_lens.cli.demo import demo
 from babel_lens.cli.making import account, build, compare, fit, name, speak, verify
-from babel_lens.cli.why import explain, trace
 from babel_lens.errors import BabelError
 
 app = typer.Typer(

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from babel_lens._maths.algebra import small, solve
 from babel_lens._maths.kernels import affine
+from babel_lens._model import Hooks, LanguageModel
 from babel_lens.errors import BabelError
+from babel_lens.hooks.core import edit_with_tokens
+from babel_lens.hooks.positions import Place, Positions
 
 INVERSE_TOLERANCE = 1e-3
 STORED_MAPS = ("mean", "read", "write", "token_weight", "token_bias")  # hashed in this order
@@ -115,3 +118,25 @@ class Reconstruction:
     maps: BoundaryCodec
     source: int | None = None
     guess: Callable[[Tensor], Tensor] | None = None
+
+
+def reconstruct(
+    lm: LanguageModel,
+    boundary: int,
+    how: Reconstruction,
+    positions: Positions = None,
+    mask: Tensor | None = None,
+) -> Hooks:
+    maps = how.maps.to(lm.device)
+
+    def change(state: Tensor, known: Tensor, place: Place) -> Tensor:
+        read, known = maps.encode(state.to(maps.mean)), known.to(maps.mean)
+        new = maps.complete(read, how.guess(known)) if how.guess else maps.decode(read, known)
+        return new.to(state) - state
+
+    return edit_with_tokens(lm, boundary, change, positions, mask, how.source)
+
+
+def substitute(lm: LanguageModel, boundary: int, maps: BoundaryCodec) -> Hooks:
+    """The usual reconstruction, by the token term, at every position."""
+    return reconstruct(lm, boundary, Reconstruction(maps))

@@ -20,9 +20,16 @@ from babel_lens._jobs.storage import Folder, path_of, sha256
 from babel_lens._model import LanguageModel
 from babel_lens.data import documents
 from babel_lens.data.recipe import SplitSettings
-from babel_lens.data.sampling import BATCH, LENGTH, own_chats, own_documents
 from babel_lens.data.textfiles import json_rows, read_text
-from babel_lens.data.texts import interleaved, shipped_documents, shipped_requests
+from babel_lens.data.texts import (
+    BATCH,
+    LENGTH,
+    interleaved,
+    own_chats,
+    own_documents,
+    shipped_documents,
+    shipped_requests,
+)
 from babel_lens.errors import BabelError, warn
 
 Blocks = Int[Tensor, "block pos"]

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens._display import plots, tables, visible
+from babel_lens._display.pages import explanation_page, inline
 from babel_lens._jobs import storage
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, block_mean, ratio_of_sums, whole_number
 from babel_lens._model import Hooks, Identity, LanguageModel, Runner
-from babel_lens._pages import explanation_page, inline
 from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts

@@ -16,14 +16,14 @@ from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, ratio_of_sums
 from babel_lens._model import Boundaries, Hooks, Runner
 from babel_lens.codebook import Codebook, codebook_in
-from babel_lens.codec.reconstruction import reconstruct
+from babel_lens.codec.boundary import reconstruct
 from babel_lens.data.corpora import Corpus
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
 from babel_lens.explain.items import Dictionary
 from babel_lens.explain.questions import ask_pairs, batches, is_right
-from babel_lens.hooks.directions import keep
-from babel_lens.meter.baselines import principal_axes
+from babel_lens.hooks import keep
+from babel_lens.meter.floors import principal_axes
 from babel_lens.reading.reading import substitute_full
 
 PAGE = 7  # boundaries per table

@@ -22,7 +22,7 @@ from babel_lens.extensions.probes import auc, scores
 from babel_lens.findings import Finding
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
-from babel_lens.meter.readout import Shifts
+from babel_lens.meter.pushes import Shifts
 from babel_lens.paper.instruments.common import random_like, states_after_first
 from babel_lens.sae.candidates import Trial, nearest_latents
 from babel_lens.sae.splice import Sae, SplicedSae

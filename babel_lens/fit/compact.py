@@ -16,11 +16,10 @@ from babel_lens._jobs.job import Journal
 from babel_lens._jobs.storage import group
 from babel_lens._maths.stats import Estimate
 from babel_lens._model import Runner
-from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.boundary import BoundaryCodec, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header, Provenance
-from babel_lens.codec.reconstruction import substitute
 from babel_lens.data.corpora import Splits, spread
 from babel_lens.data.recipe import RankSettings, Recipe
 from babel_lens.fit.basis import Family, Pool, Refiner, gather_moments, solve_basis

@@ -18,8 +18,7 @@ from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
 from babel_lens.fit.compact import CompactFit, Fit
 from babel_lens.meter.meter import Meter, require_clear_of_rounding
-from babel_lens.meter.pushes import PushContexts
-from babel_lens.meter.readout import Readout
+from babel_lens.meter.pushes import PushContexts, Readout
 
 
 @full_precision()

@@ -28,7 +28,7 @@ from babel_lens.lexicon.evidence import (
     mechanical_label,
     paper_verdict,
 )
-from babel_lens.meter.readout import Shifts
+from babel_lens.meter.pushes import Shifts
 from babel_lens.passages import Passages, find_passages, shipped
 
 if TYPE_CHECKING:

@@ -1,20 +1,23 @@
-"""Noise floors: what meaningless noise of a standard size costs in each cell.
+"""What a codec's price is set against: floors of meaningless noise, and principal components.
 
-At each boundary, the size is the one at which noise costs `anchor` nats on the first regime. The
+At each boundary, the noise has the size at which it costs `anchor` nats on the first regime. The
 legacy floor uses that size everywhere. The norm-relative floor scales it by each regime's spread.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from babel_lens._jobs.progress import track
+from babel_lens._jobs.storage import by_boundary
+from babel_lens._maths.algebra import Moments, principal
 from babel_lens._maths.stats import Estimate, block_mean, derive_seed
 from babel_lens._model import Runner
-from babel_lens.data.corpora import spread
+from babel_lens.data.corpora import Splits, spread
 from babel_lens.data.recipe import FloorSettings
 from babel_lens.errors import BabelError
 from babel_lens.hooks import noise
@@ -134,3 +137,25 @@ class NoiseMeter:
 def spread_of(states: Tensor) -> float:
     """Root mean square distance from the mean state, position 0 included."""
     return float(states.flatten(0, -2).var(0, correction=0).sum().sqrt())
+
+
+PCA_BLOCKS = 24  # per regime
+
+
+def principal_axes(
+    runner: Runner, splits: dict[str, Splits], boundaries: Collection[int]
+) -> dict[str, Tensor]:
+    """Such as "b6.mean" and "b6.axes", largest first, from the pooled fit splits."""
+    lm = runner.lm
+    blocks = torch.cat([spread(split.fit, PCA_BLOCKS) for split in splits.values()])
+    moments = {b: Moments.empty(lm.d_model, lm.d_model) for b in boundaries}
+    for batch in track(blocks.split(max(1, 1024 // blocks.shape[1])), "principal axes"):
+        states = runner.record(batch, stop=max(boundaries), keep=boundaries).states
+        for b, sums in moments.items():
+            sums.add(*[lm.centre(states[b])] * 2)
+    return by_boundary(
+        {
+            b: {"mean": sums.mean.float(), "axes": principal(sums.covariance).float()}
+            for b, sums in moments.items()
+        }
+    )

@@ -19,8 +19,7 @@ from torch import Tensor
 from babel_lens._display import tables
 from babel_lens._maths.stats import LEVEL, p_value
 from babel_lens.lexicon.evidence import TESTS
-from babel_lens.meter.pushes import PushContexts, Pushes
-from babel_lens.meter.readout import Readout
+from babel_lens.meter.pushes import PushContexts, Pushes, Readout
 
 LOOKAHEAD = 3
 

@@ -19,8 +19,7 @@ from babel_lens.data.recipe import NamingSettings, Recipe
 from babel_lens.errors import BabelError
 from babel_lens.fit.mix import Source, gather_sources
 from babel_lens.lexicon.evidence import LISTS
-from babel_lens.meter.pushes import PushContexts, Pushes
-from babel_lens.meter.readout import Readout
+from babel_lens.meter.pushes import PushContexts, Pushes, Readout
 from babel_lens.naming.battery import Battery, Directions
 from babel_lens.naming.descriptions import (
     CHUNK,

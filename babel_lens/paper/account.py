@@ -10,12 +10,11 @@ from babel_lens._display import plots, tables
 from babel_lens._jobs.job import Journal
 from babel_lens._maths.algebra import random_axes
 from babel_lens._model import Runner
-from babel_lens.account.pricing import Pricing
-from babel_lens.account.results import Account, Cell, FloorKind
+from babel_lens.account import Account, Cell, FloorKind, Pricing
 from babel_lens.codebook import Codebook
+from babel_lens.codec.boundary import reconstruct, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance
-from babel_lens.codec.reconstruction import reconstruct, substitute
 from babel_lens.data.corpora import Splits, spread
 from babel_lens.meter.floors import Floor, NoiseMeter
 from babel_lens.meter.meter import Meter

@@ -12,7 +12,7 @@ from babel_lens._model import Hooks, Runner
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add, noise
-from babel_lens.meter.readout import Readout
+from babel_lens.meter.pushes import Readout
 
 NOTHING = 1e-5  # nats; rounding alone gives a gap of nearly this
 

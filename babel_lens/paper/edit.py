@@ -17,7 +17,7 @@ from babel_lens.hooks.positions import AFTER_FIRST
 from babel_lens.lexicon.entries import Entry
 from babel_lens.meter.floors import nearest_length
 from babel_lens.meter.meter import Meter
-from babel_lens.meter.readout import Shifts
+from babel_lens.meter.pushes import Shifts
 
 DOSE = 3
 DOSES = (-6, -3, -1, 1, 3, 6)

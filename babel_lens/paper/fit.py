@@ -15,10 +15,9 @@ from babel_lens._maths.algebra import Moments, principal, ridge, stream_axes
 from babel_lens._maths.kernels import linear
 from babel_lens._maths.stats import generator
 from babel_lens._model import CHUNK_TOKENS, Boundaries, LanguageModel, Model, Runner
-from babel_lens.codec.boundary import BoundaryCodec
+from babel_lens.codec.boundary import BoundaryCodec, reconstruct, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance
-from babel_lens.codec.reconstruction import reconstruct, substitute
 from babel_lens.data.corpora import Corpus, spread
 from babel_lens.data.recipe import PaperSettings, Recipe
 from babel_lens.errors import BabelError

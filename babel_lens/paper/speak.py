@@ -15,14 +15,13 @@ from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.stats import LEVEL, Estimate, generator
 from babel_lens._model import Runner
 from babel_lens._model.checkpoints import job_key
-from babel_lens.account.pricing import draw_up
-from babel_lens.account.results import Account
+from babel_lens.account import Account, draw_up
 from babel_lens.codebook import Codebook
 from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.data.corpora import Corpus, spread
 from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
-from babel_lens.meter.baselines import principal_axes
+from babel_lens.meter.floors import principal_axes
 from babel_lens.meter.meter import Meter
 from babel_lens.paper.account import pricing_of
 from babel_lens.paper.closure import TransplantCell, Transplants

@@ -18,8 +18,7 @@ from babel_lens._jobs.progress import track
 from babel_lens._maths.algebra import damped
 from babel_lens._model import CHUNK_TOKENS, Chat, LanguageModel, Runner
 from babel_lens._model.checkpoints import job_key
-from babel_lens.data.sampling import own_chats
-from babel_lens.data.texts import Texts, checked, padded, shipped_documents, windows
+from babel_lens.data.texts import Texts, checked, own_chats, padded, shipped_documents, windows
 from babel_lens.errors import BabelError
 
 MEMORY, DISK = 2 * 2**30, 6 * 2**30  # bytes: for each model, and for all models together

@@ -9,9 +9,9 @@ from pathlib import Path
 from plotly.offline import get_plotlyjs
 
 from babel_lens._display import plots
+from babel_lens._display.pages import Data, render
 from babel_lens._jobs import storage
-from babel_lens._pages import Data, render
-from babel_lens.account.results import Account
+from babel_lens.account import Account
 from babel_lens.codebook import Codebook
 from babel_lens.errors import BabelError
 from babel_lens.explain.attribution import explain

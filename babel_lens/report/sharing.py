@@ -8,7 +8,7 @@ from huggingface_hub import ModelCardData
 
 from babel_lens import codebook
 from babel_lens._jobs import hub, storage
-from babel_lens.account.results import Account
+from babel_lens.account import Account
 from babel_lens.codebook import Codebook
 
 CARD = """\

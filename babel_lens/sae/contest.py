@@ -16,7 +16,7 @@ from babel_lens._maths.stats import Estimate, derive_seed, generator, whole_numb
 from babel_lens._model import Hooks, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codebook_of
-from babel_lens.codec.reconstruction import reconstruct
+from babel_lens.codec.boundary import reconstruct
 from babel_lens.data.corpora import Corpus, token_hash
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.recipe import Recipe, RecipeSource
@@ -25,8 +25,7 @@ from babel_lens.explain.kept import Kept, codec_edits, kept_under, pca_edits, sa
 from babel_lens.explain.questions import ask_pairs
 from babel_lens.findings import Findings, Result, corrected
 from babel_lens.hooks import add, keep, noise
-from babel_lens.meter.baselines import principal_axes
-from babel_lens.meter.floors import solve_length, spread_of
+from babel_lens.meter.floors import principal_axes, solve_length, spread_of
 from babel_lens.meter.meter import Meter, Price
 from babel_lens.reading.reading import substitute_full
 from babel_lens.sae.candidates import Tested, Trial, nearest_latents

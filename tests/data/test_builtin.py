@@ -7,7 +7,7 @@ import torch
 from conftest import VOCAB, tiny_model, toy_text
 
 import babel_lens as bl
-import babel_lens.data.sampling as sampling
+import babel_lens.data.texts as sampling
 from babel_lens._model import LanguageModel
 from babel_lens.data.corpora import BuiltinText, Text
 from babel_lens.data.recipe import Recipe, SplitSettings

@@ -30,7 +30,7 @@ from babel_lens._maths.algebra import random_axes
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.cli import app
 from babel_lens.codebook import codebook_of
-from babel_lens.codec.reconstruction import substitute
+from babel_lens.codec.boundary import substitute
 from babel_lens.codec.words import WordReader
 from babel_lens.explain import attribution, items, paths
 from babel_lens.explain.widening import one_behaviour_each

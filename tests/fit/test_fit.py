@@ -10,7 +10,7 @@ import babel_lens as bl
 from babel_lens._jobs.job import Journal
 from babel_lens._maths.stats import Estimate
 from babel_lens._model import LanguageModel, Runner
-from babel_lens.account.results import judge
+from babel_lens.account import judge
 from babel_lens.codebook import codebook_of
 from babel_lens.data.corpora import Text, apart_from
 from babel_lens.data.recipe import Recipe

@@ -7,8 +7,7 @@ import babel_lens as bl
 from babel_lens._model import Runner
 from babel_lens._model.fused import Block
 from babel_lens.lexicon.evidence import paper_verdict
-from babel_lens.meter.pushes import PushContexts, Pushes
-from babel_lens.meter.readout import Readout
+from babel_lens.meter.pushes import PushContexts, Pushes, Readout
 from babel_lens.naming.battery import Battery, Directions
 
 CONTEXTS = random_tokens(12, 16)

@@ -13,8 +13,7 @@ from browsing import at_both_widths, is_in_view, page, tab, tab_to  # noqa: F401
 from conftest import BRIDGE, toy_text
 
 import babel_lens as bl
-from babel_lens._pages import explanation_page, python
-from babel_lens._pages.circuit import circuit_page
+from babel_lens._display.pages import circuit_page, explanation_page, python
 from babel_lens.circuits import tracing
 from babel_lens.codebook import codebook_of
 from babel_lens.passages import Passage, Passages

@@ -8,7 +8,7 @@ from browsing import at_both_widths, is_in_view, page, tab, tab_to  # noqa: F401
 from conftest import BRIDGE, RECIPE
 
 import babel_lens as bl
-from babel_lens.account.results import judge
+from babel_lens.account import judge
 from babel_lens.codebook import codebook_of
 from babel_lens.data.texts import shipped_documents
 from babel_lens.report.channels import DOCUMENTS

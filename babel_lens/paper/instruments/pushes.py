@@ -17,8 +17,7 @@ from babel_lens.errors import BabelError
 from babel_lens.hooks import add
 from babel_lens.hooks.core import require_width
 from babel_lens.meter.meter import Meter
-from babel_lens.meter.pushes import PushContexts
-from babel_lens.meter.readout import Readout, Shifts
+from babel_lens.meter.pushes import PushContexts, Readout, Shifts
 from babel_lens.naming.battery import Battery, Directions, Outcome
 from babel_lens.paper.instruments.common import random_like
 

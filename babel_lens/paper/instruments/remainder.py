@@ -16,13 +16,12 @@ from babel_lens._maths.stats import Estimate, block_mean, generator, seeded, who
 from babel_lens._model import Hooks, Runner
 from babel_lens._model.watching import resolve
 from babel_lens.codebook import codebook_of
-from babel_lens.codec.boundary import Reconstruction
-from babel_lens.codec.reconstruction import reconstruct, substitute
+from babel_lens.codec.boundary import Reconstruction, reconstruct, substitute
 from babel_lens.data.corpora import REPEATS
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Positions
 from babel_lens.meter.meter import Meter
-from babel_lens.meter.readout import Readout
+from babel_lens.meter.pushes import Readout
 from babel_lens.paper.closure import NOTHING, Closure, Transplants
 from babel_lens.paper.codec import construction_of
 from babel_lens.paper.fit import lessons

@@ -1,1 +1,0 @@
-"""Pricing a codec cell by cell, beside noise and baselines."""

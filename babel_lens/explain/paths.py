@@ -75,12 +75,13 @@ class Run:
                 require_finite(state, f"at {runner.lm.site(b)}")
                 self.states[b] = start.padded(state)
 
-    def _block(self, index: int, later: Tensor) -> Tensor:
+    def _block(self, index: int, later: Tensor, only_scored: bool = False) -> Tensor:
         copies = len(later) // len(self.batch)
         if not self.start.blocks:
             return self.runner.block(index, later, self._recording(copies))
         past = [values.repeat(copies, 1, 1, 1) for values in self.start.past[index]]
-        return self.start.blocks[index](later, past=past)
+        only = (self.batch.last - self.start.length).repeat(copies) if only_scored else None
+        return self.start.blocks[index](later, past=past, only=only)
 
     @cached_property
     def ends(self) -> dict[int, Point]:
@@ -93,7 +94,7 @@ class Run:
         for b in range(starts[0][0], last + 1):
             new = [state[:, self.start.length :] for at, state in starts if at == b]
             joined[b] = states = torch.cat([*rows, *(s.detach().requires_grad_() for s in new)])
-            rows = [self._block(b, states)] if b < last else []
+            rows = [self._block(b, states, only_scored=b == last - 1)] if b < last else []
         scores = self.batch.score(self.runner.head, self.start.padded(states)).view(len(starts), -1)
         return scores, {b: joined[b] for b in self.states if b in joined}
 

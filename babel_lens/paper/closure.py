@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._maths.algebra import random_axes
-from babel_lens._maths.stats import Estimate, block_mean, bootstrap, derive_seed
+from babel_lens._maths.stats import Estimate, block_mean, derive_seed, ratio_of_sums
 from babel_lens._model import Hooks, Runner
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.errors import BabelError
@@ -72,9 +72,7 @@ class Transplants:
         left = self.head.kl(clean=patched, edited=self.source).cpu().double()
         return Closure(
             paper=block_mean((1 - left / self.gap.clamp(min=1e-9)).mean(1)),
-            pooled=bootstrap(
-                lambda a, b, axis: 1 - a.sum(axis) / b.sum(axis), left.sum(1), self.gap.sum(1)
-            ),
+            pooled=ratio_of_sums((self.gap - left).sum(1), self.gap.sum(1)),
             left=float(left.mean()),
         )
 
@@ -92,19 +90,17 @@ class Transplants:
     ) -> TransplantCell:
         state, readable = self.state(boundary), self.reconstruction(boundary, maps)
         lengths = (readable.roll(1, 0) - readable).norm(dim=-1)
-        subspaces = (
-            pca[: maps.rank],
-            random_axes(maps.rank, self.lm.d_model, seed, "baseline", boundary),
-        )
+        as_long = noise(self.lm.model, boundary, lengths, seed=derive_seed(seed, "transplant"))
+        principal = pca[: maps.rank].to(state)
+        drawn = random_axes(maps.rank, self.lm.d_model, seed, "baseline", boundary).to(state)
         return TransplantCell(
             regime,
             boundary,
             maps.rank,
-            len(state),
-            self.move(boundary, readable),
-            self.closure(
-                noise(self.lm.model, boundary, lengths, seed=derive_seed(seed, "transplant"))
-            ),
-            self.move(boundary, readable, back=1 + len(state) // 2),
-            *(self.move(boundary, state @ axes.T.to(state) @ axes.to(state)) for axes in subspaces),
+            pairs=len(state),
+            codec=self.move(boundary, readable),
+            noise=self.closure(as_long),
+            unrelated=self.move(boundary, readable, back=1 + len(state) // 2),
+            pca=self.move(boundary, state @ principal.T @ principal),
+            random=self.move(boundary, state @ drawn.T @ drawn),
         )

@@ -1,8 +1,8 @@
 """The speak test: writing states from text, transplanting them, and steering."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -15,10 +15,10 @@ from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.stats import LEVEL, Estimate, generator
 from babel_lens._model import Runner
 from babel_lens._model.checkpoints import job_key
-from babel_lens.account import Account, draw_up
+from babel_lens.account import KINDS, Account, draw_up
 from babel_lens.codebook import Codebook
 from babel_lens.codec.provenance import Provenance, same_inputs
-from babel_lens.data.corpora import Corpus, spread
+from babel_lens.data.corpora import Corpus, Splits, spread
 from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
 from babel_lens.meter.floors import principal_axes
@@ -188,39 +188,20 @@ def run_speak_test(
 ) -> SpeakTest:
     book.codec.require_may_store(book.lm, out)
     runner, named = Runner(book.model), book.require_named()
-    lexicon_hash, boundaries = named.hash, sorted(named.evidence)
     recipe, splits = book.recipe("speak", source), book.splits(corpus)
     provenance = Provenance.of(book.lm, recipe, corpus.name, splits, "speak")
-
-    def compute(journal: Journal) -> SpeakTest:
-        floors = {
-            (c.regime, c.boundary): min(c.floor.legacy.mean, c.floor.relative.mean)
-            for c in account.cells
-        }
-        tiers = Tiers(book, runner, book.codec.unseen_holdouts(splits), recipe, journal)
-        axes = partial(principal_axes, runner, splits, tiers.grid)
-        (pca,) = journal.tensor_steps("pca", [axes], "baselines")
-        return SpeakTest(
-            provenance,
-            lexicon_hash,
-            tiers.middle,
-            list(tiers.text_cells(floors)),
-            tiers.abridgements(),
-            tiers.transplants(pca),
-            *tiers.edits(),
-        )
 
     def is_same(found: SpeakTest, path: Path) -> bool:
         if found.lexicon_hash not in named.hashes.values():
             raise BabelError(f"{path} is about another lexicon. Choose a new folder.")
-        return found.lexicon_hash == lexicon_hash and same_inputs(provenance, found.provenance)
+        return found.lexicon_hash == named.hash and same_inputs(provenance, found.provenance)
 
+    boundaries = sorted(named.evidence)
     stored = stored_account(book, provenance, boundaries)
     account = stored or draw_up(book, corpus, out, boundaries, pricing_of(book.codec))
-    inputs = lexicon_hash, job_key(book.lm), provenance
-    with start_job("speak", inputs, out) as job:
+    with start_job("speak", (named.hash, job_key(book.lm), provenance), out) as job:
         name, found = job.find(corpus.name, SpeakTest, is_same)
-        test = found or compute(job.journal)
+        test = found or Tiers(book, runner, recipe, job.journal).run(splits, account, provenance)
         job.finish({name: stored_form(test)}, is_new=not found)
     return test
 
@@ -238,73 +219,70 @@ def stored_account(book: Codebook, wanted: Provenance, boundaries: list[int]) ->
     return None
 
 
-class ThroughText:
-    """Prices states that have been turned into text and parsed again."""
-
-    def __init__(self, book: Codebook, runner: Runner, tokens: Tensor) -> None:
-        self.book, self.runner, self.tokens = book, runner, tokens
-
-    @cached_property
-    def meter(self) -> Meter:
-        return Meter(self.runner, self.tokens, boundaries=self.book.boundaries)
-
-    @cached_property
-    def reading(self) -> Gloss:
-        return read(self.book, self.tokens, list(self.book.require_named().evidence), None)
-
-    def price(self, boundary: int, decimals: int, strongest: int | None = None) -> Estimate:
-        reading = replace(self.reading, z={boundary: self.reading.z[boundary]})
-        text = reading.to_text(decimals=decimals, strongest=strongest)
-        return self.meter.kl(write(self.book, Gloss.from_text(text), None, None)).estimate
-
-
 class Tiers:
-    def __init__(
-        self,
-        book: Codebook,
-        runner: Runner,
-        holdouts: dict[str, Tensor],
-        recipe: Recipe,
-        journal: Journal,
-    ) -> None:
-        self.book, self.runner, self.holdouts = book, runner, holdouts
-        self.settings, self.seed, self.journal = recipe.speak, recipe.seed, journal
-        self.first, depth = next(iter(holdouts.values())), runner.lm.n_layers
-        self.boundaries = sorted(book.require_named().evidence)
-        self.middle = book.nearest(depth // 2)
-        self.grid = sorted({self.middle, *(book.nearest(round(n * depth / 6)) for n in (1, 5))})
+    """The test's measurements. Those on one text use the first regime's holdout."""
 
-    def text_cells(self, floors: dict[tuple[str, int], float]) -> Iterator[TextCell]:
-        for number, (regime, tokens) in enumerate(self.holdouts.items()):
-            text = ThroughText(self.book, self.runner, tokens)
-            price = partial(text.price, decimals=self.settings.decimals)
-            found = self.journal.each(f"text-{number}", Estimate, price, self.boundaries, "glosses")
+    def __init__(self, book: Codebook, runner: Runner, recipe: Recipe, journal: Journal) -> None:
+        self.book, self.runner, self.journal = book, runner, journal
+        self.settings, self.seed, self.named = recipe.speak, recipe.seed, book.require_named()
+        self.middle = book.nearest(book.lm.n_layers // 2)
+
+    def run(self, splits: dict[str, Splits], account: Account, about: Provenance) -> SpeakTest:
+        holdouts = self.book.codec.unseen_holdouts(splits)
+        first = next(iter(holdouts.values()))
+        text, abridged = list(self.text_cells(holdouts, account)), self.abridgements(first)
+        moved, edits = self.transplants(splits), self.edits(first)
+        return SpeakTest(about, self.named.hash, self.middle, text, abridged, moved, *edits)
+
+    def through_text(self, tokens: Tensor) -> Callable[..., Estimate]:
+        """Prices a boundary's states once they have been turned into text and parsed again."""
+        meter = cache(lambda: Meter(self.runner, tokens, boundaries=self.book.boundaries))
+        reading = cache(lambda: read(self.book, tokens, list(self.named.evidence), None))
+
+        def price(b: int, decimals: int, strongest: int | None = None) -> Estimate:
+            gloss = replace(reading(), z={b: reading().z[b]})
+            text = gloss.to_text(decimals=decimals, strongest=strongest)
+            return meter().kl(write(self.book, Gloss.from_text(text), None, None)).estimate
+
+        return price
+
+    def text_cells(self, holdouts: dict[str, Tensor], account: Account) -> Iterator[TextCell]:
+        floors = {(c.regime, c.boundary): min(map(c.floor_of, KINDS)) for c in account.cells}
+        boundaries = sorted(self.named.evidence)
+        for number, (regime, tokens) in enumerate(holdouts.items()):
+            price = partial(self.through_text(tokens), decimals=self.settings.decimals)
+            found = self.journal.each(f"text-{number}", Estimate, price, boundaries, "glosses")
             yield from (TextCell(regime, b, kl, floors[regime, b]) for b, kl in found.items())
 
-    def abridgements(self) -> list[Abridgement]:
-        text = ThroughText(self.book, self.runner, spread(self.first, 4))
-        jobs = [partial(text.price, self.middle, *cut) for cut in ABRIDGEMENTS]
+    def abridgements(self, holdout: Tensor) -> list[Abridgement]:
+        price = self.through_text(spread(holdout, 4))
+        jobs = [partial(price, self.middle, *cut) for cut in ABRIDGEMENTS]
         prices = self.journal.steps("abridged", Estimate, jobs, "abridged glosses")
         return [Abridgement(*cut, kl) for cut, kl in zip(ABRIDGEMENTS, prices, strict=True)]
 
-    def transplants(self, pca: dict[str, Tensor]) -> list[TransplantCell]:
+    def transplants(self, splits: dict[str, Splits]) -> list[TransplantCell]:
+        first, depth = next(iter(splits)), self.book.lm.n_layers
+        grid = sorted({self.middle, *(self.book.nearest(round(n * depth / 6)) for n in (1, 5))})
+        axes = partial(principal_axes, self.runner, splits, grid)
+        (pca,) = self.journal.tensor_steps("pca", [axes], "baselines")
+
         @lru_cache(maxsize=2)
         def pairs(regime: str, count: int) -> Transplants:
-            return Transplants(self.runner, spread(self.holdouts[regime], count))
+            return Transplants(self.runner, spread(splits[regime].holdout, count))
 
         def cell(regime: str, b: int) -> TransplantCell:
-            is_headline = self.holdouts[regime] is self.first and b == self.middle
-            between = pairs(regime, len(self.first) if is_headline else GRID_PAIRS)
+            is_headline = regime == first and b == self.middle
+            between = pairs(regime, len(splits[first].holdout) if is_headline else GRID_PAIRS)
             return between.cell(regime, b, self.book.maps(b), pca[f"b{b}.axes"], self.seed)
 
-        jobs = [partial(cell, regime, b) for regime in self.holdouts for b in self.grid]
+        jobs = [partial(cell, regime, b) for regime in splits for b in grid]
         return self.journal.steps("transplant", TransplantCell, jobs, "transplants")
 
-    def edits(self) -> tuple[list[EditResult], list[SampledResult]]:
+    def edits(self, holdout: Tensor) -> tuple[list[EditResult], list[SampledResult]]:
         named = list(self.book.lexicon.filter(named=True))
         order = torch.randperm(len(named), generator=generator(self.seed, "channels"))
         drawn = [named[i] for i in order[: self.settings.channels]]
-        text = spread(self.first, EDIT_TEXT[0])[:, : EDIT_TEXT[1]]
+        text = spread(holdout, EDIT_TEXT[0])[:, : EDIT_TEXT[1]]
         test = EditTest(self.book.maps, self.runner, text, self.seed)
         pushes = [partial(test.test, entry, drawn, self.settings.nulls) for entry in drawn]
         samples = [partial(test.sample, entry) for entry in drawn[: self.settings.sampled_channels]]

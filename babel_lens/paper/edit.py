@@ -7,10 +7,12 @@ from functools import partial
 import scipy.stats
 import torch
 import torch.nn.functional as F
+from jaxtyping import Float
 from torch import Tensor
 
 from babel_lens._maths.stats import LEVEL, Estimate, block_mean, derive_seed, generator, p_value
-from babel_lens._model import Runner, generate
+from babel_lens._model import Hooks, Runner, generate
+from babel_lens._model.watching import resolve
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.hooks import add
 from babel_lens.hooks.positions import AFTER_FIRST
@@ -22,6 +24,7 @@ from babel_lens.meter.pushes import Shifts
 DOSE = 3
 DOSES = (-6, -3, -1, 1, 3, 6)
 EDIT_TEXT = 4, 24  # rows and tokens
+CONDITIONS = "plain", "steered", "random"
 SAMPLES = 24  # per condition
 RANDOM_PUSHES = 4
 NEW_TOKENS = 24
@@ -72,6 +75,13 @@ class SampledResult:
     concept_rate: dict[str, Estimate]  # share of new tokens that it promotes or is triggered by
     surprisal: dict[str, Estimate]  # of the new tokens under the unedited model, in nats each
     p: float  # that steered samples hold the concept no more often than randomly pushed ones
+
+
+@torch.no_grad()
+def log_probs(runner: Runner, tokens: Tensor, start: int, hooks: Hooks) -> Float[Tensor, "row pos"]:
+    """What the model gives, under `hooks`, to each token from column `start` on."""
+    last = runner.resume(runner.record(tokens), resolve(runner.points, hooks))
+    return runner.head.log_prob(runner.head.norm(last[:, start - 1 : -1]), tokens[:, start:])
 
 
 class EditTest:
@@ -141,34 +151,23 @@ class EditTest:
         kl = self.price(b, vector).mean
         random = self.random_vectors(entry, RANDOM_PUSHES)
         matched, costs = zip(*(self.costing(kl, b, push) for push in random), strict=True)
-        turn = torch.arange(SAMPLES)
-        pushes = [
-            torch.zeros_like(vector).expand(SAMPLES, -1),
-            vector.expand(SAMPLES, -1),
-            torch.stack(matched)[turn // (SAMPLES // RANDOM_PUSHES)],
-        ]
-        prompts = self.tokens[turn % len(self.tokens), :8].repeat(3, 1)
-        hooks = add(self.lm.model, b, torch.cat(pushes)[:, None], positions=AFTER_FIRST)
-        count = min(NEW_TOKENS, self.lm.n_ctx - prompts.shape[1])
-        sample = partial(
-            generate, max_new_tokens=count, temperature=1, top_k=100, stop_at_eos=False
-        )
-        text = sample(self.lm.model, prompts, hooks, seed=derive_seed(self.seed, entry.id))
+        rows = torch.arange(SAMPLES)
+        by_row = torch.stack(matched)[rows // (SAMPLES // RANDOM_PUSHES)]
+        pushes = torch.cat([torch.zeros_like(by_row), vector.expand_as(by_row), by_row])
+        hooks = add(self.lm.model, b, pushes[:, None], positions=AFTER_FIRST)
+        prompts = self.tokens[rows % len(self.tokens), :8].repeat(len(CONDITIONS), 1)
+        start, seed = prompts.shape[1], derive_seed(self.seed, entry.id)
+        count = min(NEW_TOKENS, self.lm.n_ctx - start)
+        sample = partial(generate, temperature=1, top_k=100, seed=seed, stop_at_eos=False)
+        text = sample(self.lm.model, prompts, hooks, max_new_tokens=count)
         concept = torch.tensor(entry.token_ids["promotes"] + entry.token_ids["on"])
-        rate = torch.isin(text[:, -count:].cpu(), concept).double().mean(1).view(3, -1)
-        surprisal = self.surprisal(text, count).view(3, -1)
-        names = ("plain", "steered", "random")
+        rate = torch.isin(text[:, start:].cpu(), concept).double().mean(1).view(-1, SAMPLES)
+        surprisal = -log_probs(self.shifts.runner, text, start, []).mean(1).view(-1, SAMPLES)
         return SampledResult(
             channel=entry.id,
             kl=kl,
             random_kl=sum(costs) / len(costs),
-            concept_rate=dict(zip(names, map(block_mean, rate), strict=True)),
-            surprisal=dict(zip(names, map(block_mean, surprisal), strict=True)),
+            concept_rate=dict(zip(CONDITIONS, map(block_mean, rate), strict=True)),
+            surprisal=dict(zip(CONDITIONS, map(block_mean, surprisal), strict=True)),
             p=float(scipy.stats.mannwhitneyu(rate[1], rate[2], alternative="greater").pvalue),
         )
-
-    @torch.no_grad()
-    def surprisal(self, text: Tensor, count: int) -> Tensor:
-        head = self.shifts.readout.head
-        normed = head.norm(self.shifts.runner.record(text).states[-1][:, -count - 1 : -1])
-        return -head.log_prob(normed, text[:, -count:]).mean(1).cpu()

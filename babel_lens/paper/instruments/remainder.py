@@ -1,6 +1,5 @@
 """The dark remainder: how many directions hold it, and whether students can learn to guess it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,19 +10,19 @@ from torch import Tensor, nn
 
 from babel_lens._display import tables
 from babel_lens._jobs.progress import track
+from babel_lens._maths.algebra import random_axes
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import Estimate, block_mean, generator, seeded, whole_number
+from babel_lens._maths.stats import Estimate, seeded, whole_number
 from babel_lens._model import Hooks, Runner
-from babel_lens._model.watching import resolve
 from babel_lens.codebook import codebook_of
 from babel_lens.codec.boundary import Reconstruction, reconstruct, substitute
 from babel_lens.data.corpora import REPEATS
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Positions
 from babel_lens.meter.meter import Meter
-from babel_lens.meter.pushes import Readout
 from babel_lens.paper.closure import NOTHING, Closure, Transplants
 from babel_lens.paper.codec import construction_of
+from babel_lens.paper.edit import log_probs
 from babel_lens.paper.fit import lessons
 from babel_lens.paper.instruments.common import Predictor, fit_linear, require_apart, top_directions
 
@@ -92,9 +91,8 @@ def dark_ladder(
     width = runner.lm.d_model - maps.rank - runner.lm.centred
     axes = top_directions(fit_dark.roll(1, 0) - fit_dark)[:width]
 
-    readable = pairs.reconstruction(boundary, maps)
-    dark = pairs.state(boundary) - readable
-    base, whole = pairs.move(boundary, readable), pairs.move(boundary, readable + dark)
+    state, readable = pairs.state(boundary), pairs.reconstruction(boundary, maps)
+    base, whole = pairs.move(boundary, readable), pairs.move(boundary, state)
     if base.left - whole.left < NOTHING:
         raise BabelError(f"A transplant at boundary {boundary} leaves nothing behind to look for.")
     gap = whole.pooled.mean - base.pooled.mean
@@ -108,16 +106,13 @@ def dark_ladder(
     guess = from_earlier(book.maps(earlier).encode(pairs.state(earlier)))
     guess[:, 0] = 0  # position 0 was not fitted
     payloads = {
-        "channels": step(pairs.move(boundary, maps.encode(pairs.state(boundary)) @ maps.write.T)),
+        "channels": step(pairs.move(boundary, maps.encode(state) @ maps.write.T)),
         "channels and token term": step(base),
         "and the earlier boundary's channels": step(pairs.move(boundary, readable + guess)),
         "whole state": step(whole),
     }
-    difference = dark.roll(1, 0) - dark
-    shuffled = (
-        torch.linalg.qr(torch.randn(width, width, generator=generator(seed, "dark"))).Q.to(axes)
-        @ axes
-    )
+    difference = (state - readable).roll(1, 0) - (state - readable)
+    shuffled = random_axes(width, width, seed, "dark").T.to(axes) @ axes
     ranks, random = {}, {}
     for rank in [r for r in (1, 8, 32, 128, 256) if r < width]:
         real, null = (difference @ basis[:rank].T @ basis[:rank] for basis in (axes, shuffled))
@@ -129,7 +124,7 @@ def dark_ladder(
     return DarkLadder(boundary, payloads, ranks, random, needed, verdict)
 
 
-def mlp(inputs: int, outputs: int, positions: int) -> nn.Module:
+def mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, inputs // 2), nn.GELU(), nn.Linear(inputs // 2, outputs))
 
 
@@ -176,9 +171,6 @@ def train(
     return net.requires_grad_(False)
 
 
-NETWORKS: dict[str, Callable[[int, int, int], nn.Module]] = {"MLP": mlp, "attention": Attention}
-
-
 @dataclass(frozen=True)
 class Student:
     """KL is in nats, with the span read and the rest guessed."""
@@ -212,16 +204,6 @@ class Students(tables.Shown):
         return tables.View(title, rows, notes=notes, chart=chart)
 
 
-@torch.no_grad()
-def next_token_probability(
-    runner: Runner, tokens: Tensor, hooks: Hooks
-) -> Float[Tensor, "row pos_but_last"]:
-    """What the model gives to each token that really comes next."""
-    head, recording = Readout(runner).head, runner.record(tokens)
-    normed = head.norm(runner.resume(recording, resolve(runner.points, hooks)))[:, :-1]
-    return head.log_prob(normed, recording.tokens[:, 1:]).exp()
-
-
 @full_precision()
 def students(
     lens: "BabelLens", boundary: int, fit: Tensor, test: Tensor, *, steps: int = 400, seed: int = 0
@@ -246,13 +228,14 @@ def students(
     counted[:SEEN_ROWS, tail] = False
     maps, dark = paper.maps(boundary, "doors+corridor").to(lm.device), paper.after("corridor")
     whole, *ends = (Meter(runner, rows) for rows in (test, fit[:SEEN_ROWS], test[:SEEN_ROWS]))
+    n_in, n_out = len(mean), len(dark)
 
     def teach(name: str, lesson: Tensor) -> tuple[Predictor, int]:
-        if name not in NETWORKS:
-            return fit_linear(inputs[counted], lesson[counted]), (len(mean) + 1) * len(dark)
-        net = NETWORKS[name](len(mean), len(dark), fit.shape[1]).to(lm.device)
+        if name == "linear":
+            return fit_linear(inputs[counted], lesson[counted]), (n_in + 1) * n_out
+        net = mlp(n_in, n_out) if name == "MLP" else Attention(n_in, n_out, fit.shape[1])
         count = sum(weight.numel() for weight in net.parameters())
-        return train(net, inputs, lesson, counted, steps), count
+        return train(net.to(lm.device), inputs, lesson, counted, steps), count
 
     def hooks(student: Predictor, positions: Positions = None) -> Hooks:
         def guess(raw: Tensor) -> Tensor:
@@ -261,21 +244,17 @@ def students(
         return reconstruct(lm, boundary, Reconstruction(maps, source, guess), positions)
 
     def copying(edits: Hooks) -> float:
-        chances = next_token_probability(runner, test[:SEEN_ROWS], edits)
-        return float(chances[:, test.shape[1] // REPEATS :].mean())
+        start = 1 + test.shape[1] // REPEATS
+        return float(log_probs(runner, test[:SEEN_ROWS], start, edits).exp().mean())
 
     results, clean = {}, copying([])
-    for name in track(["linear", *NETWORKS], "students"):
+    for name in track(["linear", "MLP", "attention"], "students"):
         with seeded(seed, "students", name):
             shuffled = targets.flatten(0, 1)[torch.randperm(counted.numel())].view_as(targets)
             (student, parameters), (twin, _) = teach(name, targets), teach(name, shuffled)
-        seen, unseen = (
-            block_mean(meter.kl(hooks(student, tail)).per_token[:, tail].mean(1)).mean
-            for meter in ends
-        )
+        seen, unseen = (float(m.kl(hooks(student, tail)).per_token[:, tail].mean()) for m in ends)
         kl, twin_kl = (whole.kl(hooks(one)).estimate for one in (student, twin))
-        results[name] = Student(
-            parameters, kl, twin_kl, seen, unseen, copying(hooks(student)) / clean
-        )
+        fidelity = copying(hooks(student)) / clean
+        results[name] = Student(parameters, kl, twin_kl, seen, unseen, fidelity)
     silent = whole.kl(substitute(lm, boundary, maps)).estimate
     return Students(boundary, steps, silent, results)

@@ -1,7 +1,8 @@
 """How wide a door must be: the least subspace that a group of modules can be confined to."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,10 @@ from babel_lens._maths.algebra import orthonormal, principal, small, stream_axes
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, generator, whole_number
 from babel_lens._model import Hooks, Model, Runner
-from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
 from babel_lens.fit.gradients import RoughGradients
 from babel_lens.fit.mix import PIECE_TOKENS
-from babel_lens.meter.meter import Meter
+from babel_lens.meter.meter import ANCHOR, Meter
 from babel_lens.paper.fit import WriteMoments
 from babel_lens.paper.instruments.common import require_apart
 
@@ -34,16 +34,11 @@ def sensitivities(
     rough: RoughGradients, sites: list[str], batches: Sequence[Tensor], seed: int
 ) -> Float[Tensor, "module"]:
     """How steeply predictions depend on each write: the trace of its Fisher matrix, at mean 1."""
-    writes: dict[str, Tensor] = {}
-
-    def note(site: str, write: Tensor) -> Tensor:
-        writes[site] = write
-        return write
-
     total = torch.zeros(len(sites), dtype=torch.float64)
     for number, tokens in enumerate(track(batches, "sensitivities")):
-        recording = rough.runner.start(tokens)
-        last = rough.tail(recording.states[0].clone().requires_grad_(), 0, recording, note)
+        recording, writes = rough.runner.start(tokens), dict[str, Tensor]()
+        first = recording.states[0].clone().requires_grad_()
+        last = rough.tail(first, 0, recording, writes.setdefault)
         score = rough.sampled_log_prob(last, generator(seed, "sensitivity", number))
         slopes = torch.autograd.grad(score, [writes[site] for site in sites])
         sizes = torch.tensor([float(slope.float().square().sum()) for slope in slopes])
@@ -76,11 +71,10 @@ def refine_door(
                 return write
             return means[site] + (write.to(kept) - means[site]) @ kept @ kept.T
 
+        last = partial(rough.tail, recording.states[0], 0, recording)
         with torch.no_grad():
-            target = rough.target(rough.tail(recording.states[0], 0, recording))
-        loss = rough.kl(
-            target=target, edited=rough.tail(recording.states[0], 0, recording, confine)
-        )
+            target = rough.target(last())
+        loss = rough.kl(target=target, edited=last(confine))
         (lean.grad,) = torch.autograd.grad(loss, lean)
         optimiser.param_groups[0]["lr"] = RATE * min(1, 1.5 * (1 - step / len(batches)))
         optimiser.step()
@@ -127,13 +121,17 @@ class Door(tables.Shown):
         return tables.View(title, rows, notes=[note], chart=chart)
 
 
-def least_rank(cost: Callable[[int], float], bar: float, full: int) -> int:
+def least_rank(
+    price: Callable[[int], Estimate], curve: dict[int, Estimate], bar: float, full: int
+) -> int:
+    """By bisection. Each rank that it prices is added to `curve`."""
     fails, passes = 0, full  # the whole stream is the identity
     for _ in track(range(full.bit_length()), "least rank"):
         if passes - fails <= max(1, passes // PRECISION):
             break
         rank = (fails + passes) // 2
-        fails, passes = (fails, rank) if cost(rank) <= bar else (rank, passes)
+        curve[rank] = curve.get(rank) or price(rank)
+        fails, passes = (fails, rank) if curve[rank].mean <= bar else (rank, passes)
     return passes
 
 
@@ -162,7 +160,7 @@ def door(
     sites, fit = lm.writers(group), lm.tokens(fit)
     space = stream_axes(lm.d_model, lm.centred).T
     require_apart(lm, fit, test)
-    bar = Recipe.load("compact").floors.anchor if bar is None else bar
+    bar = ANCHOR if bar is None else bar
     if not isinstance(ranks, Collection) or not (len(ranks) or search) or not bar > 0:
         raise BabelError("Give a list of ranks or a search, and a positive bar.")
     ranks = [whole_number(rank, "A rank", least=1, most=len(space)) for rank in ranks]
@@ -175,31 +173,24 @@ def door(
         writes = runner.record_writes(batch)[1]
         moments.add([lm.centre(writes[site]) for site in sites])
     means = dict(zip(sites, moments.means().float().to(lm.device), strict=True))
-    result, meter = Door(sites, bar, {}, {}, {}, space, means), Meter(runner, test)
+    meter, seen = Meter(runner, test), Meter(runner, fit[: len(lm.tokens(test))])
 
-    def measure(method: str, axes: Tensor) -> Door:
-        fitted, curve = replace(result, axes=axes.float()), dict[int, Estimate]()
+    def price(meter: Meter, axes: Tensor, rank: int) -> Estimate:
+        return meter.kl(hooks.door(model, sites, axes[:rank], means=means)).estimate
 
-        def cost(rank: int) -> float:
-            if rank not in curve:
-                curve[rank] = meter.kl(fitted.hooks(model, rank)).estimate
-            return curve[rank].mean
-
-        for rank in ranks:
-            cost(rank)
-        least = {method: least_rank(cost, bar, len(space))} if search else {}
-        curves = {method: dict(sorted(curve.items()))}
-        return replace(fitted, curves=result.curves | curves, least=result.least | least)
-
-    scatters = moments.around_means()
-    for method, scatter in track(list(zip(["pooled", "weighted"], scatters, strict=True)), "doors"):
-        result = measure(method, principal(scatter, space))
-    seen, aims = Meter(runner, fit[: len(lm.tokens(test))]), list(ranks)
+    pooled, weighted = moments.around_means()
+    axes, aims = principal(weighted, space).float(), list(ranks)
+    methods = {"pooled": principal(pooled, space).float(), "weighted": axes}
     if search:  # on the fit text, so that the test text has no say in the axes
-        aims.append(least_rank(lambda r: seen.kl(result.hooks(model, r)).mean, bar, len(space)))
+        aims.append(least_rank(partial(price, seen, axes), {}, bar, len(space)))
     if steps:
         lessons = [batches[step % len(batches)] for step in range(steps)]
-        result = measure(
-            "refined", refine_door(rough, means, result.axes.double(), scatters[1], lessons, aims)
-        )
-    return replace(result, on_fit_text={r: seen.kl(result.hooks(model, r)).estimate for r in aims})
+        axes = refine_door(rough, means, axes.double(), weighted, lessons, aims).float()
+        methods["refined"] = axes
+    curves, least = {}, {}
+    for method, fitted in track(methods.items(), "doors"):
+        curve = {rank: price(meter, fitted, rank) for rank in set(ranks)}
+        if search:
+            least[method] = least_rank(partial(price, meter, fitted), curve, bar, len(space))
+        curves[method] = dict(sorted(curve.items()))
+    return Door(sites, bar, curves, least, {r: price(seen, axes, r) for r in aims}, axes, means)

@@ -1,7 +1,8 @@
 """The grammar: how well one boundary's channels predict a later one's."""
 
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from babel_lens._display import tables
-from babel_lens._maths.algebra import solve
+from babel_lens._maths.algebra import random_directions, solve
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import generator, seeded, whole_number
 from babel_lens._model import Runner, generate
@@ -86,16 +87,13 @@ def seam(
     boundary = book.boundary(boundary)
     runner, before, after = Runner(book.model), book.maps(boundary), book.maps(boundary + 1)
     require_apart(runner.lm, fit, test)
-    if part:
-        rows = construction_of(book.codec).rows(part)
-        before, after = (
-            replace(c, read=c.read[rows], write=c.write[:, rows]) for c in (before, after)
-        )
+    rows = construction_of(book.codec).rows(part) if part else slice(None)
+    read_in, read, write = before.read[rows], after.read[rows], after.write[:, rows]
     meter, rng = Meter(runner, test), generator(seed, "seam", boundary)
     fit_in, fit_out = states_after_first(runner, fit, [boundary, boundary + 1])
     test_in, test_out = (meter.state(b)[:, 1:] for b in (boundary, boundary + 1))
 
-    def price(predicted: Tensor, read: Tensor = after.read, write: Tensor = after.write) -> float:
+    def price(predicted: Tensor, read: Tensor = read, write: Tensor = write) -> float:
         error = F.pad((predicted - test_out @ read.T) @ write.T, (0, 0, 1, 0))
         return meter.kl(add(book.model, boundary + 1, error)).mean
 
@@ -103,17 +101,17 @@ def seam(
         predicted = fit_linear(fit_in @ read_in.T, fit_out @ read.T)(test_in @ read_in.T)
         return price(predicted, read, solve(read @ write, write, left=False))
 
-    def rotation(size: int) -> Tensor:
-        return torch.linalg.qr(torch.randn(size, size, generator=rng)).Q.to(fit_in)
+    def rotate(read: Tensor) -> Tensor:
+        return torch.linalg.qr(torch.randn(len(read), len(read), generator=rng)).Q.to(read) @ read
 
     def jitter(read: Tensor) -> Tensor:
-        draws = F.normalize(torch.randn(read.shape, generator=rng).to(read), dim=1)
+        draws = random_directions(len(read), read.shape[1], rng).to(read)
         return read + JITTER * read.norm(dim=1, keepdim=True) * draws
 
-    x, y, new = fit_in @ before.read.T, fit_out @ after.read.T, test_in @ before.read.T
+    x, y, new = fit_in @ read_in.T, fit_out @ read.T, test_in @ read_in.T
     predict, both = fit_linear(x, y), torch.cat([fit_in, fit_out])
     top = top_directions(both - both.mean((0, 1)))
-    linear, copy, ablate = price(predict(new)), price(test_in @ after.read.T), price(y.mean((0, 1)))
+    linear, copy, ablate = price(predict(new)), price(test_in @ read.T), price(y.mean((0, 1)))
     anchor = book.codec.header.provenance.recipe["floors"]["anchor"]
     return Seam(
         boundary=boundary,
@@ -121,12 +119,10 @@ def seam(
         copy=copy,
         ablate=ablate,
         mlp=price(predict(new) + fit_mlp(x, y - predict(x), seed)(new)),
-        rotated=linear_through(
-            rotation(before.rank) @ before.read, rotation(after.rank) @ after.read, after.write
-        ),
-        jittered=linear_through(jitter(before.read), jitter(after.read), after.write),
-        rederived=linear_through(top[: before.rank], top[: after.rank], top[: after.rank].T),
-        median_r2=median_r2(predict(new), test_out @ after.read.T),
+        rotated=linear_through(rotate(read_in), rotate(read), write),
+        jittered=linear_through(jitter(read_in), jitter(read), write),
+        rederived=linear_through(top[: len(read_in)], top[: len(read)], top[: len(read)].T),
+        median_r2=median_r2(predict(new), test_out @ read.T),
         certified=linear <= anchor and linear < min(copy, ablate),
     )
 
@@ -143,16 +139,16 @@ def fit_mlp(inputs: Tensor, targets: Tensor, seed: int) -> Predictor:
         torch.nn.init.zeros_(output.weight)
         net = torch.nn.Sequential(hidden, torch.nn.GELU(), output).to(x)
         optimiser = torch.optim.AdamW(net.parameters(), lr=5e-3)
-        best = (torch.inf, net.state_dict())
+        least, best = torch.inf, net
         for step in range(MLP_STEPS + 1):
-            if step % 10 == 0 and (loss := F.mse_loss(net(x[cut:]), y[cut:]).item()) < best[0]:
-                best = loss, {name: value.clone() for name, value in net.state_dict().items()}
+            if step % 10 == 0 and (loss := F.mse_loss(net(x[cut:]), y[cut:]).item()) < least:
+                least, best = loss, deepcopy(net)
             batch = torch.randint(cut, (512,))
             optimiser.zero_grad()
             F.mse_loss(net(x[batch]), y[batch]).backward()
             optimiser.step()
-    net.requires_grad_(False).load_state_dict(best[1])
-    return lambda new: size * net((new - mean) / scale)
+    best.requires_grad_(False)
+    return lambda new: size * best((new - mean) / scale)
 
 
 @dataclass(frozen=True)
@@ -231,28 +227,20 @@ def narrate(
     seen = zip(own, states_after_first(runner, text, own), strict=True)
     states = {b: state[0, -steps:] for b, state in seen}
     z = {b: book.maps(b).encode(state) for b, state in states.items()}
-    forecasts = {
-        b: reduce(lambda x, at: forecasters[at](x), [at for at in own if b <= at < b + ahead], z[b])
-        for b in own
-        if b + ahead in own
-    }
+    forecasts = {b: z[b] for b in own if b + ahead in own}
+    copies = {b: book.maps(b + ahead).encode(states[b]) for b in forecasts}
+    for start in forecasts:
+        for b in own[own.index(start) : own.index(start + ahead)]:
+            forecasts[start] = forecasters[b](forecasts[start])
 
-    def highest(b: int, values: Tensor) -> dict[str, float]:
-        top, channels = values.topk(min(LISTED, len(values))), book.channels(b, full=False)
-        return {channels[i].id: float(values[i]) for i in top.indices.tolist()}
+    def highest(b: int, values: Tensor) -> list[dict[str, float]]:
+        ids = [channel.id for channel in book.channels(b, full=False)]
+        count = min(LISTED, len(ids))
+        return [{ids[i]: float(row[i]) for i in row.topk(count).indices.tolist()} for row in values]
 
+    listed = highest(boundary, z[boundary]), highest(end, forecasts[boundary]), highest(end, z[end])
     return Narration(
-        steps=[
-            Step(
-                word,
-                highest(boundary, z[boundary][i]),
-                highest(end, forecasts[boundary][i]),
-                highest(end, z[end][i]),
-            )
-            for i, word in enumerate(lm.spell(text[0, -steps:].tolist()))
-        ],
-        forecast_r2={b: median_r2(forecast, z[b + ahead]) for b, forecast in forecasts.items()},
-        copy_r2={
-            b: median_r2(book.maps(b + ahead).encode(states[b]), z[b + ahead]) for b in forecasts
-        },
+        steps=list(map(Step, lm.spell(text[0, -steps:].tolist()), *listed)),
+        forecast_r2={b: median_r2(forecasts[b], z[b + ahead]) for b in forecasts},
+        copy_r2={b: median_r2(copies[b], z[b + ahead]) for b in forecasts},
     )

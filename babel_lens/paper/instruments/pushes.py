@@ -16,6 +16,7 @@ from babel_lens.codebook import codebook_of
 from babel_lens.errors import BabelError
 from babel_lens.hooks import add
 from babel_lens.hooks.core import require_width
+from babel_lens.hooks.positions import AFTER_FIRST
 from babel_lens.meter.meter import Meter
 from babel_lens.meter.pushes import PushContexts, Readout, Shifts
 from babel_lens.naming.battery import Battery, Directions, Outcome
@@ -23,6 +24,7 @@ from babel_lens.paper.instruments.common import random_like
 
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
+
 DOSES = (3, 5, 10)
 SATURATED = 2.0  # nats
 SHOWN = 12
@@ -61,11 +63,12 @@ def battery(
     unit = F.normalize(lm.centre(torch.atleast_2d(directions)).to(states), dim=1)
     span = torch.eye(lm.d_model) if span is None else span
     require_width(lm, span, "span", (2,))
-    if not (states @ unit.T).std(0).all():
+    deviations = (states @ unit.T).std(0)
+    if not deviations.all():
         raise BabelError("A direction is zero, or does not vary on these contexts. Leave it out.")
     random = torch.randn(nulls, len(span), generator=generator(seed, "battery")).to(states)
     random = lm.centre(random @ span.to(states))
-    tested = Directions.of(readout, unit * sigmas * (states @ unit.T).std(0)[:, None], unit)
+    tested = Directions.of(readout, unit * sigmas * deviations[:, None], unit)
     test = Battery(readout, passes, boundary, states.mean(0), snap=snap)
     return test.run(tested, Directions.of(readout, random, random))
 
@@ -98,7 +101,7 @@ class OffSpan(tables.Shown):
         rows = [{"sigmas": d, "kl": kl, "null_kl": self.null_kl[d]} for d, kl in self.kl.items()]
         columns = {"sigmas": "sigmas", "kl": "the axis", "null_kl": "random pushes"}
         title = f"KL in nats far along one axis: {self.verdict}"
-        doubt = " Random pushes break the model too." * self.null_saturated
+        doubt = " Random pushes break the model too." if self.null_saturated else ""
         note = f"{self.verdict}: ratio {self.ratio:.2f}, p = {self.p:.3f}.{doubt}"
         chart = tables.Chart(title, "sigmas", ["kl", "null_kl"], "KL in nats")
         return tables.View(title, rows, columns, [note], chart=chart)
@@ -123,14 +126,12 @@ def off_span(
     meter = Meter(Runner(book.model), tokens)
 
     def cost(vector: Tensor) -> float:
-        return meter.kl(add(book.model, boundary, vector, positions=slice(1, None))).mean
+        both = (add(book.model, boundary, v, positions=AFTER_FIRST) for v in (vector, -vector))
+        return sum(meter.kl(hooks).mean for hooks in both) / 2
 
     random = random_like(book.lm, sigma, nulls, generator(seed, "off-span"))
-    kl = {dose: (cost(dose * sigma) + cost(-dose * sigma)) / 2 for dose in DOSES}
-    draws = {
-        dose: torch.tensor([(cost(dose * v) + cost(-dose * v)) / 2 for v in random])
-        for dose in DOSES
-    }
+    kl = {dose: cost(dose * sigma) for dose in DOSES}
+    draws = {dose: torch.tensor([cost(dose * v) for v in random]) for dose in DOSES}
     null_kl, top = {dose: float(draws[dose].mean()) for dose in DOSES}, DOSES[-1]
     ratio = kl[top] / max(null_kl[top], 1e-12)
     verdict = "structured" if ratio >= 1.5 else "manifold-bound" if ratio > 2 / 3 else "saturating"
@@ -188,30 +189,25 @@ def listeners(
     random = random_like(lm, push, nulls, generator(seed, "listeners"))
     random = F.normalize(random - random @ maps.read.T @ maps.write.T, dim=1) * push.norm()
     pushes = torch.cat([push[None], random])
-    caused = shifts.odd(boundary, pushes)[:, [b - boundary for b in later]] - pushes[:, None, None]
+    shifted = shifts.odd(boundary, pushes)
 
-    spreads = [
-        book.maps(b).encode(lm.centre(shifts.recording.states[b][:, 1:])).std((0, 1)) for b in later
-    ]
-    z = torch.cat(
-        [caused[:, i] @ book.maps(b).read.T / spreads[i] for i, b in enumerate(later)], -1
-    )
-    ids = [channel.id for b in later for channel in book.channels(b, full=False)]
-    z = z.cpu()
+    ids, responses, lengths = [], [], []  # the length of a channel is that of one deviation
+    for b in later:
+        theirs = book.maps(b)
+        sigma = theirs.encode(lm.centre(shifts.recording.states[b][:, 1:])).std((0, 1))
+        ids += [channel.id for channel in book.channels(b, full=False)]
+        responses.append((shifted[:, b - boundary] - pushes[:, None]) @ theirs.read.T / sigma)
+        lengths.append(theirs.write.norm(dim=0) * sigma)
+    z = torch.cat(responses, -1).cpu()
     mean, null = z[0].mean(0), z[1:].mean(1).abs().amax(1)
     noise = (2 * z[0].std(0) / len(tokens) ** 0.5).clamp(min=ROUNDING)
     heard = (p_value(mean.abs(), null) <= LEVEL) & (mean.abs() >= noise)
-    found = {
-        ids[i]: float(mean[i]) for i in mean.abs().argsort(descending=True).tolist() if heard[i]
-    }
+    strongest = mean.abs().argsort(descending=True).tolist()
+    found = {ids[i]: float(mean[i]) for i in strongest if heard[i]}
 
     # Had a block copied the push, at full length, into a typical channel: would we have seen it?
-    following = book.maps(later[0])
-    typical = int((following.write.norm(dim=0) * spreads[0]).argsort()[following.rank // 2])
-    planted = F.normalize(following.write[:, typical], dim=0) * push.norm()
-    control = (
-        (caused[0, 0] + planted).mean(0) @ following.read[typical] / spreads[0][typical]
-    ).abs()
+    typical = int(lengths[0].argsort()[len(lengths[0]) // 2])
+    control = (mean[typical] + float(push.norm() / lengths[0][typical])).abs()
     quiet = "silent" if p_value(control, null) <= LEVEL else "underpowered"
     verdict = quiet if not found else "concentrated" if len(found) <= 3 else "broadcast"
     return Listeners(found, float(null.quantile(0.95)), float(control), verdict)

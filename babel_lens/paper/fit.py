@@ -32,38 +32,34 @@ RIDGE = 1e-3
 ROOMS = 5
 PER_ROOM = 16  # directions, for a corridor of 35
 SAME = 0.8  # cosine
-
-Axes = Float[Tensor, "axis d_model"]
-
 CANDIDATES = ("span", "small-fold", "fold", "rung", "fold+rung")  # the simplest first
 ROOM_BLOCKS = 1  # per regime
+
+Axes = Float[Tensor, "axis d_model"]
 
 
 class WriteMoments:
     """Of several modules' writes, in pools that each weigh the modules in their own way."""
 
-    def __init__(self, pools: Float[Tensor, "pool module"], d_model: int) -> None:
-        self.pools, self.pooled = pools, [Moments.empty(d_model, d_model) for _ in pools]
-        self.together = Moments.empty(0, pools.shape[1] * d_model)  # only for the means
+    def __init__(self, weights: Float[Tensor, "pool module"], d_model: int) -> None:
+        self.weights = weights
+        self.squares = weights.new_zeros(len(weights), d_model, d_model)
+        self.totals = weights.new_zeros(*weights.shape, d_model + 1)  # the last counts the tokens
 
-    def sums(self) -> list[Tensor]:
-        return [part.sums for part in (self.together, *self.pooled)]
+    def add(self, writes: list[Tensor], pools: Sequence[int]) -> None:
+        for module, write in enumerate(writes):
+            sums = Moments.of(write, write).sums
+            for pool in pools:
+                self.squares[pool].add_(sums[:-1, :-1], alpha=float(self.weights[pool, module]))
+                self.totals[pool, module] += sums[-1]
 
-    def add(self, writes: list[Tensor]) -> None:
-        self.together.add(writes[0][..., :0], torch.cat(writes, -1))
-        for write, weights in zip(writes, self.pools.T.tolist(), strict=True):
-            own = Moments.of(write, write)
-            for pool, weight in zip(self.pooled, weights, strict=True):
-                pool.sums.add_(own.sums, alpha=weight)
+    def means(self) -> Float[Tensor, "pool module d_model"]:
+        return self.totals[..., :-1] / self.totals[..., -1:]
 
-    def means(self) -> Float[Tensor, "module d_model"]:
-        return self.together.mean.view(self.pools.shape[1], -1)
-
-    def around_means(self) -> Float[Tensor, "pool d_model d_model"]:
+    def scatters(self) -> Float[Tensor, "pool d_model d_model"]:
         """The weighted sum of the modules' covariances."""
-        squares = torch.stack([pool.product for pool in self.pooled])
-        means = (self.pools[:, None] * self.means().T) @ self.means()
-        return squares * self.pools.sum(1)[:, None, None] - means
+        means, tokens = self.means(), self.totals[:, :1, -1:]
+        return self.squares / tokens - (self.weights[:, None] * means.mT) @ means
 
 
 def lessons(
@@ -72,15 +68,11 @@ def lessons(
     """A student's inputs and, boundary after boundary, its targets in the dark axes."""
     lm = runner.lm
     dark = construction.after("corridor").to(lm.device)
+    means = {b: construction.tensors[f"b{b}.mean"].to(dark) for b in boundaries}
     for batch in track(blocks.split(max(1, CHUNK_TOKENS // blocks.shape[1])), "rungs"):
         recording = runner.record(batch, stop=max(boundaries))
         inputs = [recording.embedding, recording.states[construction.layout.rung_source]]
-        targets = [
-            linear(
-                lm.centre(recording.states[b]) - construction.tensors[f"b{b}.mean"].to(dark), dark
-            )
-            for b in boundaries
-        ]
+        targets = [linear(lm.centre(recording.states[b]) - means[b], dark) for b in boundaries]
         yield torch.cat(list(map(lm.centre, inputs)), -1), torch.cat(targets, -1)
 
 
@@ -203,30 +195,28 @@ class PaperFit(Fit):
         return PaperCodec.of(header, replace(construction, layout=layout))
 
     def moments(self) -> tuple[StreamMoments, Tensor]:
-        """Of the states; and, for each kind of text, of the attention and of the union's writes."""
+        """Of the states; of attention's writes on each kind of text; and of the union's on all."""
         lm, seed = self.lm, self.recipe.seed
         pieces = draw_pieces(self.sources, self.recipe.basis.tokens, seed, "basis")
         sites = lm.writers("union")
-        # Weighing modules by sensitivity makes a better door, but starves the last boundaries.
-        pools = torch.tensor([["attn" in site for site in sites], [True] * len(sites)]).double()
         # The core needs several kinds of text: each regime, the added text, and half of the first.
         first = [number for number, piece in enumerate(pieces) if piece.regime == 0]
         kinds = ["half" if n in first[1::2] else str(p.regime) for n, p in enumerate(pieces)]
+        names, attention = sorted(set(kinds)), ["attn" in site for site in sites]
+        # Weighing modules by sensitivity makes a better door, but starves the last boundaries.
+        weights = torch.tensor([attention] * len(names) + [[True] * len(sites)]).double()
         states = StreamMoments(lm.boundaries, lm.d_model, gradients=False)
-        writes = {kind: WriteMoments(pools, lm.d_model) for kind in sorted(set(kinds))}
+        writes = WriteMoments(weights, lm.d_model)
 
         def add(number: int) -> None:
             recording, written = self.runner.record_writes(pieces[number].tokens)
             states.update(lm.centre(recording.embedding), list(map(lm.centre, recording.states)))
-            writes[kinds[number]].add([lm.centre(written[site]) for site in sites])
+            pools = names.index(kinds[number]), -1
+            writes.add([lm.centre(written[site]) for site in sites], pools)
 
-        sums = {f"{k}.{n}": t for k, w in writes.items() for n, t in enumerate(w.sums())}
-        self.journal.add_up("moments", sums | states.sums(), len(pieces), add, "moments")
-        pooled = WriteMoments(pools, lm.d_model)
-        for total, *parts in zip(pooled.sums(), *(w.sums() for w in writes.values()), strict=True):
-            total += sum(parts)
-        attention = [w.around_means()[0] for w in writes.values()]
-        return states, torch.stack([*attention, pooled.around_means()[1]])
+        sums = states.sums() | {"squares": writes.squares, "totals": writes.totals}
+        self.journal.add_up("moments", sums, len(pieces), add, "moments")
+        return states, writes.scatters()
 
     def frame(self, states: StreamMoments, scatters: Tensor) -> Construction:
         lm, ends, (*attention, union) = self.lm, self.ends, scatters
@@ -242,18 +232,16 @@ class PaperFit(Fit):
             axes[ends["doors"] :],
             ends["corridor"] - ends["doors"],
         )
-        rest, dark, parts = axes[ends["doors"] :], axes[ends["corridor"] :], []
-        for fit in fits:
+        rest, dark, parts = axes[ends["doors"] :], axes[ends["corridor"] :], {}
+        for b, fit in enumerate(fits):
             fold = principal(fit.left, dark)[: ends["fold"] - ends["corridor"]] @ dark.T
             token = pack_rows("token", rest @ fit.weight)
             bias = -(token["token"] * token["token_scale"]) @ fit.token_mean.float()
-            parts.append(
-                token | {"mean": fit.mean.float(), "fold": fold.float(), "token_bias": bias}
-            )
+            parts[b] = token | {"mean": fit.mean.float(), "fold": fold.float(), "token_bias": bias}
         source = self.scaled(self.settings.rung_source)
         layout = FrameLayout(ends, overlap.tolist(), homes, source, {}, [])
         # Kept as a step, so that every worker and every rerun builds on the very same numbers.
-        tensors = by_boundary(dict(enumerate(parts))) | {"frame": axes.float()}
+        tensors = by_boundary(parts) | {"frame": axes.float()}
         return Construction(layout, self.journal.tensor_steps("frame", [lambda: tensors], "")[0])
 
     def rooms(self, doors: Tensor, fits: list[TokenFit]) -> list[int]:
@@ -267,9 +255,8 @@ class PaperFit(Fit):
             maps = BoundaryCodec(fit.mean.float(), read, read.T, weight, bias)
             return meter().kl(substitute(self.lm, b, maps)).mean
 
-        jobs = [partial(cost, b) for b in self.lm.boundaries]
-        costs = self.journal.steps("room", float, jobs, "rooms")
-        return sorted(self.lm.boundaries, key=lambda b: -costs[b])[:ROOMS]
+        costs = self.journal.each("room", float, cost, self.boundaries, "rooms")
+        return sorted(costs, key=lambda b: -costs[b])[:ROOMS]
 
     def scaled(self, boundary: int) -> int:
         return round(boundary * self.lm.n_layers / self.settings.depth)
@@ -291,10 +278,9 @@ class PaperFit(Fit):
             rung, twin = (self.price(one, b, "rung", -1) for one in both)
             return rung, twin
 
-        jobs = [partial(price, b) for b in boundaries]
-        kl = self.journal.steps("twins", tuple[float, float], jobs, "rungs against twins")
-        layout = replace(construction.layout, rung_kl=dict(zip(boundaries, kl, strict=True)))
-        return Construction(layout, own)
+        label = "rungs against twins"
+        kl = self.journal.each("twin", tuple[float, float], price, boundaries, label)
+        return Construction(replace(construction.layout, rung_kl=kl), own)
 
     def price(self, construction: Construction, boundary: int, grain: str, regime: int) -> float:
         hooks = reconstruct(self.lm, boundary, construction.reconstruction(boundary, grain))

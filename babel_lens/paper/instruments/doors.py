@@ -167,18 +167,17 @@ def door(
     steps, bar = whole_number(steps, "steps"), float(bar)
     batches = fit.split(max(1, PIECE_TOKENS // fit.shape[1]))
     weights = sensitivities(rough, sites, batches[:SENSITIVITY_BATCHES], seed)
-    pools = torch.stack([torch.ones_like(weights), weights])
-    moments = WriteMoments(pools, lm.d_model)
+    moments = WriteMoments(torch.stack([torch.ones_like(weights), weights]), lm.d_model)
     for batch in track(batches, "writes"):
         writes = runner.record_writes(batch)[1]
-        moments.add([lm.centre(writes[site]) for site in sites])
-    means = dict(zip(sites, moments.means().float().to(lm.device), strict=True))
+        moments.add([lm.centre(writes[site]) for site in sites], pools=(0, 1))
+    means = dict(zip(sites, moments.means()[0].float().to(lm.device), strict=True))
     meter, seen = Meter(runner, test), Meter(runner, fit[: len(lm.tokens(test))])
 
     def price(meter: Meter, axes: Tensor, rank: int) -> Estimate:
         return meter.kl(hooks.door(model, sites, axes[:rank], means=means)).estimate
 
-    pooled, weighted = moments.around_means()
+    pooled, weighted = moments.scatters()
     axes, aims = principal(weighted, space).float(), list(ranks)
     methods = {"pooled": principal(pooled, space).float(), "weighted": axes}
     if search:  # on the fit text, so that the test text has no say in the axes

@@ -7,11 +7,8 @@ from functools import cache
 import torch
 
 from babel_lens._display import plots, tables
-from babel_lens._jobs.job import Journal
 from babel_lens._maths.algebra import random_axes
-from babel_lens._model import Runner
 from babel_lens.account import Account, Cell, FloorKind, Pricing
-from babel_lens.codebook import Codebook
 from babel_lens.codec.boundary import reconstruct, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance
@@ -137,11 +134,8 @@ class PaperAccount(Account):
 class PaperPricing(Pricing):
     """Also prices the ladder of grains. That takes only a few blocks."""
 
-    def __init__(self, book: Codebook, runner: Runner, journal: Journal) -> None:
-        super().__init__(book, runner, journal)
-        self.paper, self.grains = construction_of(book.codec), list[GrainCell]()
-
     def run(self, splits: dict[str, Splits], boundaries: list[int], about: Provenance) -> Account:
+        self.paper, self.grains = construction_of(self.codec), list[GrainCell]()
         account = super().run(splits, boundaries, about)
         few = min(LADDER_BLOCKS, self.recipe.splits.holdout)
         return PaperAccount(**vars(account), grains=self.grains, ladder_blocks=few)

@@ -80,6 +80,7 @@ class SampledResult:
 @torch.no_grad()
 def log_probs(runner: Runner, tokens: Tensor, start: int, hooks: Hooks) -> Float[Tensor, "row pos"]:
     """What the model gives, under `hooks`, to each token from column `start` on."""
+    runner.require_stepwise()
     last = runner.resume(runner.record(tokens), resolve(runner.points, hooks))
     return runner.head.log_prob(runner.head.norm(last[:, start - 1 : -1]), tokens[:, start:])
 
@@ -156,10 +157,11 @@ class EditTest:
         pushes = torch.cat([torch.zeros_like(by_row), vector.expand_as(by_row), by_row])
         hooks = add(self.lm.model, b, pushes[:, None], positions=AFTER_FIRST)
         prompts = self.tokens[rows % len(self.tokens), :8].repeat(len(CONDITIONS), 1)
-        start, seed = prompts.shape[1], derive_seed(self.seed, entry.id)
+        start = prompts.shape[1]
         count = min(NEW_TOKENS, self.lm.n_ctx - start)
-        sample = partial(generate, temperature=1, top_k=100, seed=seed, stop_at_eos=False)
-        text = sample(self.lm.model, prompts, hooks, max_new_tokens=count)
+        sample = partial(generate, temperature=1, top_k=100, stop_at_eos=False)
+        seed = derive_seed(self.seed, entry.id)
+        text = sample(self.lm.model, prompts, hooks, max_new_tokens=count, seed=seed)
         concept = torch.tensor(entry.token_ids["promotes"] + entry.token_ids["on"])
         rate = torch.isin(text[:, start:].cpu(), concept).double().mean(1).view(-1, SAMPLES)
         surprisal = -log_probs(self.shifts.runner, text, start, []).mean(1).view(-1, SAMPLES)

@@ -299,3 +299,10 @@ def test_a_paper_section_takes_its_defaults_from_the_paper_recipe():
         Recipe.load({"paper": {"doors": 700}})
     with pytest.raises(bl.BabelError, match=r"'paper\.door' is unknown.*doors"):
         Recipe.load({"paper": {"door": 1}})
+
+
+def test_students_refuse_a_model_with_hooks_attached(paper_folder):
+    lens = bl.BabelLens.from_pretrained(tiny_model(), paper_folder)
+    lens.model.add_hook("blocks.1.hook_resid_pre", lambda x, hook: x)
+    with pytest.raises(bl.BabelError, match="Hooks are attached"):
+        instruments.students(lens, RUNG, random_tokens(4, 24, seed=3), TOKENS, steps=0)

@@ -230,9 +230,11 @@ class Tiers:
     def run(self, splits: dict[str, Splits], account: Account, about: Provenance) -> SpeakTest:
         holdouts = self.book.codec.unseen_holdouts(splits)
         first = next(iter(holdouts.values()))
-        text, abridged = list(self.text_cells(holdouts, account)), self.abridgements(first)
-        moved, edits = self.transplants(splits), self.edits(first)
-        return SpeakTest(about, self.named.hash, self.middle, text, abridged, moved, *edits)
+        text = list(self.text_cells(holdouts, account))
+        abridged = self.abridgements(first)
+        moved = self.transplants(splits)
+        edits, sampled = self.edits(first)
+        return SpeakTest(about, self.named.hash, self.middle, text, abridged, moved, edits, sampled)
 
     def through_text(self, tokens: Tensor) -> Callable[..., Estimate]:
         """Prices a boundary's states once they have been turned into text and parsed again."""

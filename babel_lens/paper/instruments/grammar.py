@@ -1,6 +1,5 @@
 """The grammar: how well one boundary's channels predict a later one's."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -139,16 +138,16 @@ def fit_mlp(inputs: Tensor, targets: Tensor, seed: int) -> Predictor:
         torch.nn.init.zeros_(output.weight)
         net = torch.nn.Sequential(hidden, torch.nn.GELU(), output).to(x)
         optimiser = torch.optim.AdamW(net.parameters(), lr=5e-3)
-        least, best = torch.inf, net
+        least, best = torch.inf, net.state_dict()
         for step in range(MLP_STEPS + 1):
             if step % 10 == 0 and (loss := F.mse_loss(net(x[cut:]), y[cut:]).item()) < least:
-                least, best = loss, deepcopy(net)
+                least, best = loss, {k: weight.clone() for k, weight in net.state_dict().items()}
             batch = torch.randint(cut, (512,))
             optimiser.zero_grad()
             F.mse_loss(net(x[batch]), y[batch]).backward()
             optimiser.step()
-    best.requires_grad_(False)
-    return lambda new: size * best((new - mean) / scale)
+    net.requires_grad_(False).load_state_dict(best)
+    return lambda new: size * net((new - mean) / scale)
 
 
 @dataclass(frozen=True)

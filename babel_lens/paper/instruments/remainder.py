@@ -111,7 +111,8 @@ def dark_ladder(
         "and the earlier boundary's channels": step(pairs.move(boundary, readable + guess)),
         "whole state": step(whole),
     }
-    difference = (state - readable).roll(1, 0) - (state - readable)
+    dark = state - readable
+    difference = dark.roll(1, 0) - dark
     shuffled = random_axes(width, width, seed, "dark").T.to(axes) @ axes
     ranks, random = {}, {}
     for rank in [r for r in (1, 8, 32, 128, 256) if r < width]:

@@ -24,8 +24,8 @@ from babel_lens.errors import BabelError, warn
 from babel_lens.fit.gradients import find_fisher
 from babel_lens.lexicon.entries import Channel, Entry, channels_of
 from babel_lens.lexicon.lexicon import Entries, Lexicon
-from babel_lens.lexicon.named import Named, lexicon_files, load_named, name_codec, turned
-from babel_lens.lexicon.tasks import TaskAxes, Tasks
+from babel_lens.lexicon.named import Named, lexicon_files, load_named
+from babel_lens.lexicon.tasks import TaskAxes, Tasks, load_tasks, task_files
 from babel_lens.meter.transfer import require_same_stream
 
 if TYPE_CHECKING:
@@ -57,17 +57,16 @@ class Codebook:
     def adopt(self, named: Named) -> None:
         """Take a lexicon that keeps the axes of any that it has. Its labels stay."""
         self.named = named.succeeding(self.named)
-        maps = {b: turned(self.codec, b, part) for b, part in named.evidence.items()}
-        self._maps = self._maps | {b: one.to(self.lm.device) for b, one in maps.items()}
+        self._maps = self._maps | {b: maps.to(self.lm.device) for b, maps in named.maps.items()}
         self.take_tasks(self.tasks)
 
     def with_tasks(self, source: str, axes: dict[int, TaskAxes], afresh: bool) -> "Codebook":
         """A copy with these task channels after its own, or in their place. It shares no labels."""
-        old = self.tasks if self.tasks and not afresh else Tasks(self.codec.hash, [], {})
+        old = self.tasks if self.tasks and not afresh else Tasks([], {})
         axes = {b: old.axes[b] + new if b in old.axes else new for b, new in axes.items()}
-        wider, named = copy.copy(self), old.named and old.named.labelled({})
+        wider = copy.copy(self)
         wider.named = self.named and self.named.labelled({})
-        wider.take_tasks(Tasks(old.codec_hash, [*old.sources, source], axes, named))
+        wider.take_tasks(Tasks([*old.sources, source], axes, old.named and old.named.labelled({})))
         return wider
 
     def on(self, model: Model) -> "Codebook":
@@ -76,12 +75,8 @@ class Codebook:
         require_same_stream(self.lm, lm)
         moved.model, moved.lm, moved.home, moved.is_borrowed = model, lm, None, True
         moved._maps = {b: maps.to(lm.device) for b, maps in self._maps.items()}  # noqa: SLF001
-        if own := self.named:
-            moved.named = name_codec(lm, self.codec, own.header, own.evidence).labelled(own.labels)
-        if tasks and (own := tasks.named):
-            named = tasks.described(lm, self.codec, own.header, own.evidence)
-            tasks = replace(tasks, named=named.labelled(own.labels))
-        moved.take_tasks(tasks)
+        moved.named = self.named and self.named.on(lm)
+        moved.take_tasks(tasks and replace(tasks, named=tasks.named and tasks.named.on(lm)))
         return moved
 
     def require_own_model(self) -> None:
@@ -138,14 +133,11 @@ class Codebook:
     def maps(self, boundary: int) -> BoundaryCodec:
         return self._maps[self.boundary(boundary)]
 
-    def _task_axes(self, boundary: int) -> TaskAxes | None:
-        """A boundary that was fitted after the lens was widened has none."""
-        return self.tasks.axes.get(int(boundary)) if self.tasks else None
-
     def widened(self, boundary: int) -> BoundaryCodec:
-        """The channels' maps, with any task channels after them."""
-        maps, axes = self.maps(boundary), self._task_axes(boundary)
-        return axes.beside(maps) if axes else maps
+        """The channels' maps, then any task channels: a boundary that was fitted later has none."""
+        b = self.boundary(boundary)
+        axes = self.tasks and self.tasks.axes.get(b)
+        return axes.beside(self._maps[b]) if axes else self._maps[b]
 
     def full(self, boundary: int) -> FullCodec:
         if (b := self.lm.boundary(boundary)) not in self._full:
@@ -153,15 +145,19 @@ class Codebook:
             self._full[b] = FullCodec(maps, directions, fisher_of(self, b))
         return self._full[b]
 
+    def _lexicons(self, full: bool) -> list[Lexicon]:
+        namings = [self.named, self.tasks.named if full and self.tasks else None]
+        return [named.lexicon for named in namings if named]
+
     def entries_at(self, boundary: int, full: bool) -> list[Entry]:
         """The entries that there are for a boundary's channels and, if `full`, task channels."""
-        namings = [self.named, self.tasks.named if full and self.tasks else None]
-        return [e for named in namings if named for e in named.lexicon if e.boundary == boundary]
+        return [e for lexicon in self._lexicons(full) for e in lexicon if e.boundary == boundary]
 
     def channels(self, boundary: int, full: bool) -> list[Channel]:
         """One for each column of `maps` or, if `full`, of `widened`. A named one is an `Entry`."""
-        b, axes = self.boundary(boundary), self._task_axes(boundary) if full else None
-        maps, families = (self.widened(b), axes.families) if axes else (self.maps(b), [])
+        b = self.boundary(boundary)
+        families = self.tasks.families.get(b, []) if full and self.tasks else []
+        maps = self.widened(b) if full else self.maps(b)
         bare = channels_of(self.lm, b, maps, families, self.is_named(b))
         entries = {entry.index: entry for entry in self.entries_at(b, full)}
         return [entries.get(channel.index, channel) for channel in bare]
@@ -218,9 +214,8 @@ class Codebook:
         found = CHANNEL_ID.fullmatch(key.strip()) if isinstance(key, str) else None
         if found and int(found[1]) in self.lm.boundaries:
             return self._column(int(found[1]), found[2], int(found[3]))
-        is_task = self.tasks and self.tasks.named and key in self.task_lexicon
-        is_own = self.named and key in self.lexicon
-        return (self.task_lexicon if is_task and not is_own else self.lexicon)[key]
+        holders = [lexicon for lexicon in self._lexicons(full=True) if key in lexicon]
+        return (holders[0] if holders else self.lexicon)[key]
 
     def _column(self, b: int, letter: str, number: int) -> Channel:
         key, is_task = f"b{b}.{letter}{number}", letter == "t"
@@ -271,7 +266,7 @@ def open_home(book: Codebook, folder: Path) -> None:
     book.home, book.fisher = folder.absolute(), Fisher.load(folder, book.lm)
     if named := load_named(book.lm, book.codec, folder):
         book.adopt(named)
-    book.take_tasks(Tasks.load(book.lm, book.codec, folder))
+    book.take_tasks(load_tasks(book.lm, book.codec, folder))
 
 
 def codec_for(folder: Path, codec: Codec) -> Codec:
@@ -299,17 +294,14 @@ def save(book: Codebook, given: storage.Folder, *, listed_only: bool = False) ->
         if book.named:
             files |= lexicon_files(folder, codec, book.named)
         if book.tasks:
-            there = Tasks.load(book.lm, codec, folder)
-            if (tasks := there.joined(book.tasks) if there else book.tasks) is None:
-                raise BabelError(f"{folder} holds other task channels. Choose a new folder.")
-            files |= tasks.files()
+            files |= task_files(book.lm, codec, folder, book.tasks)
         results, own = _results(book.home, folder) if book.home else ({}, {})
         publish(folder, files | results, {} if listed_only else own)
 
 
 def _results(home: Path, folder: Path) -> tuple[Files, Files]:
     """Those that `folder` lacks: what jobs wrote in `home`, and what the user saved there."""
-    in_manifest, lacking = listed(home), {}
+    in_manifest, of_jobs, own = listed(home), Files(), Files()
     for path in sorted({*(home / name for name in in_manifest), *home.glob("*.json")}):
         name, there = path.name, folder / path.name
         if name.startswith(IN_MEMORY) or not path.is_file():
@@ -317,8 +309,7 @@ def _results(home: Path, folder: Path) -> tuple[Files, Files]:
         if not (storage.kind_of(data := path.read_bytes()) or name in in_manifest):
             continue
         if not there.exists():
-            lacking[name] = data
+            (of_jobs if name in in_manifest else own)[name] = data
         elif checksum(name, there.read_bytes()) != checksum(name, data):
             warn(f"{folder} has another {name}, so ours is left out.")
-    own = {name: lacking.pop(name) for name in lacking.keys() - in_manifest.keys()}
-    return lacking, own
+    return of_jobs, own

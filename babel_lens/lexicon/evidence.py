@@ -1,7 +1,6 @@
 """What naming found, as it is stored."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from babel_lens._display import tables
 from babel_lens._jobs import storage
-from babel_lens._jobs.folder import Files
 from babel_lens.codec.provenance import Provenance
 
 LISTS = ("on", "after", "near", "promotes", "suppresses")  # of tokens, in a description
@@ -107,29 +105,6 @@ def mechanical_label(
 def paper_verdict(stable: Bool[Tensor, "n regime test"]) -> Bool[Tensor, "n"]:
     """The paper's rule: some test is stable in two regimes of three, or in most of any number."""
     return 2 * stable.any(-1).sum(-1) > stable.shape[1]
-
-
-@dataclass(frozen=True)
-class _File:
-    header: LexiconHeader
-    sha256: str
-
-
-def evidence_files(header: LexiconHeader, evidence: dict[int, Evidence]) -> Files:
-    data = storage.tensor_bytes(pack_evidence(evidence))
-    file = storage.document("lexicon", _File(header, storage.sha256(data)))
-    return {"lexicon.safetensors": data, "lexicon.json": file}
-
-
-def load_evidence(folder: Path) -> tuple[LexiconHeader, dict[int, Evidence]]:
-    file = storage.read_json(folder / "lexicon.json", "lexicon", _File)
-    tensors = storage.read_tensors(folder / "lexicon.safetensors", file.sha256)
-    header, found = file.header, storage.boundaries_in(tensors)
-    lengths = len(header.axes_recovered), len(header.controls_passed), len(header.regimes)
-    expected = len(found), len(found), tensors[f"b{found[0]}.push_p"].shape[1]
-    if lengths != expected or sorted(header.boundaries) != found:
-        raise storage.damaged(folder / "lexicon.json", "its lists do not fit its tensors")
-    return header, unpack_evidence(header, tensors)
 
 
 def pack_evidence(evidence: dict[int, Evidence]) -> dict[str, Tensor]:

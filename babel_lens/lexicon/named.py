@@ -1,6 +1,7 @@
 """A lexicon with the evidence behind it, its labels, and their files."""
 
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -13,11 +14,11 @@ from babel_lens._jobs.folder import Files
 from babel_lens._model import LanguageModel
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
-from babel_lens.codec.provenance import same_inputs
+from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.errors import BabelError
 from babel_lens.lexicon.direction import MECHANICAL
-from babel_lens.lexicon.entries import Channel, Entry, channels_of, entries_of
-from babel_lens.lexicon.evidence import Evidence, LexiconHeader, evidence_files, load_evidence
+from babel_lens.lexicon.entries import Entry, channels_of, entries_of
+from babel_lens.lexicon.evidence import Evidence, LexiconHeader, pack_evidence, unpack_evidence
 from babel_lens.lexicon.lexicon import Lexicon
 
 
@@ -31,28 +32,24 @@ class Label:
     time: float = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Named:
     """What naming gave. Its `lexicon` is the part that users hold, and may relabel."""
 
     lm: LanguageModel
     header: LexiconHeader
     evidence: dict[int, Evidence]  # in the order in which the boundaries were named
-    lexicon: Lexicon
+    maps: dict[int, BoundaryCodec]  # that the channels are columns of
+    families: dict[int, list[str]] = field(default_factory=dict)  # only if they are task channels
 
-    @classmethod
-    def of(
-        cls,
-        lm: LanguageModel,
-        channels: dict[int, list[Channel]],
-        header: LexiconHeader,
-        evidence: dict[int, Evidence],
-    ) -> Self:
-        listed = torch.cat([part.tokens for part in evidence.values()]).unique().tolist()
-        spelt, entries = dict(zip(listed, lm.spell(listed), strict=True)), list[Entry]()
-        for b in sorted(evidence):
-            entries += entries_of(channels[b], header, evidence[b], spelt)
-        return cls(lm, header, evidence, Lexicon(lm, header, entries))
+    def __post_init__(self) -> None:
+        listed = torch.cat([part.tokens for part in self.evidence.values()]).unique().tolist()
+        spelt, entries = dict(zip(listed, self.lm.spell(listed), strict=True)), list[Entry]()
+        for b in sorted(self.evidence):
+            channels = channels_of(self.lm, b, self.maps[b], self.families.get(b, []))
+            tasks = [channel for channel in channels if channel.kind == "task"]
+            entries += entries_of(tasks or channels, self.header, self.evidence[b], spelt)
+        self.lexicon = Lexicon(self.lm, self.header, entries)
 
     @cached_property
     def hashes(self) -> dict[int, str]:
@@ -81,7 +78,13 @@ class Named:
             else entry
             for entry in self.lexicon
         ]
-        return replace(self, lexicon=Lexicon(self.lm, self.header, entries))
+        labelled = copy.copy(self)
+        labelled.lexicon = Lexicon(self.lm, self.header, entries)
+        return labelled
+
+    def on(self, lm: LanguageModel) -> Self:
+        """The same channels and labels, for another model."""
+        return replace(self, lm=lm).labelled(self.labels)
 
     def with_stored(self, labels: dict[str, Label], path: Path) -> Self:
         for key, label in labels.items():
@@ -95,12 +98,14 @@ class Named:
         """With the labels of `earlier`, and inside its lexicon, which a user may be holding."""
         if earlier is None:
             return self
-        vars(earlier.lexicon).update(vars(self.labelled(earlier.labels).lexicon))
-        return replace(self, lexicon=earlier.lexicon)
+        later = self.labelled(earlier.labels)
+        vars(earlier.lexicon).update(vars(later.lexicon))
+        later.lexicon = earlier.lexicon
+        return later
 
-    def is_like(self, other: "Named") -> bool:
-        """Whether both were named on the same text, by the same recipe."""
-        return same_inputs(self.header.provenance, other.header.provenance)
+    def came_from(self, provenance: Provenance) -> bool:
+        """Whether it was named on that text, by that recipe."""
+        return same_inputs(self.header.provenance, provenance)
 
     def has_axes_of(self, other: "Named") -> bool:
         """Whether each id that both have means the same direction in both."""
@@ -109,47 +114,59 @@ class Named:
             torch.allclose(self.evidence[b].mixing, other.evidence[b].mixing) for b in shared
         )
 
-    def joined(self, codec: Codec, other: "Named") -> "Named":
+    def joined(self, other: "Named") -> "Named":
         """With the boundaries that only `other` has, and its newer labels."""
-        if not (more := [b for b in other.evidence if b not in self.evidence]):
+        if not (more := {b: part for b, part in other.evidence.items() if b not in self.evidence}):
             return self.labelled(other.labels)
-        evidence = self.evidence | {b: other.evidence[b] for b in more}
-        grown = name_codec(self.lm, codec, self.header.joined(other.header), evidence)
+        header = self.header.joined(other.header)
+        grown = Named(self.lm, header, self.evidence | more, other.maps | self.maps)
         return grown.labelled(self.labels).labelled(other.labels)
 
 
 def name_codec(
     lm: LanguageModel, codec: Codec, header: LexiconHeader, evidence: dict[int, Evidence]
 ) -> Named:
-    if header.codec_hash != codec.hash:
-        raise BabelError("The lexicon is another codec's. Move it away and name this one again.")
-    if lacking := sorted(evidence.keys() - codec.boundaries.keys()):
-        raise BabelError(f"The lexicon has boundaries {lacking} too. Load its folder again.")
-    channels = {b: channels_of(lm, b, turned(codec, b, part)) for b, part in evidence.items()}
-    return Named.of(lm, channels, header, evidence)
+    maps = {b: codec.boundaries[b].rotate(part.mixing, part.centre) for b, part in evidence.items()}
+    return Named(lm, header, evidence, maps)
 
 
-def turned(codec: Codec, boundary: int, evidence: Evidence) -> BoundaryCodec:
-    """The maps whose coordinates are the lexicon's channels."""
-    return codec.boundaries[boundary].rotate(evidence.mixing, evidence.centre)
+@dataclass(frozen=True)
+class _File:
+    header: LexiconHeader
+    sha256: str
 
 
 def load_named(lm: LanguageModel, codec: Codec, folder: Path) -> Named | None:
-    if not (folder / "lexicon.json").exists():
+    if not (path := folder / "lexicon.json").exists():
         return None
-    return _with_labels_in(folder, name_codec(lm, codec, *load_evidence(folder)))
+    file = storage.read_json(path, "lexicon", _File)
+    tensors = storage.read_tensors(folder / "lexicon.safetensors", file.sha256)
+    header, found = file.header, storage.boundaries_in(tensors)
+    lengths = len(header.axes_recovered), len(header.controls_passed), len(header.regimes)
+    expected = len(found), len(found), tensors[f"b{found[0]}.push_p"].shape[1]
+    if lengths != expected or sorted(header.boundaries) != found:
+        raise storage.damaged(path, "its lists do not fit its tensors")
+    if header.codec_hash != codec.hash:
+        raise BabelError("The lexicon is another codec's. Move it away and name this one again.")
+    if lacking := [b for b in found if b not in codec.boundaries]:
+        raise BabelError(f"The lexicon has boundaries {lacking} too. Load its folder again.")
+    return _with_labels_in(folder, name_codec(lm, codec, header, unpack_evidence(header, tensors)))
 
 
 def lexicon_files(folder: Path, codec: Codec, named: Named) -> Files:
     """The folder's own lexicon, with what `named` adds to it. A conflict is an error."""
     if (there := load_named(named.lm, codec, folder)) is None:
         named = _with_labels_in(folder, named)
-    elif there.is_like(named) and there.has_axes_of(named):
-        named = there.joined(codec, named)
+    elif there.came_from(named.header.provenance) and there.has_axes_of(named):
+        named = there.joined(named)
     else:
         raise BabelError(f"{folder} already holds another lexicon. Choose a new folder.")
-    labels = storage.document("labels", named.labels)
-    return evidence_files(named.header, named.evidence) | {"labels.json": labels}
+    data = storage.tensor_bytes(pack_evidence(named.evidence))
+    return {
+        "lexicon.safetensors": data,
+        "lexicon.json": storage.document("lexicon", _File(named.header, storage.sha256(data))),
+        "labels.json": storage.document("labels", named.labels),
+    }
 
 
 def _with_labels_in(folder: Path, named: Named) -> Named:

@@ -14,7 +14,6 @@ from babel_lens._model import LanguageModel
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.entries import channels_of
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader, pack_evidence, unpack_evidence
 from babel_lens.lexicon.named import Label, Named
 
@@ -61,18 +60,7 @@ class TaskAxes:
 
 
 @dataclass(frozen=True)
-class _File:
-    codec_hash: str
-    sources: list[str]
-    families: dict[int, list[str]]
-    header: LexiconHeader | None
-    labels: dict[str, Label]
-    sha256: str
-
-
-@dataclass(frozen=True)
 class Tasks:
-    codec_hash: str
     sources: list[str]  # a hash of each set of pairs that added channels, oldest first
     axes: dict[int, TaskAxes]
     named: Named | None = None  # of the channels that there were when they were named
@@ -83,63 +71,76 @@ class Tasks:
         return storage.digest(list(map(storage.sha256, reads)))
 
     @property
-    def unnamed(self) -> int:
-        total = sum(len(axes.families) for axes in self.axes.values())
-        return total - len(self.named.lexicon) if self.named else total
+    def families(self) -> dict[int, list[str]]:
+        return {b: axes.families for b, axes in self.axes.items()}
+
+    @property
+    def named_ids(self) -> set[str]:
+        return {entry.id for entry in self.named.lexicon} if self.named else set()
 
     def described(
         self, lm: LanguageModel, codec: Codec, header: LexiconHeader, evidence: dict[int, Evidence]
     ) -> Named:
-        channels = {}
-        for b, axes in self.axes.items():
-            maps = codec.boundaries[b]
-            channels[b] = channels_of(lm, b, axes.beside(maps), axes.families)[maps.rank :]
-        return Named.of(lm, channels, header, evidence)
+        maps = {b: axes.beside(codec.boundaries[b]) for b, axes in self.axes.items()}
+        return Named(lm, header, evidence, maps, self.families)
 
     def joined(self, other: "Tasks") -> "Tasks | None":
         """All the channels and labels of both, under the wider naming. None if they conflict."""
-        shared = self.axes.keys() & other.axes.keys()
+        first, second = (self, other) if other.named_ids <= self.named_ids else (other, self)
+        shared, named = self.axes.keys() & other.axes.keys(), first.named
         if not all(self.axes[b].agrees_with(other.axes[b]) for b in shared):
             return None
-        sizes = [len(tasks.named.lexicon) if tasks.named else 0 for tasks in (self, other)]
-        first, second = (self, other) if sizes[0] >= sizes[1] else (other, self)
-        named = first.named
         if named and second.named:
-            covered = all(entry.id in named.lexicon for entry in second.named.lexicon)
-            if not covered or (sizes[0] == sizes[1] and not named.is_like(second.named)):
+            ours, theirs = first.named_ids, second.named_ids
+            is_alike = named.came_from(second.named.header.provenance)
+            # Only a naming of more channels may differ from the one that it replaces.
+            if not (theirs < ours or (theirs == ours and is_alike)):
                 return None
             named = named.labelled(second.named.labels)
         axes = second.axes | first.axes  # naming sets their scale, so the first's are kept
         axes |= {b: axes[b] + second.axes[b].after(len(axes[b].write)) for b in shared}
-        sources = max(self.sources, other.sources, key=len)
-        return Tasks(self.codec_hash, sources, dict(sorted(axes.items())), named)
+        return Tasks(max(self.sources, other.sources, key=len), dict(sorted(axes.items())), named)
 
-    def files(self) -> Files:
-        tensors = {f"b{b}.{k}": getattr(a, k) for b, a in self.axes.items() for k in MAPS}
-        header, labels = None, {}
-        if named := self.named:
-            header, labels = named.header, named.labels
-            tensors |= {f"evidence.{k}": v for k, v in pack_evidence(named.evidence).items()}
-        data = storage.tensor_bytes(tensors)
-        families = {b: axes.families for b, axes in self.axes.items()}
-        file = _File(self.codec_hash, self.sources, families, header, labels, storage.sha256(data))
-        return {"tasks.safetensors": data, "tasks.json": storage.document("task channels", file)}
 
-    @classmethod
-    def load(cls, lm: LanguageModel, codec: Codec, folder: Path) -> "Tasks | None":
-        if not (path := folder / "tasks.json").exists():
-            return None
-        file = storage.read_json(path, "task channels", _File)
-        if file.codec_hash != codec.hash:
-            raise BabelError(f"The task channels in {path} are another codec's. Move them away.")
-        tensors, axes = storage.read_tensors(folder / "tasks.safetensors", file.sha256), {}
-        for b, families in file.families.items():
-            if b not in codec.boundaries or len(families) != len(tensors.get(f"b{b}.centre", [])):
-                raise storage.damaged(path, "its lists do not fit its tensors")
-            axes[b] = TaskAxes(**storage.group(tensors, f"b{b}"), families=families)
-        tasks = cls(file.codec_hash, file.sources, axes)
-        if file.header is None:
-            return tasks
-        evidence = unpack_evidence(file.header, storage.group(tensors, "evidence"))
-        named = tasks.described(lm, codec, file.header, evidence)
-        return replace(tasks, named=named.with_stored(file.labels, path))
+@dataclass(frozen=True)
+class _File:
+    codec_hash: str
+    sources: list[str]
+    families: dict[int, list[str]]
+    header: LexiconHeader | None
+    labels: dict[str, Label]
+    sha256: str
+
+
+def load_tasks(lm: LanguageModel, codec: Codec, folder: Path) -> Tasks | None:
+    if not (path := folder / "tasks.json").exists():
+        return None
+    file = storage.read_json(path, "task channels", _File)
+    if file.codec_hash != codec.hash:
+        raise BabelError(f"The task channels in {path} are another codec's. Move them away.")
+    tensors, axes = storage.read_tensors(folder / "tasks.safetensors", file.sha256), {}
+    for b, families in file.families.items():
+        if b not in codec.boundaries or len(families) != len(tensors.get(f"b{b}.centre", [])):
+            raise storage.damaged(path, "its lists do not fit its tensors")
+        axes[b] = TaskAxes(**storage.group(tensors, f"b{b}"), families=families)
+    tasks = Tasks(file.sources, axes)
+    if file.header is None:
+        return tasks
+    evidence = unpack_evidence(file.header, storage.group(tensors, "evidence"))
+    named = tasks.described(lm, codec, file.header, evidence)
+    return replace(tasks, named=named.with_stored(file.labels, path))
+
+
+def task_files(lm: LanguageModel, codec: Codec, folder: Path, ours: Tasks) -> Files:
+    """The folder's own task channels, with what `ours` add to them. A conflict is an error."""
+    there = load_tasks(lm, codec, folder)
+    if (tasks := there.joined(ours) if there else ours) is None:
+        raise BabelError(f"{folder} holds other task channels. Choose a new folder.")
+    tensors = {f"b{b}.{k}": getattr(a, k) for b, a in tasks.axes.items() for k in MAPS}
+    header, labels = None, {}
+    if named := tasks.named:
+        header, labels = named.header, named.labels
+        tensors |= {f"evidence.{k}": v for k, v in pack_evidence(named.evidence).items()}
+    data = storage.tensor_bytes(tensors)
+    file = _File(codec.hash, tasks.sources, tasks.families, header, labels, storage.sha256(data))
+    return {"tasks.safetensors": data, "tasks.json": storage.document("task channels", file)}

@@ -5,7 +5,7 @@ text, and its score is the correlation of that prediction with the true value. E
 linear in the values, so a direction costs a few small products and no pass over the text.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -162,11 +162,12 @@ class DescriptionTest:
     making: Sample
     unseen: Sample
     effects: Float[Tensor, "rank word"]  # of one sigma of each channel on the logits
-    third_moment: Callable[[Tensor], Tensor]
+    values: Float[Tensor, "token rank"]  # at enough tokens of the making text to show a skew
 
     def orient(self, directions: Float[Tensor, "n rank"]) -> Float[Tensor, "n rank"]:
         """Channels point towards their long tail, so nulls must be given that help too."""
-        return directions * torch.where(self.third_moment(directions) < 0, -1, 1)[:, None]
+        skews = [linear(part, self.values).pow(3).sum(1) for part in directions.split(CHUNK)]
+        return directions * torch.where(torch.cat(skews) < 0, -1, 1)[:, None]
 
     def descriptions(self, directions: Float[Tensor, "n rank"]) -> Descriptions:
         return describe(self.making.along(directions), directions @ self.effects)

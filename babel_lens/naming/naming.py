@@ -26,7 +26,7 @@ from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codec_for
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec
-from babel_lens.codec.provenance import Provenance, same_inputs
+from babel_lens.codec.provenance import Provenance
 from babel_lens.data.corpora import Corpus
 from babel_lens.data.recipe import Recipe, RecipeSource
 from babel_lens.errors import BabelError
@@ -36,9 +36,10 @@ from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.lexicon.named import Named, lexicon_files, load_named, name_codec
 from babel_lens.naming.battery import Directions
 from babel_lens.naming.descriptions import detectable
-from babel_lens.naming.procedure import NamingText, Span, Survey, try_directions
+from babel_lens.naming.procedure import NamingText, Span, try_directions
 
 CONTROLS = 200
+AXES_ROWS = 30_000  # tokens that the axes are found on
 # With momentum, 24 steps do about as well as 40 without. More of it gives axes that read worse.
 MOMENTA = [0.0] * 3 + [0.4] * 18 + [0.0] * 3
 ICA_ROWS = 2048  # at a time
@@ -61,72 +62,65 @@ class Naming:
 
     def __init__(self, book: Codebook, corpus: Corpus, recipe: Recipe) -> None:
         self.runner, self.codec_hash, self.recipe = Runner(book.model), book.codec.hash, recipe
-        self.corpus, self.splits, self.settings = corpus, book.splits(corpus), recipe.naming
+        self.corpus, self.splits = corpus, book.splits(corpus)
         self.provenance = Provenance.of(book.lm, recipe, corpus.name, self.splits, "naming")
-
-    def gave(self, named: Named | None) -> bool:
-        return named is not None and same_inputs(self.provenance, named.header.provenance)
 
     def run(
         self, maps: dict[int, BoundaryCodec], find_axes: FindAxes, journal: Journal
     ) -> tuple[LexiconHeader, dict[int, Evidence]]:
+        settings = self.recipe.naming
         maps = {b: one.to(self.runner.lm.device) for b, one in maps.items()}
         text = NamingText(self.runner, self.corpus, self.splits, self.recipe, journal)
-        surveys = {part: text.survey(part, maps, journal) for part in text.rows}
+        making, coordinates = text.survey("making", maps, journal, keep=AXES_ROWS)
+        unseen, _ = text.survey("unseen", maps, journal)
 
-        def name(b: int) -> dict[str, Tensor]:
-            own = {part: found[b] for part, found in surveys.items()}
-            return self.try_channels(text, own, b, maps[b], find_axes(b, own["making"].rows))
+        def try_boundary(b: int) -> dict[str, Tensor]:
+            axes = find_axes(b, coordinates[b])
+            mixing, turned = axes.mixing, maps[b].rotate(axes.mixing, axes.centre)
+            samples = {"making": making[b].mixed(mixing), "unseen": unseen[b].mixed(mixing)}
+            values = linear(coordinates[b] - coordinates[b].mean(0), mixing)
+            test = text.description_test(b, samples, values, turned.write.T)
+            rng = generator(text.seed, "glosses", b)
+            null = test.random_scores(settings.gloss_nulls, rng)
+            least = float(null.quantile(max(0, 1 - 2 * settings.q)))  # no discovery scores lower
+            controls = {
+                "null": null.quantile(torch.linspace(0, 1, 101)),
+                "control_p": p_value(test.random_scores(CONTROLS, rng), null),
+                "planted_p": p_value(test.planted_scores(rng, least), null),
+            }
+            tested = Directions.of(text.readout, turned.write.T, turned.read)
+            span = Span(turned.write.T, turned.read, turned.mean)
+            rng = generator(text.seed, "battery", b)
+            found = try_directions(text, b, test, null, tested, span, settings, rng)
+            return axes._asdict() | controls | found
 
-        results = list(journal.each_tensors("channels", name, list(maps), "channels").values())
-        q, evidence = self.settings.q, {}
-        adjusted = false_discovery(torch.cat([result["p"] for result in results]))
-        # The p-value that one more discovery would have needed.
-        cutoff = q * (int((adjusted <= q).sum()) + 1) / len(adjusted)
-        q_values = adjusted.split([one.rank for one in maps.values()])
-        for b, result, own in zip(maps, results, q_values, strict=True):
-            least = detectable(result["planted_p"], cutoff)
-            result.update(q=own, holm=holm(result["p"], q), detectable=least)
-            evidence[b] = Evidence(*(result[field.name] for field in fields(Evidence)))
+        results = journal.each_tensors("channels", try_boundary, list(maps), "channels")
         header = LexiconHeader(
             provenance=self.provenance,
             codec_hash=self.codec_hash,
             regimes=list(self.splits),
-            q=q,
-            power=self.settings.power,
+            q=settings.q,
+            power=settings.power,
             text_tokens={part: sum(map(torch.numel, rows)) for part, rows in text.rows.items()},
-            axes_recovered=[int(result["recovered"]) for result in results],
+            axes_recovered=[int(results[b]["recovered"]) for b in maps],
             controls=CONTROLS,
-            controls_passed=[int((result["control_p"] <= 0.05).sum()) for result in results],
+            controls_passed=[int((results[b]["control_p"] <= 0.05).sum()) for b in maps],
             boundaries=list(maps),
         )
-        return header, evidence
+        return header, _corrected(results, settings.q)
 
-    def try_channels(
-        self,
-        text: NamingText,
-        surveys: dict[str, Survey],
-        boundary: int,
-        maps: BoundaryCodec,
-        axes: Axes,
-    ) -> dict[str, Tensor]:
-        maps, rows = maps.rotate(axes.mixing, axes.centre), surveys["making"].rows
-        samples = {k: one.sample(text.cues[k]).mixed(axes.mixing) for k, one in surveys.items()}
-        values = linear(rows - rows.mean(0), axes.mixing)
-        test = text.description_test(boundary, samples, values, maps.write.T)
-        rng = generator(text.seed, "glosses", boundary)
-        null = test.random_scores(self.settings.gloss_nulls, rng)
-        least = float(null.quantile(max(0, 1 - 2 * self.settings.q)))  # no discovery scores lower
-        controls = {
-            "null": null.quantile(torch.linspace(0, 1, 101)),
-            "control_p": p_value(test.random_scores(CONTROLS, rng), null),
-            "planted_p": p_value(test.planted_scores(rng, least), null),
-        }
-        tested = Directions.of(text.readout, maps.write.T, maps.read)
-        span = Span(maps.write.T, maps.read, maps.mean)
-        rng = generator(text.seed, "battery", boundary)
-        found = try_directions(text, boundary, test, null, tested, span, self.settings, rng)
-        return axes._asdict() | controls | found
+
+def _corrected(results: dict[int, dict[str, Tensor]], q: float) -> dict[int, Evidence]:
+    """The boundaries' results, corrected for the number of channels that were tested."""
+    p = [result["p"] for result in results.values()]
+    adjusted, evidence = false_discovery(torch.cat(p)), {}
+    # The p-value that one more discovery would have needed.
+    cutoff = q * (int((adjusted <= q).sum()) + 1) / len(adjusted)
+    for (b, result), own in zip(results.items(), adjusted.split(list(map(len, p))), strict=True):
+        least = detectable(result["planted_p"], cutoff)
+        result.update(q=own, holm=holm(result["p"], q), detectable=least)
+        evidence[b] = Evidence(*(result[field.name] for field in fields(Evidence)))
+    return evidence
 
 
 def name_channels(
@@ -151,17 +145,18 @@ def name_channels(
         return readable_axes(coordinates, naming.recipe.seed)
 
     with start_job("name", (codec.hash, job_key(lm), naming.provenance, asked), out) as job:
-        stored = job.folder and _stored(book, naming.provenance, job.folder)
+        stored = _stored(book, naming.provenance, job.folder) if job.folder else None
         is_new = not (stored and wanted <= set(stored.evidence))
-        parts = [one for one in (stored, ours if is_new else None) if one and naming.gave(one)]
+        known = [stored, ours] if is_new else [stored]
+        parts = [one for one in known if one and one.came_from(naming.provenance)]
         if lacking := sorted(wanted.difference(*(part.evidence for part in parts))):
             maps = {b: codec.boundaries[b] for b in lacking}
             ranks = {b: one.rank for b, one in maps.items()}
-            kept_axes = ours.hash if ours and not naming.gave(ours) else None
+            kept_axes = ours.hash if ours and not ours.came_from(naming.provenance) else None
             journal = job.journal.about([lacking, kept_axes])
             with following(plan_for(["name"], naming.runner, naming.recipe, naming.splits, ranks)):
                 parts.append(name_codec(lm, codec, *naming.run(maps, find_axes, journal)))
-        named = reduce(lambda first, more: first.joined(codec, more), parts)
+        named = reduce(Named.joined, parts)
         named = named.labelled(ours.labels) if ours and is_new else named
         job.finish(_files(job.folder, codec, named) if job.folder else {}, is_new)
     book.adopt(named)
@@ -196,7 +191,8 @@ def name_tasks(book: Codebook, corpus: Corpus, source: RecipeSource | None) -> L
         axes = scaled_axes(values)
         return axes._replace(mixing=axes.mixing.abs())  # its id must go on pushing the same way
 
-    if tasks.unnamed or not naming.gave(tasks.named):
+    is_whole = len(tasks.named_ids) == sum(map(len, tasks.families.values()))
+    if not (is_whole and tasks.named and tasks.named.came_from(naming.provenance)):
         maps = {b: axes.alone(book.codec.boundaries[b]) for b, axes in sorted(tasks.axes.items())}
         header, evidence = naming.run(maps, find_axes, Journal())
         scales = {b: (part.mixing.diagonal(), part.centre) for b, part in evidence.items()}

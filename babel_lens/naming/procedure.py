@@ -22,7 +22,6 @@ from babel_lens.lexicon.evidence import LISTS
 from babel_lens.meter.pushes import PushContexts, Pushes, Readout
 from babel_lens.naming.battery import Battery, Directions
 from babel_lens.naming.descriptions import (
-    CHUNK,
     Cues,
     Descriptions,
     DescriptionTest,
@@ -33,7 +32,6 @@ from babel_lens.naming.descriptions import (
 EFFECT_SITES = 3  # per context
 SKEW_ROWS = 16_384
 MIN_WORDS = 20
-KEPT_ROWS = {"making": 30_000, "unseen": 0}  # axes are found on these
 
 
 def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tensor]]:
@@ -58,23 +56,6 @@ def divide(sources: list[Source], tokens: int, seed: int) -> dict[str, list[Tens
             texts[name] += [part] if len(part) else []
             left -= part.numel()
     return texts
-
-
-@dataclass(frozen=True)
-class Survey:
-    """Of one boundary's coordinates on one text, without position 0."""
-
-    moments: Tensor
-    cue_sums: Float[Tensor, "cue rank"]
-    rows: Float[Tensor, "token rank"]
-
-    @property
-    def mean(self) -> Float[Tensor, "rank"]:
-        return Moments(self.moments).mean.float()
-
-    def sample(self, cues: Cues) -> Sample:
-        scatter = Moments(self.moments).covariance * cues.tokens
-        return Sample(cues, scatter.float(), (self.cue_sums - cues.count.outer(self.mean)).float())
 
 
 class NamingText:
@@ -109,20 +90,21 @@ class NamingText:
         return {name: Cues(rows, self.vocabulary) for name, rows in self.rows.items()}
 
     def survey(
-        self, name: str, maps: dict[int, BoundaryCodec], journal: Journal
-    ) -> dict[int, Survey]:
-        """All that naming needs of a part, gathered a batch at a time in memory of a fixed size."""
+        self, name: str, maps: dict[int, BoundaryCodec], journal: Journal, keep: int = 0
+    ) -> tuple[dict[int, Sample], dict[int, Float[Tensor, "token rank"]]]:
+        """Each boundary's sample of a part, and its coordinates at `keep` of the part's tokens.
+
+        They are gathered a batch at a time, in memory of a fixed size, without position 0.
+        """
         batches, cues = self.batches(name), self.cues[name]
         starts = [0, *accumulate(batch[:, 1:].numel() for batch in batches)]
-        kept = spread(torch.arange(cues.tokens), KEPT_ROWS[name])
-        found = {
-            b: Survey(
-                Moments.empty(part.rank, part.rank).sums,
-                torch.zeros(len(cues.count), part.rank, dtype=torch.float64),
-                torch.zeros(len(kept), part.rank),
-            )
-            for b, part in maps.items()
-        }
+        kept = spread(torch.arange(cues.tokens), keep)
+        moments, sums, rows, totals = {}, {}, {}, dict[str, Tensor]()
+        for b, part in maps.items():
+            moments[b] = Moments.empty(part.rank, part.rank)
+            sums[b] = torch.zeros(len(cues.count), part.rank, dtype=torch.float64)
+            rows[b] = torch.zeros(len(kept), part.rank)
+            totals |= {f"moments {b}": moments[b].sums, f"sums {b}": sums[b], f"rows {b}": rows[b]}
 
         def add(number: int) -> None:
             states = self.runner.record(batches[number], stop=max(maps), keep=maps).states
@@ -130,13 +112,17 @@ class NamingText:
             for b, part in maps.items():
                 offsets = self.runner.lm.centre(states[b][:, 1:]).flatten(0, 1) - part.mean
                 values = linear(offsets, part.read).cpu()
-                Moments(found[b].moments).add(values, values)
-                found[b].cue_sums.add_(cues.sums(values, starts[number]))
-                found[b].rows[here] = values[kept[here] - starts[number]]
+                moments[b].add(values, values)
+                sums[b].add_(cues.sums(values, starts[number]))
+                rows[b][here] = values[kept[here] - starts[number]]
 
-        sums = {f"b{b}.{key}": part for b, one in found.items() for key, part in vars(one).items()}
-        journal.add_up(name, sums, len(batches), add, "reading")
-        return found
+        journal.add_up(name, totals, len(batches), add, "reading")
+        samples = {}
+        for b in maps:
+            scatter = moments[b].covariance * cues.tokens
+            centred = sums[b] - cues.count.outer(moments[b].mean.float())
+            samples[b] = Sample(cues, scatter.float(), centred.float())
+        return samples, rows
 
     def tokens_of(self, descriptions: Descriptions) -> Int[Tensor, "n list item"]:
         words = descriptions.cues % len(self.vocabulary)
@@ -150,13 +136,8 @@ class NamingText:
         writes: Float[Tensor, "n d_model"],
     ) -> DescriptionTest:
         """For channels with these `values` on the making text, one sigma of which is `writes`."""
-        some = spread(values, SKEW_ROWS)
-
-        def third_moment(directions: Tensor) -> Tensor:
-            return torch.cat([linear(part, some).pow(3).sum(1) for part in directions.split(CHUNK)])
-
-        effects = self.effects(boundary, writes)
-        return DescriptionTest(samples["making"], samples["unseen"], effects, third_moment)
+        effects, some = self.effects(boundary, writes), spread(values, SKEW_ROWS)
+        return DescriptionTest(samples["making"], samples["unseen"], effects, some)
 
     def effects(self, boundary: int, writes: Float[Tensor, "n d_model"]) -> Float[Tensor, "n word"]:
         """What each write does to the common tokens' logits, at ordinary sites."""

@@ -170,7 +170,7 @@ def test_membership_follows_lookup_and_another_lexicons_entry_is_refused(own, pa
             use()
 
 
-def test_text_that_two_sources_share_never_both_makes_and_tests_a_gloss():
+def test_text_that_two_sources_share_never_both_makes_and_tests_a_description():
     rows = random_tokens(30, 128)
     again = rows.flatten()[700:-68].view(-1, 256).flip(0)  # other blocks, in another order
     texts = divide([Source(rows, 0.7), Source(again, 0.3)], 2500, seed=0)

@@ -27,7 +27,7 @@ def description_test(unseen_rows=300):
     made = [text_and_values(0), text_and_values(1, unseen_rows)]
     samples = [Sample.of(Cues([tokens], VOCABULARY), values) for tokens, values in made]
     effects = torch.randn(RANK, WORDS, generator=torch.Generator().manual_seed(2))
-    return DescriptionTest(*samples, effects, lambda d: (made[0][1] @ d.T).pow(3).sum(0))
+    return DescriptionTest(*samples, effects, made[0][1])
 
 
 @pytest.fixture(scope="module")

@@ -50,10 +50,15 @@ def labelling(direction: Direction) -> dict[str, Any]:
     return {field.name: getattr(direction, field.name) for field in fields(Direction)}
 
 
-def column_ids(boundary: int, rank: int, tasks: int, named: bool) -> list[str]:
+def column_ids(boundary: int, rank: int, tasks: int, named: bool) -> list[tuple[Kind, str]]:
     """Naming turns a boundary's coordinates into other directions, so theirs are other ids."""
-    own = [f"b{boundary}.{'' if named else 'c'}{index}" for index in range(rank)]
-    return own + [f"b{boundary}.t{number}" for number in range(tasks)]
+    own = f"b{boundary}." if named else f"b{boundary}.c"
+    channels: list[tuple[Kind, str]] = [("channel", f"{own}{index}") for index in range(rank)]
+    return channels + [("task", f"b{boundary}.t{number}") for number in range(tasks)]
+
+
+def unlabelled(boundary: int, rank: int, tasks: int, named: bool) -> list[Direction]:
+    return [Direction(kind, key, "") for kind, key in column_ids(boundary, rank, tasks, named)]
 
 
 def word(boundary: int, token: int, text: str) -> Direction:

@@ -1,7 +1,7 @@
 """A channel's entry: its label, its verdict, the evidence for both, and its card."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import InitVar, dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ from babel_lens.passages import Passages, find_passages, shipped
 if TYPE_CHECKING:
     from babel_lens.lens import BabelLens
 
-Home = tuple[LanguageModel, BoundaryCodec]  # the model, and the maps that a channel is a column of
+Origin = tuple[LanguageModel, BoundaryCodec]  # a channel's model, and the maps that hold it
 
 DOSES = (-9, -6, -3, -1, 0, 1, 3, 6, 9)
 TEXT = "When we arrived on Monday, the people there told us what had happened to the rest of them."
@@ -75,16 +75,17 @@ def _card(entry: "Entry", doses: dict[int, float] | None) -> plots.Figure:
     figure.update_xaxes(title="share of variance predicted", domain=[0.42, 1], row=1)
 
     spans = [(low, high) for low, high in pairwise(entry.null[::5]) if high > low]
+    densities = [0.05 / (high - low) for low, high in spans]
     figure.add_bar(
         x=[(low + high) / 2 for low, high in spans],
-        y=[0.05 / (high - low) for low, high in spans],
+        y=densities,
         width=[high - low for low, high in spans],
         marker_color=grey,
         name="random directions",
         hovertemplate="a twentieth of them score about %{x:.2f}",
         **left,
     )
-    tallest = max((0.05 / (high - low) for low, high in spans), default=1)
+    tallest = max(densities, default=1)
     mark = {"mode": "lines", "line": {"color": own, "width": 3}, "name": "this channel"}
     hover = "score: %{x:.2f}"
     figure.add_scatter(x=[entry.score] * 2, y=[0, tallest], **mark, hovertemplate=hover, **left)
@@ -127,14 +128,14 @@ class Channel(Direction):
 
     boundary: int = field(repr=False)
     index: int = field(repr=False)
-    home: InitVar[Any] = field(default=None, kw_only=True)  # no field, so that the rest is data
+    origin: InitVar[Any] = field(default=None, kw_only=True)  # no field, so that the rest is data
 
-    def __post_init__(self, home: Home | None) -> None:
-        object.__setattr__(self, "home", home)
+    def __post_init__(self, origin: Origin | None) -> None:
+        object.__setattr__(self, "origin", origin)
 
     def vector(self, lens: "BabelLens | None" = None) -> Float[Tensor, "d_model"]:
         """What one sigma of it adds to the stream. A `lens` must be one that has this channel."""
-        lm, maps = self._home_in(lens)
+        lm, maps = self._origin_in(lens)
         return maps.write[:, self.index].to(lm.device, copy=True)
 
     def examples(
@@ -149,7 +150,7 @@ class Channel(Direction):
         By default there are five, or the three that ship with a frozen channel. A `lens` must be
         one that has this channel.
         """
-        (lm, maps), title = self._home_in(lens), f"{self.id}  {self.caption}"
+        (lm, maps), title = self._origin_in(lens), f"{self.id}  {self.caption}"
         wanted = None if count is None else whole_number(count, "count", least=1)
         stock = shipped().get(self.evidence_hash, []) if isinstance(self, Entry) else []
         if texts is None and len(stock) >= (wanted or 1):
@@ -159,25 +160,21 @@ class Channel(Direction):
             runner, self.boundary, title, read=read, mean=maps.mean, text=texts, count=wanted or 5
         )
 
-    def _home_in(self, lens: "BabelLens | None") -> Home:
+    def _origin_in(self, lens: "BabelLens | None") -> Origin:
         if lens is not None and not hasattr(lens, "codebook"):
             raise BabelError(f"Give the lens that {self.id} is from, not {type(lens).__name__}.")
-        return vars(self if lens is None else lens.codebook.entries(self)[0])["home"]
+        return vars(self if lens is None else lens.codebook.entries(self)[0])["origin"]
 
 
 def channels_of(
-    lm: LanguageModel,
-    boundary: int,
-    maps: BoundaryCodec,
-    families: Sequence[str] = (),
-    named: bool = True,
+    lm: LanguageModel, boundary: int, maps: BoundaryCodec, families: list[str], named: bool = True
 ) -> list[Channel]:
     """One for each column of `maps`, without labels. The last serve those `families`."""
-    rank, home = maps.rank - len(families), (lm, maps)
-    ids, served = column_ids(boundary, rank, len(families), named), [""] * rank + [*families]
+    rank = maps.rank - len(families)
+    served = [""] * rank + families
     return [
-        Channel("channel" if n < rank else "task", key, "", boundary, n, serves=serves, home=home)
-        for n, (key, serves) in enumerate(zip(ids, served, strict=True))
+        Channel(kind, key, "", boundary, n, serves=served[n], origin=(lm, maps))
+        for n, (kind, key) in enumerate(column_ids(boundary, rank, len(families), named))
     ]
 
 
@@ -224,7 +221,7 @@ class Entry(Channel, tables.Shown):
             for test in TESTS
         ]
         test = f"r = {self.score:.2f} on unseen text, p = {self.p:.4f}, q = {self.q:.4f}"
-        source = f"  ({self.label_source})" * bool(self.meaning)
+        source = f"  ({self.label_source})" if self.meaning else ""
         return tables.stack(
             tables.visible(f"{self.id}  {self.caption}{source}"),
             f"{self.verdict}: {test}",

@@ -17,7 +17,7 @@ from babel_lens._maths.stats import whole_number
 from babel_lens.codec.words import Words
 from babel_lens.data.textfiles import read_text
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.direction import Direction, column_ids, word
+from babel_lens.lexicon.direction import Direction, unlabelled, word
 from babel_lens.reading import parsing
 
 ACTIVE = 2.0  # sigmas
@@ -58,20 +58,12 @@ class Value(NamedTuple):
     @property
     def caption(self) -> str:
         """A label describes a channel's high side."""
-        return "less: " * bool(self.direction.meaning and self.z < 0) + self.direction.caption
+        about = self.direction
+        return f"less: {about.caption}" if about.meaning and self.z < 0 else about.caption
 
     def to_dict(self) -> dict[str, Any]:
         about = self.direction
         return {"id": about.id, "z": self.z, "label": about.caption, "verdict": about.verdict}
-
-
-@dataclass(frozen=True)
-class Annotations:
-    """What the model and the lexicon add to the bare numbers. Parsed text has only the ids."""
-
-    channels: Mapping[int, Sequence[Direction]] = field(default_factory=dict)
-    words: dict[int, str] = field(default_factory=dict)
-    unread: dict[int, Float[Tensor, "batch pos"]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -79,26 +71,22 @@ class Gloss(tables.Shown):
     """`z[boundary]` is in standard deviations from each channel's mean.
 
     A full reading also has `tasks[boundary]`, the same for task channels, and `words[boundary]`.
+    `unread[boundary]` is the share of each state's squared distance from the mean that the codec
+    misses. It is empty for a gloss that came from text, which has no true state to compare with.
     """
 
     tokens: Int[Tensor, "batch pos"]
     mask: Bool[Tensor, "batch pos"]
     z: dict[int, Float[Tensor, "batch pos channel"]]
     lexicon_hash: str
-    _notes: Annotations = field(default_factory=Annotations)
+    _directions: Mapping[int, Sequence[Direction]] = field(default_factory=dict)  # of its columns
     tasks: dict[int, Float[Tensor, "batch pos task"]] = field(default_factory=dict)
     words: dict[int, Words] = field(default_factory=dict)
+    unread: dict[int, Float[Tensor, "batch pos"]] = field(default_factory=dict)
+    _spelling: dict[int, str] = field(default_factory=dict)  # by token id
 
     def __repr__(self) -> str:
         return f"<Gloss of {int(self.mask.sum())} tokens at boundaries {list(self.z)}>"
-
-    @property
-    def unread(self) -> dict[int, Float[Tensor, "batch pos"]]:
-        """The share of each state's squared distance from the mean that the codec misses.
-
-        It is empty for a gloss that came from text, which has no true state to compare with.
-        """
-        return self._notes.unread
 
     def columns(self, boundary: int) -> Float[Tensor, "batch pos column"]:
         """The channels' z-scores at `boundary`, and then those of any task channels."""
@@ -117,8 +105,9 @@ class Gloss(tables.Shown):
         columns = {b: self.columns(b) for b in self.z}
         for b, z in self.z.items():
             rank, tasks = z.shape[-1], columns[b].shape[-1] - z.shape[-1]
-            axes = parsing.AXES[".c" in channels[b][0].id]
-            lines.append(f"boundary {b} {axes} {rank}" + f" tasks {tasks}" * (b in self.words))
+            axes = "coordinates" if ".c" in channels[b][0].id else "channels"
+            full = f" tasks {tasks}" if b in self.words else ""
+            lines.append(f"boundary {b} {axes} {rank}{full}")
         lines.append(
             "# Values are in standard deviations. A channel that is left out is at 0, its mean."
         )
@@ -147,9 +136,7 @@ class Gloss(tables.Shown):
     @classmethod
     def from_text(cls, text: str) -> "Gloss":
         """Parse `text` as `to_text` writes it. A wrong line is named by its number."""
-        fields = parsing.parse(text)
-        channels = {b: _bare(ids) for b, ids in fields.pop("ids").items()}
-        return cls(**fields, _notes=Annotations(channels))
+        return cls(**parsing.parse(text))
 
     def save(self, path: Folder, *, decimals: int = 1, strongest: int | None = None) -> None:
         """Write its text to the file `path`. `decimals` and `strongest` are as in `to_text`."""
@@ -161,18 +148,18 @@ class Gloss(tables.Shown):
         """Open the text file `path`, which `save` wrote and you may have edited."""
         return cls.from_text(read_text(path_of(path), parsing.MAX_MB))
 
-    def _word(self, token: int) -> str:
-        return self._notes.words.get(token, f"<{token}>")
+    def _spelt(self, token: int) -> str:
+        return self._spelling.get(token, f"<{token}>")
 
     def _channels(self, boundary: int) -> Sequence[Direction]:
         """One for each of its `columns`."""
         rank, tasks = (z[boundary].shape[-1] if boundary in z else 0 for z in (self.z, self.tasks))
-        return self._notes.channels.get(boundary) or _bare(column_ids(boundary, rank, tasks, True))
+        return self._directions.get(boundary) or unlabelled(boundary, rank, tasks, named=True)
 
     def _tokens(self) -> list[Token]:
         ids = self.tokens.tolist()
         return [
-            Token(row, column, position, ids[row][column], self._word(ids[row][column]))
+            Token(row, column, position, ids[row][column], self._spelt(ids[row][column]))
             for row, real in enumerate(self.mask)
             for position, column in enumerate(real.nonzero()[:, 0].tolist())
         ]
@@ -181,7 +168,7 @@ class Gloss(tables.Shown):
         """Each word that is used here, with its weight. One that may be chance has no label."""
         parts = vars(self.words[boundary]).values() if boundary in self.words else []
         picks = zip(*(part[token.row, token.column].tolist() for part in parts), strict=True)
-        found = [(word(boundary, n, self._word(n)), weight, shown) for n, weight, shown in picks]
+        found = [(word(boundary, n, self._spelt(n)), weight, shown) for n, weight, shown in picks]
         return [Value(w if shown else Direction("word", w.id, ""), z) for w, z, shown in found if z]
 
     def _tasks(self, b: int, token: Token) -> list[Value]:
@@ -311,7 +298,3 @@ class Gloss(tables.Shown):
         if len(tokens) > SHOWN_TOKENS:
             notes.append(f"The first {SHOWN_TOKENS} of {len(tokens):,} tokens are shown.")
         return tables.stack(tables.table("", columns, rows), Text("\n".join(notes), style="dim"))
-
-
-def _bare(ids: list[str]) -> list[Direction]:
-    return [Direction("task" if ".t" in key else "channel", key, "") for key in ids]

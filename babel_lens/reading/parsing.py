@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens.codec.words import Words
 from babel_lens.errors import BabelError
-from babel_lens.lexicon.direction import column_ids
+from babel_lens.lexicon.direction import Direction, Kind, unlabelled
 
 FORMAT = 1
 MAX_NUMBERS = 20_000_000
@@ -22,7 +22,7 @@ WORD = re.compile("b(0|[1-9][0-9]{0,8})[.]w[0-9]{1,9}")
 
 
 def parse(text: str) -> dict[str, Any]:
-    """The fields of a Gloss, and the `ids` of each boundary's columns."""
+    """The fields of a Gloss."""
     require_short(len(text))
     parser = _Parser()
     for number, line in enumerate(re.split("\r\n|\r|\n", text.removeprefix("\ufeff")), 1):
@@ -53,11 +53,10 @@ def require_small(numbers: int) -> None:
 class _Parser:
     def __init__(self) -> None:
         self.started, self.lexicon = False, ""
-        self.ranks: dict[int, int] = {}
-        self.tasks: dict[int, int] = {}  # how many, at the boundaries of a full reading
-        self.ids: dict[int, list[str]] = {}
-        self.columns: set[str] = set()
-        self.rows: list[list[tuple[int, dict[str, float]]]] = []
+        self.directions: dict[int, list[Direction]] = {}
+        self.full: set[int] = set()  # the boundaries that have task channels and words
+        self.ids: set[str] = set()  # of all the directions
+        self.rows: list[list[tuple[int, dict[str, float]]]] = []  # of tokens, with values by id
         self.longest = 0
 
     def take(self, line: str) -> None:
@@ -84,7 +83,7 @@ class _Parser:
                 self.rows.append([])
             case ["token", token] if self.rows:
                 self.longest = max(self.longest, len(self.rows[-1]) + 1)
-                require_small(len(self.rows) * self.longest * len(self.columns))
+                require_small(len(self.rows) * self.longest * len(self.ids))
                 self.rows[-1].append((_whole(token), {}))
             case _:
                 raise BabelError(
@@ -93,14 +92,14 @@ class _Parser:
                 )
 
     def declare(self, boundary: int, axes: str, rank: int, tasks: int | None = None) -> None:
-        if boundary in self.ranks or not rank:
+        if boundary in self.directions or not rank:
             raise BabelError("each boundary is declared once, with at least one channel.")
-        if len(self.columns) + rank + (tasks or 0) > MAX_COLUMNS:
+        if len(self.ids) + rank + (tasks or 0) > MAX_COLUMNS:
             raise BabelError(f"a gloss may declare {MAX_COLUMNS:,} channels at most.")
-        self.ranks[boundary] = rank
-        self.tasks |= {} if tasks is None else {boundary: tasks}
-        self.ids[boundary] = column_ids(boundary, rank, tasks or 0, axes == "channels")
-        self.columns.update(self.ids[boundary])
+        self.directions[boundary] = unlabelled(boundary, rank, tasks or 0, axes == "channels")
+        self.ids.update(one.id for one in self.directions[boundary])
+        if tasks is not None:
+            self.full.add(boundary)
 
     def take_values(self, words: list[str]) -> None:
         if not self.rows or not self.rows[-1]:
@@ -109,9 +108,10 @@ class _Parser:
             raise BabelError("write each value as channel=number, such as b6.17=+3.2.")
         values = self.rows[-1][-1][1]
         for name, number in zip(words[::3], words[2::3], strict=True):
-            word = name not in self.columns and WORD.fullmatch(name)
-            if name not in self.columns and not (word and int(word[1]) in self.tasks):
-                raise BabelError(f"{name!r} is not a channel of the boundaries in the header.")
+            if name not in self.ids:
+                word = WORD.fullmatch(name)
+                if not (word and int(word[1]) in self.full):
+                    raise BabelError(f"{name!r} is not a channel of the boundaries in the header.")
             if name in values:
                 raise BabelError(f"{name} already has a value for this token. Keep one.")
             try:
@@ -123,36 +123,35 @@ class _Parser:
             values[name] = value
 
     def result(self) -> dict[str, Any]:
-        if not (self.lexicon and self.ranks and self.rows and all(self.rows)):
+        if not (self.lexicon and self.directions and self.rows and all(self.rows)):
             raise BabelError(
                 "A gloss needs its lexicon and boundary lines, and a token in every row."
             )
         ids = [torch.tensor([token for token, _ in row]) for row in self.rows]
-        columns = [name for names in self.ids.values() for name in names]
-        values = self.grid(lambda named: [named.get(name, 0.0) for name in columns])
         tokens = pad_sequence(ids, batch_first=True, padding_value=-1)
-        widths = [n for b, rank in self.ranks.items() for n in (rank, self.tasks.get(b, 0))]
-        parts = values.split(widths, -1)
-        tasks = dict(zip(self.ranks, parts[1::2], strict=True))
         return {
-            "ids": self.ids,
             "tokens": tokens.clamp(min=0),
             "mask": tokens >= 0,
-            "z": dict(zip(self.ranks, parts[::2], strict=True)),
+            "z": {b: self.z(b, "channel") for b in self.directions},
             "lexicon_hash": self.lexicon,
-            "tasks": {b: tasks[b] for b in self.tasks},
-            "words": {b: self.words(b) for b in self.tasks},
+            "_directions": self.directions,
+            "tasks": {b: self.z(b, "task") for b in self.directions if b in self.full},
+            "words": {b: self.words(b) for b in self.directions if b in self.full},
         }
 
     def grid(self, numbers: Callable[[dict[str, float]], list[Any]]) -> Tensor:
-        rows = [torch.tensor([numbers(named) for _, named in row]) for row in self.rows]
+        rows = [torch.tensor([numbers(values) for _, values in row]) for row in self.rows]
         return pad_sequence(rows, batch_first=True)
 
-    def words(self, boundary: int) -> Words:
-        def own(named: dict[str, float]) -> list[str]:
-            return [name for name in named if name.startswith(f"b{boundary}.w")]
+    def z(self, boundary: int, kind: Kind) -> Tensor:
+        ids = [one.id for one in self.directions[boundary] if one.kind == kind]
+        return self.grid(lambda values: [values.get(key, 0.0) for key in ids])
 
-        most = max(1, *(len(own(named)) for row in self.rows for _, named in row))
+    def words(self, boundary: int) -> Words:
+        def own(values: dict[str, float]) -> list[str]:
+            return [name for name in values if name.startswith(f"b{boundary}.w")]
+
+        most = max(1, *(len(own(values)) for row in self.rows for _, values in row))
         require_small(len(self.rows) * self.longest * most)
         ids = self.grid(lambda v: ([int(k.split("w")[1]) for k in own(v)] + [0] * most)[:most])
         weights = self.grid(lambda v: ([v[k] for k in own(v)] + [0.0] * most)[:most])

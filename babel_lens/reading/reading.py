@@ -12,7 +12,7 @@ from babel_lens.codec.words import Words
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import at_positions, edit, edit_with_tokens, without_padding
 from babel_lens.hooks.positions import Place, Positions
-from babel_lens.reading.gloss import Annotations, Gloss
+from babel_lens.reading.gloss import Gloss
 
 
 def _hash(book: Codebook, lexicon: str | None, full: bool) -> str:
@@ -52,9 +52,9 @@ def read(
             tasks[b], words[b] = values[..., rank:], Words(*(x.cpu() for x in vars(found).values()))
             ids.update(found.ids[found.shown].tolist())
         unread[b] = (missed.square().sum(-1) / (state - maps.mean).square().sum(-1)).cpu()
-    spelt = dict(zip(ids, lm.spell(list(ids)), strict=True))
-    notes = Annotations({b: book.channels(b, full) for b in boundaries}, spelt, unread)
-    return Gloss(tokens.cpu(), mask.cpu(), z, identity, notes, tasks=tasks, words=words)
+    spelling = dict(zip(ids, lm.spell(ids), strict=True))
+    channels = {b: book.channels(b, full) for b in boundaries}
+    return Gloss(tokens.cpu(), mask.cpu(), z, identity, channels, tasks, words, unread, spelling)
 
 
 @full_precision()

@@ -152,19 +152,6 @@ def sae_edits(dictionary: Dictionary) -> Edits:
     return {dictionary.boundary: (None, dictionary.hooks())}
 
 
-def _other_edits(
-    book: Codebook, other: Any, own: Edits, splice: Callable[[Any], Dictionary]
-) -> Edits:
-    if isinstance(other, Corpus):
-        found = principal_axes(Runner(book.model), book.splits(other), list(own))
-        return pca_edits(book, found, own)
-    if (theirs := codebook_in(other)) is None:
-        return sae_edits(splice(other))
-    if theirs.model is not book.model:
-        raise BabelError("A lens in beside= must be loaded for the same model object.")
-    return codec_edits(theirs, theirs.choose(list(own)), full=False)
-
-
 @full_precision()
 def measure_kept(
     book: Codebook,
@@ -173,14 +160,25 @@ def measure_kept(
     full: bool,
     together: bool,
     beside: Beside | None,
-    splice: Callable[[Any], Dictionary] = lambda dictionary: dictionary,
+    splice: Callable[[Any], Dictionary],
 ) -> Kept:
     """`splice` opens whatever is `beside` the lens and is no lens or corpus."""
     own = codec_edits(book, book.choose(boundary), full)
+
+    def edits(other: Any) -> Edits:
+        if isinstance(other, Corpus):
+            found = principal_axes(Runner(book.model), book.splits(other), list(own))
+            return pca_edits(book, found, own)
+        if (theirs := codebook_in(other)) is None:
+            return sae_edits(splice(other))
+        if theirs.model is not book.model:
+            raise BabelError("A lens in beside= must be loaded for the same model object.")
+        return codec_edits(theirs, theirs.choose(list(own)), full=False)
+
     methods = {"full reading" if full else "channels": own}
     if not isinstance(beside := beside or {}, Mapping) or set(beside) & set(methods):
         raise BabelError("beside= maps new names to lenses, corpora or SAEs: {'PCA': corpus}.")
-    methods |= {str(name): _other_edits(book, other, own, splice) for name, other in beside.items()}
+    methods |= {str(name): edits(other) for name, other in beside.items()}
     return kept_under(book, pairs, methods, together)
 
 
@@ -188,19 +186,20 @@ def measure_kept(
 def kept_under(book: Codebook, pairs: Pairs, methods: dict[str, Edits], together: bool) -> Kept:
     runner, questions = Runner(book.model), ask_pairs(book.lm, pairs)
     runner.require_stepwise()
-    runs: list[tuple[str, int | None, int | None, Hooks]] = []
+    runs: dict[tuple[str, int | None, int | None], Hooks] = {}  # by method, boundary and rank
     for name, edits in methods.items():
-        apart = [(name, b, rank, hooks) for b, (rank, hooks) in edits.items()]
-        runs += [(name, None, None, [h for run in apart for h in run[3]])] if together else apart
+        if together:
+            runs[name, None, None] = [hook for _, hooks in edits.values() for hook in hooks]
+        else:
+            runs |= {(name, b, rank): hooks for b, (rank, hooks) in edits.items()}
 
     scores = torch.zeros(1 + len(runs), 2, len(questions))
     for batch in track(list(batches(book.lm, questions)), "pairs"):
         for side, own in enumerate([batch, batch.baseline]):
             recording = runner.record(own.tokens)
-            for row, hooks in zip(scores, [[], *(run[3] for run in runs)], strict=True):
-                row[side, own.numbers] = own.score(
-                    runner.head, runner.resume(recording, hooks)
-                ).cpu()
+            for row, hooks in zip(scores, [[], *runs.values()], strict=True):
+                final = runner.resume(recording, hooks)
+                row[side, batch.numbers] = own.score(runner.head, final).cpu()
     right, (clean, *edited) = is_right(*scores[0]), scores[:, 0] - scores[:, 1]
     if not right.any():
         raise BabelError(
@@ -210,9 +209,7 @@ def kept_under(book: Codebook, pairs: Pairs, methods: dict[str, Edits], together
     members = {f: torch.tensor([pair.family == f for pair in pairs]) for f in pairs.families}
     counted = {family: right & member for family, member in members.items()}
     rows = [
-        KeptRow(
-            *run[:3], {f: ratio_of_sums(gap[c], clean[c]) for f, c in counted.items() if c.any()}
-        )
+        KeptRow(*run, {f: ratio_of_sums(gap[c], clean[c]) for f, c in counted.items() if c.any()})
         for run, gap in zip(runs, edited, strict=True)
     ]
     return Kept(

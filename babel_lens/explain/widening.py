@@ -40,8 +40,8 @@ class PairStates:
     slopes: Float[Tensor, "row boundary d_model"]  # of the score
 
 
-def states_of(book: Codebook, pairs: Pairs, boundaries: list[int]) -> PairStates:
-    runner, lm = Runner(book.model), book.lm
+def states_of(book: Codebook, pairs: Pairs) -> PairStates:
+    runner, lm, boundaries = Runner(book.model), book.lm, book.boundaries
     runner.require_stepwise()
     questions = [side for one in ask_pairs(lm, pairs) for side in (one, one.swapped())]
     lengths = torch.tensor([len(question.tokens) for question in questions])
@@ -52,10 +52,8 @@ def states_of(book: Codebook, pairs: Pairs, boundaries: list[int]) -> PairStates
         recording = runner.record(batch.tokens, stop=min(boundaries))
         with torch.enable_grad():
             every = runner.differentiable(recording)
-            found, states = (
-                batch.score(runner.head, every[lm.n_layers]),
-                [every[b] for b in boundaries],
-            )
+            found = batch.score(runner.head, every[lm.n_layers])
+            states = [every[b] for b in boundaries]
             slopes = torch.autograd.grad(found.sum(), states)
         scores[batch.numbers] = found.detach().cpu()
         row, position = batch.mask.cpu().nonzero().T
@@ -141,15 +139,8 @@ def one_behaviour_each(
 @full_precision()
 def widen(book: Codebook, pairs: Pairs, count: int, afresh: bool) -> Codebook:
     count = whole_number(count, "channels", least=FEWEST)
-    rows = states_of(book, pairs, book.boundaries)
-    return with_channels(book, rows, count, afresh, storage.digest([list(pairs), count]))
-
-
-def with_channels(
-    book: Codebook, rows: PairStates, count: int, afresh: bool, source: str
-) -> Codebook:
-    axes = {}
-    for b in rows.boundaries:
+    rows, axes = states_of(book, pairs), {}
+    for b in book.boundaries:
         maps = (book.maps(b) if afresh else book.widened(b)).to("cpu")
         fisher = fisher_of(book, b)
         new = fit_axes(maps, fisher, rows, b, count - count // 4, paired=True)
@@ -158,4 +149,4 @@ def with_channels(
         if count // 4:
             new += fit_axes(new.beside(maps), fisher, rows, b, count // 4, paired=False)
         axes[b] = new
-    return book.with_tasks(source, axes, afresh)
+    return book.with_tasks(storage.digest([list(pairs), count]), axes, afresh)

@@ -2,24 +2,18 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-import pandas as pd
-import scipy.stats
 import torch
-import torch.nn.functional as F
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from babel_lens._jobs.progress import track
-from babel_lens._maths.kernels import full_precision, linear
-from babel_lens._maths.stats import LEVEL, generator, whole_number
+from babel_lens._maths.kernels import full_precision
+from babel_lens._maths.stats import generator, whole_number
 from babel_lens._model import Boundaries, Prompts, Runner
 from babel_lens.codebook import Codebook
 from babel_lens.data.pairs import Pairs
 from babel_lens.errors import BabelError
-from babel_lens.explain import items
-from babel_lens.explain.explanation import Balance, Explanation
-from babel_lens.explain.items import DARK, TOP, UNPAIRED, Axes, Dictionary, Ledger, Parts, Reader
+from babel_lens.explain.explanation import Explanation
+from babel_lens.explain.items import Dictionary, reader_of
+from babel_lens.explain.ledger import Balance, Tally
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Answer, Layout, Question, ask, batches, is_right, remarks
 
@@ -63,7 +57,7 @@ def explain(
     held = sorted(contrasts(sample), key=lambda contrast: contrast.batch.numbers[0])
     for contrast in held:
         contrast.members = contrast.rows.new_tensor(contrast.batch.numbers)[contrast.rows]
-    tallies = {b: Tally(b, items.reader_of(book, full, sae, held, b), held) for b in boundaries}
+    tallies = {b: Tally(b, reader_of(book, full, sae, held, b), held) for b in boundaries}
     scores = [contrast.scores for contrast in held]
     for contrast in contrasts(rest):
         scores.append(contrast.scores)
@@ -72,11 +66,10 @@ def explain(
     checks = [c.moved_by({b: tally.top_vector(c) for b, tally in tallies.items()}) for c in held]
 
     ours, theirs = torch.cat(scores, 1).cpu()
-    ledgers = {b: tally.ledger(book, len(questions)) for b, tally in tallies.items()}
-    balances = {
-        b: Balance.of(ledger, ours - theirs, patched)
-        for (b, ledger), patched in zip(ledgers.items(), torch.cat(checks, 1).cpu(), strict=True)
-    }
+    ledgers, balances = {}, {}
+    for (b, tally), patched in zip(tallies.items(), torch.cat(checks, 1).cpu(), strict=True):
+        ledgers[b] = tally.ledger(book, layout.positions, len(questions))
+        balances[b] = Balance.of(ledgers[b], ours - theirs, patched)
     return Explanation(
         questions=questions,
         score=float(ours.mean()),
@@ -87,6 +80,7 @@ def explain(
         | ({"sae": sae.site} if sae else {}),
         lens=book.home.name if book.home else None,
         _lm=lm,
+        _layout=layout,
         _ledgers=ledgers,
     )
 
@@ -98,84 +92,3 @@ def _sample(questions: list[Question]) -> tuple[list[Question], list[Question]]:
     longest = max(len(question.tokens) for question in questions)
     count = min(SAMPLE, max(LEAST_SAMPLE, SAMPLE_TOKENS // longest))
     return shuffled[:count], shuffled[count:]
-
-
-class Tally:
-    """Each item's sums over the questions so far, at one boundary.
-
-    They are sparse, by slot and by the number of the direction. The dark ones come first.
-    """
-
-    def __init__(self, b: int, reader: Reader, held: list[Contrast]) -> None:
-        self.b, self.reader, self.numbers = b, reader, {DARK.id: 0, UNPAIRED.id: 1}
-        self.directions = [DARK, UNPAIRED]
-        self.sums = _summed(torch.zeros(2, 0, dtype=torch.long), torch.zeros(0, 3))
-        # One question keeps its parts, so that its hooks need no further run.
-        self.own = self._parts(held[0]) if len(held) == len(held[0].batch) == 1 else None
-        self.members = {
-            n: own for c in held for n, own in zip(c.batch.numbers, self.add(c), strict=True)
-        }
-
-    def _parts(self, contrast: Contrast) -> Parts:
-        return items.with_dark(self.reader(contrast, self.b), contrast.change(self.b))
-
-    def add(self, contrast: Contrast) -> list[Tensor]:
-        """Count a batch in. Returns each question's effects, changes and squared effects."""
-        parts, integral = self.own or self._parts(contrast), contrast.integrals[self.b]
-        for direction in parts.directions:
-            if self.numbers.setdefault(direction.id, len(self.numbers)) == len(self.directions):
-                self.directions.append(direction)
-        token, part = parts.amounts.nonzero().T
-        change = parts.amounts[token, part]
-        effect = change * linear(integral.slope, parts.vectors)[token, part]
-        number = part.new_tensor([self.numbers[d.id] for d in parts.directions])[part]
-        if not contrast.is_aligned:  # then the line does not start at the baseline's own score
-            last, missed = (
-                contrast.rows.bincount().cumsum(0) - 1,
-                integral.score - contrast.scores[1],
-            )
-            token, number = torch.cat([token, last]), F.pad(number, (0, len(last)), value=1)
-            effect, change = torch.cat([effect, missed]), F.pad(change, (0, len(last)), value=1)
-        places, found = torch.stack([contrast.slots[token], number]).cpu(), []
-        for row in range(len(contrast.batch)):
-            own = (contrast.rows[token] == row).cpu()
-            sums = _summed(places[:, own], torch.stack([effect, change], 1).cpu()[own])
-            effects, changes = sums.values().T
-            values = [effects, changes if self.own else changes.abs(), effects**2]
-            found.append(_summed(sums.indices(), torch.stack(values, 1)))
-        self.sums = sum(found, self.sums).coalesce()
-        return found
-
-    def top_vector(self, contrast: Contrast) -> Tensor:
-        """What the top items make up. Of several pairs, none has a say in which are its top."""
-        parts, vectors = self.own or self.reader(contrast, self.b), []
-        for member in contrast.batch.numbers:
-            sums = self.sums if self.own else (self.sums - self.members[member]).coalesce()
-            readable = sums.indices()[1] > 1
-            order = sums.values()[readable, 0].abs().argsort(descending=True, stable=True)[:TOP]
-            top = sums.indices()[:, readable][:, order].T.tolist()
-            keys = [(slot, self.directions[number].id) for slot, number in top]
-            vectors.append(parts.only(keys, contrast.slots) * (contrast.members == member)[:, None])
-        return torch.stack(vectors).sum(0)
-
-    def ledger(self, book: Codebook, count: int) -> Ledger:
-        order = self.sums.values()[:, 0].abs().argsort(descending=True, stable=True)
-        slot, number = self.sums.indices()[:, order].numpy()
-        effect, change, square = self.sums.values()[order].T.numpy() / count
-        rows = {"slot": slot, "id": np.array([*self.numbers])[number], "effect": effect}
-        rows["change"] = change
-        if count > 1:
-            spread = np.sqrt((square - effect**2).clip(0) / (count - 1))
-            margin = scipy.stats.t.isf(LEVEL / 2, count - 1) * spread
-            rows |= {"low": effect - margin, "high": effect + margin}
-        channels = book.channels(self.b, True) if self.b in book.boundaries else []
-        rows_read = [*book.widened(self.b).read] if channels else []  # an SAE needs no channels
-        reads = {channel.id: rows_read[channel.index] for channel in channels}
-        directions = dict(zip(self.numbers, self.directions, strict=True))
-        ledger = Ledger(pd.DataFrame(rows), directions, self.reader, self.own, reads)
-        return self.reader.told(book, self.b, ledger) if isinstance(self.reader, Axes) else ledger
-
-
-def _summed(places: Int[Tensor, "2 entry"], values: Float[Tensor, "entry k"]) -> Tensor:
-    size = 2**24, 2**32, values.shape[1]
-    return torch.sparse_coo_tensor(places, values.double(), size, check_invariants=False).coalesce()

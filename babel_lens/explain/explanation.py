@@ -1,11 +1,13 @@
 """An explanation: its items, its hooks, its file, its table and its picture."""
 
 import textwrap
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import safetensors
 import torch
@@ -18,73 +20,29 @@ from babel_lens._display import plots, tables, visible
 from babel_lens._display.pages import explanation_page, inline
 from babel_lens._jobs import storage
 from babel_lens._maths.kernels import full_precision
-from babel_lens._maths.stats import Estimate, block_mean, ratio_of_sums, whole_number
+from babel_lens._maths.stats import Estimate
 from babel_lens._model import Hooks, Identity, LanguageModel, Runner
 from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts
 from babel_lens.errors import BabelError
-from babel_lens.explain.items import TOP, UNPAIRED, Item, Key, Ledger, StoredLedger
+from babel_lens.explain.items import SUMS, UNPAIRED, Key
+from babel_lens.explain.ledger import TOP, Balance, Item, Ledger, StoredLedger
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
 from babel_lens.hooks.core import at_positions, edit
 from babel_lens.passages import Passages, PassageTest, find_passages
 
-LEAST_DIFFERENCE = 0.25  # nats; a share of less would mostly show how small it is
 CLOSE, FAR = 0.1, 0.5  # from a share of 1
 PLOTTED_TOKENS = 24
 TOLD_BOUNDARIES, TOLD_PAIRS = 3, 8  # that a print finds passages at, and that test a passage
 SLIGHT = 0.01  # of the strongest effect; weaker items are not printed
-SUMS = {"question": "directions", "channel": "channels", "latent": "channels"}
-SUMS |= {"task": "tasks", "word": "words", "dark": "dark"}
 LEGEND = [
     "boundary  how many of the model's blocks the tokens have passed through",
     "effect    what an item adds to the score; why.passages(item) shows what an unread one is like",
     "dark      the effect of all that was not read; with the rest and the error, the difference",
     f"patch     the share of the difference that the top {TOP} items made in a real run",
 ]
-
-
-@dataclass(frozen=True)
-class Balance:
-    """One boundary's sums: `difference` = `directions` + `channels` + `tasks` + `words` + `dark` +
-    `error`. `unpaired` is the part of `dark` that is due to the prompts' different lengths.
-
-    `patched` is how far the score moved in a real run with the top 20 items restored to the
-    baseline or, without a baseline, removed from the prompt. `share` is that over the difference,
-    and is None if the difference is too small. Over several pairs, each is patched with items that
-    were found and chosen without it.
-    """
-
-    difference: float
-    directions: float
-    channels: float
-    tasks: float
-    words: float
-    dark: float
-    error: float
-    patched: float
-    unpaired: float
-    share: Estimate | None
-
-    @classmethod
-    def of(cls, ledger: Ledger, differences: Tensor, patched: Tensor) -> "Balance":
-        """From a `ledger` and the `differences`. The first few were `patched`, and moved so."""
-        effects, sums = ledger.rows.groupby("id").effect.sum(), dict.fromkeys(SUMS.values(), 0.0)
-        for name, effect in effects.items():
-            sums[SUMS[ledger.directions[name].kind]] += effect
-        unpaired = float(effects.get(UNPAIRED.id, 0))
-        total, checked = float(differences.mean()), differences[: len(patched)]
-        gap = block_mean(checked)
-        is_clear = abs(gap.mean) >= LEAST_DIFFERENCE and (gap.low or 1) * (gap.high or 1) > 0
-        share = ratio_of_sums(patched, checked) if is_clear else None
-        rest = {"error": total - sum(sums.values()), "patched": float(patched.mean())}
-        return cls(difference=total, unpaired=unpaired, share=share, **sums, **rest)
-
-    @property
-    def closed(self) -> float | None:
-        """The `share`, without its interval."""
-        return self.share.mean if self.share else None
 
 
 @dataclass(frozen=True)
@@ -116,6 +74,7 @@ class Explanation(tables.Shown):
     options: dict[str, Any]
     lens: str | None
     _lm: LanguageModel
+    _layout: Layout
     _ledgers: dict[int, Ledger]
     _found: dict[str, Passages] = field(default_factory=dict)  # in the default text
 
@@ -142,10 +101,6 @@ class Explanation(tables.Shown):
         """What the answer is scored against, in the same form."""
         return "|".join(self._lm.spell(self.questions[0].against)) or None
 
-    @cached_property
-    def _layout(self) -> Layout:
-        return Layout.of(self.questions)
-
     @property
     def positions(self) -> list[Position]:
         """The tokens' indices or, if the prompts differ in length, their roles."""
@@ -154,12 +109,13 @@ class Explanation(tables.Shown):
     @cached_property
     def items(self) -> list[Item]:
         """Every item that changed, dark ones included, by the size of its effect."""
-        found = [item for b, own in self._ledgers.items() for item in self._items(b, own.rows)]
+        found = [item for ledger in self._ledgers.values() for item in ledger.items(ledger.rows)]
         return sorted(found, key=lambda item: -abs(item.effect))
 
     def top(self, boundary: int, count: int | None = TOP) -> list[Item]:
         """The `count` strongest items at `boundary` that are not dark, or with None all of them."""
-        return self._items(boundary, self._top(boundary, count))
+        ledger = self._ledger(boundary)
+        return ledger.items(ledger.top(count))
 
     def by_position(self, boundary: int) -> list[float]:
         """The whole effect of the state at each of the `positions`, at `boundary`."""
@@ -171,12 +127,6 @@ class Explanation(tables.Shown):
         if self._lm.boundary(boundary) not in self._ledgers:
             raise BabelError(f"Boundary {boundary} was not explained: only {list(self._ledgers)}.")
         return self._ledgers[int(boundary)]
-
-    def _top(self, boundary: int, count: int | None) -> pd.DataFrame:
-        return self._ledger(boundary).top(None if count is None else whole_number(count, "top"))
-
-    def _items(self, boundary: int, rows: pd.DataFrame) -> list[Item]:
-        return self._ledger(boundary).items(rows, int(boundary), self.positions)
 
     def restore(
         self,
@@ -192,10 +142,11 @@ class Explanation(tables.Shown):
         items as its own prompt has. Without any baseline, the hooks are for a run on the prompt,
         and take out all but those items. `mask` is the batch's attention mask.
         """
+        rows = self._ledger(boundary).top(top)
         if pairs is None and self.baseline is None:
-            rest = self._ledger(boundary).rows.drop(self._top(boundary, top).index)
+            rest = self._ledger(boundary).rows.drop(rows.index)
             return self._hooks(boundary, rest, None, mask, put_in=False)
-        return self._hooks(boundary, self._top(boundary, top), pairs, mask, put_in=True)
+        return self._hooks(boundary, rows, pairs, mask, put_in=True)
 
     def remove(
         self,
@@ -209,7 +160,7 @@ class Explanation(tables.Shown):
 
         With `pairs`, the run is on their prompts, as one batch. `mask` is its attention mask.
         """
-        return self._hooks(boundary, self._top(boundary, top), pairs, mask, put_in=False)
+        return self._hooks(boundary, self._ledger(boundary).top(top), pairs, mask, put_in=False)
 
     def _hooks(
         self, b: int, rows: pd.DataFrame, pairs: Pairs | None, mask: Tensor | None, put_in: bool
@@ -269,7 +220,7 @@ class Explanation(tables.Shown):
         return self._found.setdefault(title, found) if is_usual else found
 
     def _title(self, item: Item) -> str:
-        return f"{item.id} at {self._place(item.position)}, boundary {item.boundary}"
+        return f"{item.id} at {self._places[item.position]}, boundary {item.boundary}"
 
     def _tell(self) -> None:
         """A question's directions have no label but their passages, so find the strongest's."""
@@ -286,7 +237,7 @@ class Explanation(tables.Shown):
     def save(self, path: storage.Folder) -> None:
         """Write it as JSON to the file `path`, for `load` to open. No other kind is replaced."""
         fields = {k: vars(self)[k] for k in ("score", "right", "notes", "options", "lens")}
-        ledgers = {b: ledger.stored() for b, ledger in self._ledgers.items()}
+        ledgers = {b: StoredLedger.of(ledger) for b, ledger in self._ledgers.items()}
         model = self._lm.name, Identity.of(self._lm)
         file = _File(*model, fields, self.questions, self.balances, ledgers, self._found)
         storage.save_json(path, "explanation", file)
@@ -298,9 +249,10 @@ class Explanation(tables.Shown):
         file = storage.read_json(path, "explanation", _File)
         file.identity.require(lm, path.name, file.model, "Load that model, or explain again")
         try:
-            ledgers = {b: Ledger.restored(file.ledgers[b]) for b in file.balances}
-            kept: dict[str, Any] = {"questions": file.questions, "balances": file.balances}
-            return cls(**file.fields, **kept, _lm=lm, _ledgers=ledgers, _found=file.found)
+            layout = Layout.of(file.questions)
+            ledgers = {b: file.ledgers[b].opened(b, layout.positions) for b in file.balances}
+            held: dict[str, Any] = {"_layout": layout, "_ledgers": ledgers, "_found": file.found}
+            return cls(file.questions, balances=file.balances, _lm=lm, **file.fields, **held)
         except (*storage.NOT_OURS, safetensors.SafetensorError) as error:
             raise storage.damaged(path, "its parts do not fit one another") from error
 
@@ -314,11 +266,11 @@ class Explanation(tables.Shown):
         if (b := self._best) is None:
             return " ".join([*said, "That is too small a difference to be shared out."])
         shares = {b: balance.share for b, balance in self.balances.items() if balance.share}
-        where = max(zip(self.by_position(b), self.positions, strict=True), key=lambda x: abs(x[0]))
+        where = self._places[self.positions[np.abs(self.by_position(b)).argmax()]]
         done = "taken out of the prompt" if self.baseline is None else "put into the baseline"
         done += "s of pairs that did not choose them" * (count > 1)
         said += [
-            f"At boundary {b}, the state that matters most is at {self._place(where[1])}, and the "
+            f"At boundary {b}, the state that matters most is at {where}, and the "
             f"top {TOP} items make {_percent(shares[b])} of the difference when they are {done}."
         ]
         if abs(1 - shares[b].mean) > FAR:
@@ -334,11 +286,13 @@ class Explanation(tables.Shown):
         depth = 2 / 3 * self._lm.n_layers
         return min(misses, key=lambda b: (max(misses[b], CLOSE), abs(b - depth)), default=None)
 
-    def _place(self, position: Position) -> str:
-        """Of several pairs, the first one's token stands for the others'."""
-        slots, slot = self._layout.slots(self.questions[0]), self.positions.index(position)
-        text = "".join(token for token, at in zip(self.tokens, slots, strict=True) if at == slot)
-        return f"{text[-30:]!r} ({position})" if text else str(position)
+    @cached_property
+    def _places(self) -> dict[Position, str]:
+        """Each position as it is printed. Of several pairs, the first one's tokens stand in."""
+        texts = dict.fromkeys(self.positions, "")
+        for token, slot in zip(self.tokens, self._layout.slots(self.questions[0]), strict=True):
+            texts[self.positions[slot]] += token
+        return {at: f"{text[-30:]!r} ({at})" if text else str(at) for at, text in texts.items()}
 
     @property
     def _heading(self) -> str:
@@ -365,7 +319,7 @@ class Explanation(tables.Shown):
         return {name: getattr(self, name) for name in asked + found} | {
             "model": self._lm.name,
             "changed": [first.changed, first.swapped().changed] if first.baseline else None,
-            "places": list(map(self._place, self.positions)),
+            "places": list(self._places.values()),
             "best": self._best,
             "given": [question.given for question in self.questions],
             "boundaries": boundaries,
@@ -383,12 +337,12 @@ class Explanation(tables.Shown):
         return inline(explanation_page(self.to_dict()))
 
     def _record(self, item: Item) -> dict[str, Any]:
-        told = {"place": self._place(item.position), "phrase": _phrase(item)}
+        told = {"place": self._places[item.position], "phrase": _phrase(item)}
         return storage.plain(vars(item) | told | {"passages": self._found.get(self._title(item))})
 
     def to_frame(self) -> tables.Frame:
         """A DataFrame with a row for each of its `items`, with the token at its position."""
-        frames = [own.frame(b, self.positions) for b, own in self._ledgers.items()]
+        frames = [ledger.frame() for ledger in self._ledgers.values()]
         found = pd.concat(frames).sort_values("effect", key=abs, ascending=False, kind="stable")
         tokens = found.position.map(dict(enumerate(self.tokens)))
         return found.assign(token=tokens.fillna(found.position)).reset_index(drop=True)
@@ -398,32 +352,28 @@ class Explanation(tables.Shown):
 
         Of a long prompt, the 24 tokens that matter most are shown.
         """
-        rows = sorted(self._ledgers, reverse=True)
-        totals, places = list(map(self.by_position, rows)), list(map(self._place, self.positions))
-        weight = [max(map(abs, column)) for column in zip(*totals, strict=True)]
-        columns = sorted(sorted(range(len(weight)), key=lambda p: -weight[p])[:PLOTTED_TOKENS])
-        columns, limit = [p for p in columns if weight[p]] or columns, max(weight) or 1
-        text, hover = [], []
+        rows, places = sorted(self._ledgers, reverse=True), list(self._places.values())
+        totals = np.array([self.by_position(b) for b in rows])
+        weight = abs(totals).max(0)
+        strongest = sorted(np.argsort(-weight, kind="stable")[:PLOTTED_TOKENS])
+        columns, limit = [p for p in strongest if weight[p]] or strongest, weight.max() or 1
+        text, hover = defaultdict(list), defaultdict(list)
         for b, total in zip(rows, totals, strict=True):
-            best = self._items(b, self._top(b, None).groupby("slot").head(5))
-            cells = {p: [i for i in best if i.position == self.positions[p]] for p in columns}
-            labelled = [found[: abs(total[p]) > 0.1 * limit] for p, found in cells.items()]
-            text.append([_brief(found[0]) if found else "" for found in labelled])
-            hover.append(
-                [
-                    [f"{places[p]} at boundary {b}: {total[p]:+.2f}"]
-                    + [f"{item.effect:+.2f}  {item.id}  {_phrase(item)}" for item in found]
-                    for p, found in cells.items()
-                ]
-            )
+            ledger = self._ledgers[b]
+            best = ledger.items(ledger.top(None).groupby("slot").head(5))
+            for p in columns:
+                items = [item for item in best if item.position == self.positions[p]]
+                text[b].append(_brief(items[0]) if items and abs(total[p]) > 0.1 * limit else "")
+                lines = [f"{item.effect:+.2f}  {item.id}  {_phrase(item)}" for item in items]
+                hover[b].append([f"{places[p]} at boundary {b}: {total[p]:+.2f}", *lines])
         figure = plots.heatmap(
             f"{self._heading}? Each token's effect, and its strongest item. Hover for more",
             ("token", [textwrap.wrap(places[p], 12) for p in columns]),
             ("boundary", list(map(str, rows))),
             "effect, in nats",
-            [[total[p] for p in columns] for total in totals],
-            text=text,
-            hover=hover,
+            totals[:, columns].tolist(),
+            text=list(text.values()),
+            hover=list(hover.values()),
             limits=(-limit, limit),
             row_height=46,
         ).update_layout(width=max(700, 170 + 110 * len(columns)), xaxis_tickangle=0)
@@ -441,7 +391,7 @@ class Explanation(tables.Shown):
             what = [_phrase(item)] if found is None or item.meaning or item.serves else []
             what += [] if found is None else [f"like {found.brief()}" if found else found.brief()]
             effect = item.effect if item.low is None else Estimate(item.effect, item.low, item.high)
-            place = {"boundary": item.boundary, "at": self._place(item.position), "item": item.id}
+            place = {"boundary": item.boundary, "at": self._places[item.position], "item": item.id}
             near = [f"near {channel}" for channel in item.channels[:1]]
             return place | {"what": "; ".join(what + near), "effect": effect}
 

@@ -1,39 +1,36 @@
 """The kinds of item. A reader splits a change of state into parts; what it leaves is dark.
 
 To add a kind, write a function that returns its `Parts`, and add them in one of the readers that
-`reader_of` chooses among.
+`reader_of` chooses among. `SUMS` says in which column of a balance it is counted.
 """
 
-import base64
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, compress
-from typing import Any, Protocol
+from typing import Protocol
 
-import pandas as pd
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from babel_lens._jobs import storage
 from babel_lens._maths.kernels import linear
 from babel_lens._model import Hooks
 from babel_lens.codebook import Codebook
 from babel_lens.codec.words import WordReader, token_directions
 from babel_lens.explain.paths import Contrast
-from babel_lens.explain.questions import Position
-from babel_lens.lexicon.direction import Direction, labelling, word
+from babel_lens.lexicon.direction import Direction, word
 
-TOP = 20
 WORDY_TOKENS = 10  # words are dear to find, so only a prompt's tokens that matter most get any
 AXES, AXIS_POSITIONS = 12, 16  # a question's directions at a position, and the positions with any
 AXIS_TOKENS = 64  # of those at a position, the ones that matter most find its axes
 NEAR = 0.3  # the least cosine, under the Fisher metric, of a channel that is listed as near
 NEGLIGIBLE = 1e-3  # of the strongest axis, or of a vector's length
+
+SUMS = {"question": "directions", "channel": "channels", "latent": "channels"}
+SUMS |= {"task": "tasks", "word": "words", "dark": "dark"}
 
 TOKEN = Direction("word", "token", "the token itself", verdict="named")
 ANSWER = Direction("word", "answer", "the answer's own word", verdict="named")
@@ -41,24 +38,6 @@ DARK = Direction("dark", "dark", "not read", verdict="named")
 UNPAIRED = Direction("dark", "length", "the prompts' different lengths", verdict="named")
 
 Key = tuple[int, str]  # of an item: its position's slot, and its direction's id
-
-
-@dataclass(frozen=True)
-class Item(Direction):
-    """One direction of the state, at one `boundary` and `position`, with its `effect` on the score.
-
-    `change` is how much more of it the prompt has than the baseline: in standard deviations for a
-    channel. Over several pairs, `change` is its mean size, `effect` is a mean with a 95% interval
-    from `low` to `high`, and a question's direction lists its nearest named `channels`.
-    """
-
-    boundary: int
-    position: Position
-    effect: float
-    change: float
-    low: float | None = None
-    high: float | None = None
-    channels: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -87,6 +66,10 @@ class Parts:
     def change(self) -> Float[Tensor, "token d_model"]:
         return self.amounts @ self.vectors
 
+    def with_dark(self, change: Float[Tensor, "token d_model"]) -> "Parts":
+        rest = change - self.change
+        return self + Parts.each(DARK, rest.any(1).to(rest), rest)
+
     def only(self, keys: list[Key], slots: Tensor) -> Float[Tensor, "token d_model"]:
         """The change that some items make up."""
         columns: dict[str, list[int]] = {}
@@ -100,77 +83,6 @@ class Parts:
 
 
 Reader = Callable[[Contrast, int], Parts]  # of a contrast at a boundary
-
-
-@dataclass(frozen=True)
-class StoredLedger:
-    rows: dict[str, list[Any]]
-    directions: list[Direction]
-    columns: list[str]  # the ids of a single question's parts
-    near: dict[str, list[str]]
-    tensors: str  # safetensors, in base 64
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """One boundary's items, strongest first, and the means to rebuild the change that they make."""
-
-    rows: pd.DataFrame  # slot, id, effect, change and, of several questions, low and high
-    directions: dict[str, Direction]
-    reader: Reader | None  # a file keeps only `Axes`
-    own: Parts | None  # of a single question
-    reads: dict[str, Tensor]  # the vector that reads each channel
-    near: dict[str, list[str]] = field(default_factory=dict)  # the channels nearest to each axis
-
-    def top(self, count: int | None) -> pd.DataFrame:
-        """The strongest rows that are not dark, or all of them."""
-        return self.rows[~self.rows.id.isin([DARK.id, UNPAIRED.id])][:count]
-
-    def frame(self, boundary: int, positions: list[Position]) -> pd.DataFrame:
-        """The fields of all its items, but for their nearest channels."""
-        found = self.rows.merge(pd.DataFrame(map(_shown, self.directions.values())), "left", "id")
-        found = found.assign(boundary=boundary, position=found.slot.map(dict(enumerate(positions))))
-        return found[[one.name for one in fields(Item) if one.name in found]]
-
-    def items(self, rows: pd.DataFrame, boundary: int, positions: list[Position]) -> list[Item]:
-        return [
-            Item(
-                **_shown(self.directions[row["id"]]) | row,
-                boundary=boundary,
-                position=positions[slot],
-                channels=self.near.get(row["id"], []),
-            )
-            for row in rows.to_dict("records")
-            for slot in [row.pop("slot")]
-        ]
-
-    def stored(self) -> StoredLedger:
-        tensors = {f"read.{k}": self.reads[k].clone() for k in self.top(TOP).id if k in self.reads}
-        if isinstance(source := self.own or self.reader, Parts | Axes):
-            tensors |= {k: v for k, v in vars(source).items() if isinstance(v, Tensor)}
-        columns = [direction.id for direction in self.own.directions] if self.own else []
-        directions = [Direction(**labelling(one)) for one in self.directions.values()]
-        rows, data = self.rows.to_dict("list"), base64.b64encode(storage.tensor_bytes(tensors))
-        return StoredLedger(rows, directions, columns, self.near, data.decode())
-
-    @classmethod
-    def restored(cls, file: StoredLedger) -> "Ledger":
-        tensors = safetensors.torch.load(base64.b64decode(file.tensors))
-        known, reads = {d.id: d for d in file.directions}, storage.group(tensors, "read")
-        axes = Axes(tensors["slots"], tensors["vectors"]) if "slots" in tensors else None
-        columns = [known[name] for name in file.columns]
-        own = Parts(columns, tensors["amounts"], tensors["vectors"]) if columns else None
-        return cls(pd.DataFrame(file.rows), known, axes, own, reads, file.near)
-
-
-def _shown(direction: Direction) -> dict[str, Any]:
-    """A label that failed its test gives way to the caption."""
-    return labelling(direction) | {"label": direction.meaning or direction.caption}
-
-
-def with_dark(parts: Parts, change: Float[Tensor, "token d_model"]) -> Parts:
-    rest = change - parts.change
-    return parts + Parts.each(DARK, rest.any(1).to(rest), rest)
 
 
 class Dictionary(Protocol):
@@ -289,25 +201,26 @@ class Axes:
             parts += Parts.each(direction, (change * unit).sum(1), unit)
         return parts
 
-    def told(self, book: Codebook, b: int, ledger: Ledger) -> Ledger:
-        """With the top axes labelled by the words that beat chance, and their nearest channels."""
+    def told(
+        self, book: Codebook, b: int, ids: Iterable[str]
+    ) -> tuple[dict[str, Direction], dict[str, list[str]]]:
+        """Of the axes among `ids`: labels from words that beat chance, and the nearest channels."""
         numbers = {f"b{b}.q{n}": n for n in range(len(self.slots))}
-        ids = [name for name in ledger.top(TOP).id if name in numbers]
+        ids = [name for name in ids if name in numbers]
         finder, writes = book.full(b).whole_words, book.widened(b).write.T
         axes = self.vectors[-1, [numbers[name] for name in ids]].to(writes)
         words, channels = finder.read(axes, strict=True), book.channels(b, True)
         cosines = linear(*(F.normalize(linear(v, finder.into)) for v in (axes, writes))).abs()
         cosines *= cosines.new_tensor([bool(channel.meaning) for channel in channels])
-        directions, near = dict(ledger.directions), {}
+        labelled, near = {}, {}
         for n, name in enumerate(ids):
             texts, signs = book.lm.spell(words.ids[n].tolist()), (words.weights[n] < 0).tolist()
             shown = [f"{'+-'[signs[k]]}{texts[k]!r}" for k in range(int(words.shown[n, :4].sum()))]
             if shown:
-                directions[name] = Direction("question", name, " ".join(shown), verdict="named")
+                labelled[name] = Direction("question", name, " ".join(shown), verdict="named")
             nearest = [k for k in cosines[n].argsort(descending=True)[:2] if cosines[n, k] > NEAR]
             near[name] = [f"{channels[k].id} {channels[k].caption}" for k in nearest]
-        reader = replace(self, vectors=self.vectors[-1:].clone())
-        return replace(ledger, directions=directions, reader=reader, near=near)
+        return labelled, near
 
 
 def _unrelated(sample: list[Contrast]) -> Bool[Tensor, "set pair"]:

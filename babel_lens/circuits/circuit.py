@@ -1,5 +1,6 @@
 """A traced circuit, and what can be done with one."""
 
+import json
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -13,13 +14,13 @@ import torch.nn.functional as F
 from rich.console import RenderableType
 
 from babel_lens._display import plots, tables
-from babel_lens._display.pages import circuit_page, inline, save_graph
+from babel_lens._display.pages import inline
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._maths.kernels import full_precision
 from babel_lens._maths.stats import Estimate, whole_number
 from babel_lens._model import Hooks, Identity, LanguageModel, Model, Runner
-from babel_lens.circuits import telling
+from babel_lens.circuits import drawing, telling
 from babel_lens.circuits.graph import Edge, Node
 from babel_lens.circuits.runs import Grid, Runs, faithfulness, shape_of, shares
 from babel_lens.circuits.telling import Check, Step, Verdict, figure
@@ -221,15 +222,17 @@ class Circuit(tables.Shown):
         `text`, by default a built-in sample.
         """
         path = storage.page_path(path, KIND)
-        page = circuit_page(self.to_dict(), lambda n: self.passages(self.nodes[n], text=text))
-        return storage.save_page(path, KIND, page)
+        return storage.save_page(path, KIND, drawing.page(self, partial(self.passages, text=text)))
 
     def to_neuronpedia(self, path: storage.Folder) -> Path:
         """Write it to `path` as the graph JSON that Neuronpedia reads, and return that."""
-        return save_graph(path, self.to_dict())
+        mark = f'"generator": {json.dumps(drawing.GENERATOR)}'.encode()
+        path = storage.replaceable(path, "graph from babel-lens", lambda data: mark in data)
+        storage.write_bytes(path, json.dumps(drawing.neuronpedia_graph(self, path.stem)).encode())
+        return path
 
     def _repr_html_(self) -> str:
-        return inline(circuit_page(self.to_dict()))
+        return inline(drawing.page(self))
 
     @classmethod
     def load(cls, path: storage.Folder, model: Model) -> "Circuit":
@@ -296,11 +299,9 @@ class Circuit(tables.Shown):
         self, kind: Literal["graph", "sizes"] = "graph", *, top: int | None = None
     ) -> plots.Figure:
         """By `kind`, the graph of the circuit or of the `top` nodes, or faithfulness by size."""
-        columns = {node.position: node.token for node in self.nodes}
-        columns = {p: columns[p] for p in self.layout.positions if p in columns}
         title, curve = self.headline[0].partition(". ")[0], {"kept alone": self.curve.items()}
         figures = {
-            "graph": lambda: telling.picture(title, self.top(top), self.edges, columns),
+            "graph": lambda: drawing.picture(self, self.top(top), title),
             "sizes": lambda: plots.lines(
                 title, "nodes", "faithfulness", curve, log_x=True, levels={"bar": telling.BAR}
             ),

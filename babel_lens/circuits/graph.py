@@ -81,6 +81,11 @@ class Node:
         return f"{self.name} at {self.position} ({self.token!r})"
 
 
+def depth(node: Node) -> float:
+    """In blocks. An MLP comes half a block after the heads."""
+    return node.block + (0.5 if node.head is None else 0.0)
+
+
 @dataclass(frozen=True)
 class Edge:
     """What `source` writes, as `target` reads it: `into` its "q", "k" or "v", or its "mlp".

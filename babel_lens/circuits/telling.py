@@ -1,15 +1,14 @@
-"""What was measured, as a verdict, as a few steps in plain sentences, and as a picture."""
+"""What was measured, as a verdict, and as a few steps in plain sentences."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
-from itertools import groupby
 from typing import Literal
 
-from babel_lens._display import plots
+from babel_lens._display.pages import stretches
 from babel_lens._maths.stats import Estimate
-from babel_lens.circuits.graph import INTO, Edge, Node
+from babel_lens.circuits.graph import Edge, Node, depth
 from babel_lens.explain.questions import Position
 
 Verdict = Literal["found", "no small circuit", "no behaviour"]
@@ -69,9 +68,8 @@ def figure(value: Estimate) -> str:
 def marked(tokens: Sequence[str], changed: Sequence[bool]) -> str:
     """A prompt with its changed tokens in brackets, less any long stretch far from them."""
     spelt = [f"[[{token}]]" if mark else token for token, mark in zip(tokens, changed, strict=True)]
-    marks = [*changed[:-1], True]
-    runs = groupby(range(len(tokens)), lambda n: any(marks[max(0, n - AROUND) : n + AROUND]))
-    return "".join("".join(spelt[n] for n in run) if near else " ... " for near, run in runs)
+    runs = stretches(changed, around=AROUND, longer_than=0)
+    return "".join(" ... " if is_far else "".join(spelt[n] for n in run) for is_far, run in runs)
 
 
 def steps(nodes: Sequence[Node], edges: Sequence[Edge], positions: list[Position]) -> list[Step]:
@@ -84,8 +82,8 @@ def steps(nodes: Sequence[Node], edges: Sequence[Edge], positions: list[Position
     chosen = [job for job in largest if abs(_total(job)) > LEAST_STEP * abs(_total(largest[0]))]
 
     def when(job: list[Node]) -> tuple[int, float]:
-        depth = sum((node.block + (node.head is None) / 2) * node.effect.mean for node in job)
-        return positions.index(job[0].position), depth / _total(job)
+        weighted = sum(depth(node) * node.effect.mean for node in job)
+        return positions.index(job[0].position), weighted / _total(job)
 
     found, earlier = [], dict[Node, int]()
     for number, job in enumerate(sorted(chosen, key=when), 1):
@@ -130,55 +128,3 @@ def _sentence(job: list[Node], reads: Mapping[tuple[int, str], float]) -> str:
 
 def _listed(parts: Sequence[str], last: str = " and ") -> str:
     return last.join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-
-
-def picture(
-    title: str, nodes: Sequence[Node], edges: Sequence[Edge], columns: Mapping[Position, str]
-) -> plots.Figure:
-    """Positions run across and blocks upwards. An MLP is a square, above its block's heads."""
-    used = [position for position in columns if any(n.position == position for n in nodes)]
-    levels = defaultdict(list)
-    for node in sorted(nodes, key=lambda node: node.head or 0):
-        levels[used.index(node.position), node.block + (node.head is None) / 2].append(node)
-    places = {
-        node: (x + 0.9 * ((n + 1) / (len(level) + 1) - 0.5), y)
-        for (x, y), level in levels.items()
-        for n, node in enumerate(level)
-    }
-    figure, colours = plots.Figure(), dict(zip(INTO, plots.SERIES[::2], strict=True))
-    shown = [e for e in edges if e.source in places and e.target in places][: 2 * len(nodes)]
-    for number, edge in enumerate(shown):
-        x, y = zip(places[edge.source], places[edge.target], strict=True)
-        width = 0.3 + 5 * abs(edge.effect.mean / shown[0].effect.mean)
-        figure.add_scatter(
-            x=x,
-            y=y,
-            mode="lines",
-            line={"color": colours[edge.into], "width": width},
-            opacity=0.5,
-            name=f"into {INPUTS[edge.into]}",
-            legendgroup=edge.into,
-            showlegend=all(other.into != edge.into for other in shown[:number]),
-            hoverinfo="skip",
-        )
-    largest = max((abs(node.effect.mean) for node in nodes), default=0) or 1
-    figure.add_scatter(
-        x=[places[node][0] for node in nodes],
-        y=[places[node][1] for node in nodes],
-        mode="markers+text",
-        text=["" if node.head is None else node.name.split()[1] for node in nodes],
-        textposition="top center",
-        textfont_size=9,
-        hovertext=[plots.label([str(n), f"effect {n.effect}", *map(repr, n.words)]) for n in nodes],
-        hoverinfo="text",
-        marker={
-            "size": [6 + 16 * (abs(node.effect.mean) / largest) ** 0.5 for node in nodes],
-            "color": [plots.MORE if node.effect.mean > 0 else plots.LESS for node in nodes],
-            "symbol": ["square" if node.head is None else "circle" for node in nodes],
-            "opacity": 1,
-        },
-        showlegend=False,
-    )
-    ticks = [plots.label([repr(columns[position]), str(position)]) for position in used]
-    figure.update_xaxes(title="token", tickvals=list(range(len(used))), ticktext=ticks)
-    return plots.styled(figure.update_yaxes(title="block", dtick=1), title, height=640)

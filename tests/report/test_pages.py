@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from unittest import mock
@@ -13,9 +14,13 @@ from browsing import at_both_widths, is_in_view, page, tab, tab_to  # noqa: F401
 from conftest import BRIDGE, toy_text
 
 import babel_lens as bl
-from babel_lens._display.pages import circuit_page, explanation_page, python
-from babel_lens.circuits import tracing
+from babel_lens._display.pages import explanation_page, python
+from babel_lens.circuits import drawing, tracing
+from babel_lens.circuits.circuit import attached
+from babel_lens.circuits.graph import Written
+from babel_lens.circuits.telling import Step
 from babel_lens.codebook import codebook_of
+from babel_lens.explain.questions import Layout, Question
 from babel_lens.passages import Passage, Passages
 
 # ruff: noqa: F811 (the fixtures are imported)
@@ -123,37 +128,35 @@ def test_a_step_s_passages_are_those_of_its_leading_node(circuit, page, tmp_path
 
 @at_both_widths
 def test_a_deep_model_s_circuit_on_a_long_chat_is_small_and_readable(circuit, page):
-    """The real circuit's data, spread over 30 blocks and 3,000 tokens, and full of markup."""
-    data, rng, count = circuit.to_dict(), random.Random(0), 3000
+    """The real circuit, spread over 30 blocks and 3,000 tokens, and full of markup."""
+    rng, count = random.Random(0), 3000
     cells = [(b, h, p) for b in range(30) for h in (None, 0, 11) for p in range(1500, count, 50)]
     texts = {"token": HOSTILE, "words": [HOSTILE], "attends": None}
-    channel = {
-        "id": "b1.0",
-        "label": HOSTILE,
-        "verdict": "named",
-        "amount": 1,
-        "effect": data["gap"],
-    }
+    channel = Written("channel", "b1.0", HOSTILE, verdict="named", effect=circuit.gap, amount=1)
     nodes = [
-        data["nodes"][0] | texts | {"block": b, "head": h, "position": p, "channels": [channel]}
+        replace(circuit.nodes[0], **texts, block=b, head=h, position=p, channels=[channel])
         for b, h, p in rng.sample(cells, 200)
     ]
     links = (rng.sample(nodes[:50], 2) for _ in range(500))
     chat = [{"role": "user", "content": HOSTILE * 300}]
-    data |= dict.fromkeys(["tokens", "baseline_tokens"], ["<i>word"] * count) | {
-        "nodes": nodes,
-        "edges": [data["edges"][0] | {"source": a, "target": b} for a, b in links],
-        "steps": [{"nodes": nodes[n : n + 1], "sentence": f"At {HOSTILE!r}"} for n in range(8)],
-        "changed": [[n == 1500 for n in range(count)]] * 2,
-        "curve": dict.fromkeys(["10", "50", "200"], data["check"]["kept"]),
-        "layout": {"positions": list(range(count))},
-        "questions": [{"given": [chat, chat, "a", "b"]}] * 1000,
-        "answer": [HOSTILE],
-        "model_name": HOSTILE,
-        "shape": [count, 30, 13],
-        "size": 50,
-    }
-    html = circuit_page(data, found)
+    other = [int(n == 1500) for n in range(count)]
+    deep = replace(
+        circuit,
+        tokens=["<i>word"] * count,
+        baseline_tokens=["<i>word"] * count,
+        nodes=nodes,
+        edges=[replace(circuit.edges[0], source=a, target=b) for a, b in links],
+        curve=dict.fromkeys([10, 50, 200], circuit.check.kept),
+        layout=Layout(list(range(count)), ["start"] * count, 1),
+        questions=[Question([0] * count, other, [2], [3], given=[chat, chat, "a", "b"])] * 1000,
+        answer=[HOSTILE],
+        model_name=HOSTILE,
+        shape=[count, 30, 13],
+        size=50,
+    )
+    steps = [Step([node], node.effect.mean, f"At {HOSTILE!r}") for node in nodes[:8]]
+    with mock.patch.object(bl.Circuit, "steps", steps):
+        html = drawing.page(attached(deep, circuit._model), found)
     assert len(html.encode()) < 1_000_000
     page.set_content(html)
     assert drawn(page) == list(range(50)) and page.locator(".question .token").count() < 200

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -143,7 +143,8 @@ class Circuit(tables.Shown):
         lm, gates = self._model, self._gates(nodes, top)
         own = [self.questions[n] for n in self.unseen] or self.questions
         groups = list(batches(lm, own if pairs is None else ask_pairs(lm, pairs)))
-        (runner := Runner(lm.model)).require_stepwise()
+        runner = Runner(lm.model)
+        runner.require_stepwise()
         every = (Runs(runner, batch, self.layout) for batch in track(groups, "Scoring"))
         return faithfulness(shares(every, [gates])[0])
 
@@ -194,21 +195,24 @@ class Circuit(tables.Shown):
         `where` is a boundary, which is read at `position`, or a node, for what that node writes.
         They come from `text`, by default a built-in sample, and are tested by patching them in.
         """
-        lm, node = self._model, self._cells(where) if isinstance(where, Node | tuple) else None
-        boundary = node[1] + 1 if node else lm.boundary(cast(int, where))
-        slot = (node[0] if node else self._slots(position))[-1]
-        ordered = sorted(self.questions, key=lambda q: q is not self.questions[self.example])
+        lm, example = self._model, self.questions[self.example]
+        if isinstance(where, Node | tuple):
+            (*_, slot), block, unit = self._cells(where)
+            boundary, cell, title = block + 1, (slot, block, unit), str(where)
+        else:
+            boundary, cell, slot = lm.boundary(where), None, self._slots(position)[-1]
+            title = f"Boundary {boundary} at {self.layout.positions[slot]}"
+        ordered = sorted(self.questions, key=lambda q: q is not example)
         having = list(islice((q for q in ordered if slot in self.layout.slots(q)), SHOWN))
-        batch, runner = Batch(having, list(range(len(having))), lm.device), Runner(lm.model)
-        runs = Runs(runner, batch, self.layout)
-        changes = runs.write((slot, *node[1:])) if node else runs.change((boundary, "in"))
-        at = ((batch.slots(self.layout) == slot) & batch.mask).cumsum(1).argmax(1)
-        change = F.pad(changes, (0, 0, runs.first, 0))[runs.rows, at]
         if slot < min(self.layout.slots(q)[q.changed.index(True)] for q in having):
             raise BabelError("The prompts and their baselines are the same up to that position.")
+        batch, runner = Batch(having, list(range(len(having))), lm.device), Runner(lm.model)
+        runs = Runs(runner, batch, self.layout)
+        changes = runs.write(cell) if cell else runs.change((boundary, "in"))
+        last = ((batch.slots(self.layout) == slot) & batch.mask).cumsum(1).argmax(1)  # in the slot
+        change = F.pad(changes, (0, 0, runs.first, 0))[runs.rows, last]
         score = partial(batch.baseline.score, runner.head)
-        test = PassageTest(batch.baseline.tokens, batch.partner[runs.rows, at], change, score)
-        title = str(where) if node else f"Boundary {boundary} at {self.layout.positions[slot]}"
+        test = PassageTest(batch.baseline.tokens, batch.partner[runs.rows, last], change, score)
         return find_passages(runner, boundary, title, test=test, text=text, count=count)
 
     def save(self, path: storage.Folder) -> None:
@@ -244,7 +248,7 @@ class Circuit(tables.Shown):
         """The verdict and its evidence, in sentences."""
         count, name = len(self.questions), self.model_name
         nodes = f"{self.size} nodes" if self.size > 1 else "one node"
-        what = "this behaviour" if count > 1 else "the difference in this one pair"
+        what, s = ("this behaviour", "s") if count > 1 else ("the difference in this one pair", "")
         verdict = {
             "found": f"A circuit of {nodes} holds {what} in {name}.",
             "no small circuit": f"No small circuit holds {what} in {name}. The best has {nodes}.",
@@ -252,15 +256,14 @@ class Circuit(tables.Shown):
             "favour the answer more on a prompt than on its baseline.",
         }[self.verdict]
         scores = (
-            f"The score is {self.score.mean:z.2f} nats on the prompt{'s' * (count > 1)} and "
-            f"{self.baseline_score.mean:z.2f} on the baseline{'s' * (count > 1)}, a gap of "
-            f"{figure(self.gap)}."
+            f"The score is {self.score.mean:z.2f} nats on the prompt{s} and "
+            f"{self.baseline_score.mean:z.2f} on the baseline{s}, a gap of {figure(self.gap)}."
         )
         if self.right is not None and self.right < count:
             scores += f" The model prefers the answer in only {self.right} of {count}."
-        moved = ["These figures are from the weights that were traced, and not from this model's."]
-        checked = f"{verdict} {self.check}" if self.check else verdict
-        return [checked, scores, *moved * vars(self)["_is_moved"]]
+        moved = "These figures are from the weights that were traced, and not from this model's."
+        lines = [f"{verdict} {self.check}" if self.check else verdict, scores]
+        return [*lines, moved] if vars(self)["_is_moved"] else lines
 
     @property
     def steps(self) -> list[Step]:
@@ -310,21 +313,20 @@ class Circuit(tables.Shown):
 
     def __rich__(self) -> RenderableType:
         question = self.questions[self.example]
+        answers = [_some(tokens) for tokens in (self.answer, self.against) if tokens]
         example = [
             f"Prompt:   {telling.marked(self.tokens, question.changed)}",
             f"Baseline: {telling.marked(self.baseline_tokens, question.swapped().changed)}",
-            f"Answer:   {' against '.join(map(_some, filter(None, [self.answer, self.against])))}",
+            f"Answer:   {' against '.join(answers)}",
         ]
-        steps = [f"{n}. {step.sentence}" for n, step in enumerate(self.steps, 1)]
-        rows = [
-            _row(replace(n, token=repr(n.token), channels=n.channels[:1]))
-            | {"attends": n.attends and repr(n.attends.token)}
-            for n in self.top()
-        ]
+        lines = [*self.headline, "", *example, *self.remarks, ""]
+        if self.steps:
+            lines += [*(f"{n}. {step.sentence}" for n, step in enumerate(self.steps, 1)), ""]
         columns = ["name", "position", "token", "effect", "attends", "words"]
-        columns += ["channels"] * any(node.channels for node in self.top(PRINTED))
+        if any(node.channels for node in self.top(PRINTED)):
+            columns.append("channels")
+        rows = [_printed_row(node) for node in self.top()]
         table = tables.View("Nodes, most needed first", rows, columns, most=PRINTED)
-        lines = [*self.headline, "", *example, *self.remarks, "", *steps, *[""] * bool(steps)]
         return tables.stack(*map(tables.visible, lines), table)
 
     def __repr__(self) -> str:
@@ -342,11 +344,15 @@ def _place(node: Node) -> dict[str, Any]:
 
 
 def _row(node: Node) -> dict[str, Any]:
-    channels = "; ".join(map(str, node.channels))
-    return (
-        _place(node) | vars(node) | {"words": " ".join(map(repr, node.words)), "channels": channels}
-    )
+    words, channels = " ".join(map(repr, node.words)), "; ".join(map(str, node.channels))
+    return _place(node) | vars(node) | {"words": words, "channels": channels}
+
+
+def _printed_row(node: Node) -> dict[str, Any]:
+    """With its tokens in quotes, and only its first channel."""
+    quoted = {"token": repr(node.token), "attends": node.attends and repr(node.attends.token)}
+    return _row(node) | quoted | {"channels": node.channels[0] if node.channels else None}
 
 
 def _some(tokens: Sequence[str]) -> str:
-    return repr(tokens[0]) + f" or {len(tokens) - 1} more" * (len(tokens) > 1)
+    return f"{tokens[0]!r} or {len(tokens) - 1} more" if len(tokens) > 1 else repr(tokens[0])

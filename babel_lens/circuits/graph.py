@@ -15,7 +15,7 @@ from babel_lens._maths.kernels import linear
 from babel_lens._maths.stats import LEVEL, Estimate
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.circuits.ranking import NEAR
-from babel_lens.circuits.runs import Cell, Runs, Seen, State
+from babel_lens.circuits.runs import UNITS, Cell, Runs, State
 from babel_lens.codebook import Codebook
 from babel_lens.codec.words import token_directions
 from babel_lens.explain.questions import Position
@@ -109,13 +109,10 @@ class Wiring:
         covered = torch.stack([(runs.slots == cell[0]) & runs.mask for cell in cells])
         self.node, self.row, self.token = covered.nonzero().T  # a node may cover several tokens
         self.writes = torch.cat([runs.write(c)[at] for c, at in zip(cells, covered, strict=True)])
-        with torch.enable_grad():
-            self.seen = Seen()
-            score = runs.score(runs.run(runs.between(NEAR), self.seen.setdefault)).sum()
-        keys = [key for key in self.seen if key[1] not in INTO[:3]]
-        self.slopes = dict(zip(keys, _back(score, [self.seen[key] for key in keys]), strict=True))
+        self.seen, self.slopes = runs.run_at(NEAR, ("in", "attn", *UNITS), keep_graph=True)
         sites = [(b, "mlp" if unit == runs.shape[2] - 1 else "attn") for _, b, unit in cells]
         self.reads = torch.cat([self.slopes[k][at] for k, at in zip(sites, covered, strict=True)])
+        self.depths = self.writes.new_tensor([b + 0.5 if at == "mlp" else b for b, at in sites])
 
     def _by_node(self, values: Float[Tensor, "write ..."]) -> Float[Tensor, "batch node ..."]:
         sums = values.new_zeros(len(self.runs.rows), len(self.cells), *values.shape[1:])
@@ -125,26 +122,25 @@ class Wiring:
         """Each node's effect by way of a gradient in the stream."""
         return self._by_node((self.writes * slope[self.row, self.token]).sum(-1))
 
-    def _inputs(self, cell: Cell) -> Iterator[tuple[Into, State, int]]:
+    def _inputs(self, cell: Cell) -> Iterator[tuple[Into, State, float]]:
         """A node's gradient at each input, and the depth of the first writes that come too late."""
         (key, at), block = self.runs.output(cell), cell[1]
         output, slope, state = self.seen[key], self.slopes[key] * at, self.seen[block, "in"]
         if key[1] == "z":
             parts = [self.seen[block, into] for into in INTO[:3]]
             for into, part, inner in zip(INTO, parts, _back(output, parts, slope), strict=False):
-                yield into, _back(part, [state], inner)[0], 2 * block
+                yield into, _back(part, [state], inner)[0], block
         elif (middle := _back(output, [self.seen[block, "attn"]], slope)[0]) is not None:
-            yield "mlp", middle, 2 * block + 1
+            yield "mlp", middle, block + 0.5
         else:  # it runs beside the attention
-            yield "mlp", _back(output, [state], slope)[0], 2 * block
+            yield "mlp", _back(output, [state], slope)[0], block
 
     def edges(self) -> Float[Tensor, "batch source target into"]:
-        count, mlp = len(self.cells), self.runs.shape[2] - 1
+        count = len(self.cells)
         found = self.writes.new_zeros(len(self.runs.rows), count, count, len(INTO))
-        depth = self.node.new_tensor([2 * block + (unit == mlp) for _, block, unit in self.cells])
         for target, cell in enumerate(self.cells):
             for into, slope, late in self._inputs(cell):
-                found[:, :, target, INTO.index(into)] = self.through(slope) * (depth < late)
+                found[:, :, target, INTO.index(into)] = self.through(slope) * (self.depths < late)
         return found
 
     def channels(self, book: Codebook, node: int, boundary: int) -> Float[Tensor, "batch 2 rank"]:
@@ -159,7 +155,7 @@ class Wiring:
         return words(self.runs.runner, *(self._by_node(x)[row] for x in (self.writes, self.reads)))
 
 
-def _back(output: Tensor, inputs: list[Tensor], slope: Tensor | None = None) -> Any:
+def _back(output: Tensor, inputs: list[Tensor], slope: Tensor) -> Any:
     return torch.autograd.grad(output, inputs, slope, retain_graph=True, allow_unused=True)
 
 

@@ -6,16 +6,16 @@ from itertools import cycle
 
 import scipy.stats
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from babel_lens._jobs.progress import track
 from babel_lens._maths.stats import LEVEL, Estimate, generator
-from babel_lens.circuits.runs import UNITS, Grid, Runs, Seen, by_unit
-from babel_lens.explain.paths import mean_along
+from babel_lens.circuits.runs import UNITS, Grid, Runs, by_unit
 
-POINTS = 4  # on the line from the baseline to the prompt
-NEAR = 1 - 0.5 / POINTS  # the last of them, whose gradient best foretells a patch of the prompt
+POINTS = (1 / 8, 3 / 8, 5 / 8, 7 / 8)  # on the line from the baseline to the prompt
+NEAR = POINTS[-1]  # its gradient best foretells a patch of the prompt
 
 # The gates' settings, chosen on the tuning part of benchmarks/suite.toml.
 ROUNDS = 30
@@ -58,21 +58,19 @@ def _student(count: int) -> float:
     return float(scipy.stats.t.isf(LEVEL / 2, count - 1))
 
 
-@torch.enable_grad()
-def effects_at(runs: Runs, where: float) -> Grid:
+def _effects_at(runs: Runs, where: float) -> Grid:
     """For each pair, each node's change times the score's gradient at a point of the line."""
-    seen = Seen()
-    scores = runs.score(runs.run(runs.between(where), seen.setdefault))
-    keys = [key for key in seen if key[1] in UNITS]
-    slopes = torch.autograd.grad(scores.sum(), [seen[key] for key in keys])
-    products = [by_unit(g * runs.change(key)).sum(-1) for key, g in zip(keys, slopes, strict=True)]
-    return runs.by_position(torch.cat(products, -1).unflatten(-1, runs.shape[1:]))
+    _, slopes = runs.run_at(where, UNITS, keep_graph=False)
+    products = [by_unit(slope * runs.change(key)).sum(-1) for key, slope in slopes.items()]
+    by_token = torch.cat(products, -1).unflatten(-1, runs.shape[1:])
+    members = F.one_hot(runs.slots, runs.shape[0]) * runs.mask[..., None]  # of each position
+    return torch.einsum("btp,bt...->bp...", members.to(by_token), by_token)
 
 
 def effects(runs: Runs) -> tuple[Grid, Grid]:
     """For each pair: the mean along the line, which ranks nodes, and the effect near the prompt."""
-    at = cache(lambda where: effects_at(runs, where))
-    return mean_along(at, POINTS), at(NEAR)
+    along = torch.stack([_effects_at(runs, where) for where in POINTS])
+    return along.mean(0), along[-1]
 
 
 @torch.no_grad()

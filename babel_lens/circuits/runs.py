@@ -4,7 +4,7 @@ A *grid* has a number for each node, as [position, block, unit]. A block's units
 and then its MLP.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -56,15 +56,14 @@ class Runs:
     def __init__(
         self, runner: Runner, batch: Batch, layout: Layout, blocks: list[Block] | None = None
     ) -> None:
-        self.runner, self.batch, self.blocks = runner, batch, blocks or runner.replica
-        lm, self.recording = runner.lm, runner.start(batch.tokens)
-        self.shape = shape_of(lm, layout)
+        self.runner, self.batch, self.blocks = runner, batch, blocks or runner.replica or []
+        self.recording, self.shape = runner.start(batch.tokens), shape_of(runner.lm, layout)
         self.first = min(q.changed.index(True) for q in batch.questions) if self.blocks else 0
         self.slots, self.mask = batch.slots(layout)[:, self.first :], batch.mask[:, self.first :]
-        self.rows = torch.arange(len(batch), device=lm.device)
+        self.rows = torch.arange(len(batch), device=batch.device)
         earlier, self.start = self.recording.states[0].tensor_split([self.first], 1)
-        self.past: list[list[Tensor]] = [[] for _ in range(lm.n_layers)]
-        for block, past in zip((self.first and self.blocks) or [], self.past, strict=False):
+        self.past = [list[Tensor]() for _ in self.blocks]
+        for block, past in zip(self.blocks if self.first else [], self.past, strict=False):
             earlier = block(earlier, past=past)
 
         other, seen = runner.start(batch.baseline.tokens), Seen()
@@ -107,30 +106,37 @@ class Runs:
 
     @cached_property
     @torch.no_grad()
-    def _own(self) -> tuple[Tensor, Seen]:
+    def own(self) -> Seen:
+        """The prompts' values of the parts that are `held` for the baselines."""
         seen = Seen()
-        scores = self.score(self.run(self.start, seen.setdefault))
-        return scores, {key: seen[key] for key in self.held}
+        self.run(self.start, seen.setdefault)
+        return {key: seen[key] for key in self.held}
 
-    @property
+    @cached_property
+    @torch.no_grad()
     def scores(self) -> Float[Tensor, "batch"]:
         """On the prompts, as they are."""
-        return self._own[0]
+        return self.score(self.own[self.shape[1], "in"])
 
     @property
     def gaps(self) -> Float[Tensor, "batch"]:
         return self.scores - self.baseline_scores
 
-    def own(self, key: Key) -> Tensor:
-        return self._own[1][key]
-
     def change(self, key: Key) -> Tensor:
         """From the baseline to the prompt."""
-        return self.own(key) - self.held[key]
+        return self.own[key] - self.held[key]
 
-    def between(self, where: float) -> State:
-        """Boundary 0 on the line from the baseline, at 0, to the prompt, at 1."""
-        return self.held[0, "in"].lerp(self.start, where).requires_grad_()
+    @torch.enable_grad()
+    def run_at(self, where: float, parts: Collection[str], keep_graph: bool) -> tuple[Seen, Seen]:
+        """A run from `where` on the line from the baseline, at 0, to the prompt, at 1.
+
+        It gives all that the run saw, and the score's gradient at these `parts` of every block.
+        """
+        start, seen = self.held[0, "in"].lerp(self.start, where).requires_grad_(), Seen()
+        score = self.score(self.run(start, seen.setdefault)).sum()
+        keys = [key for key in seen if key[1] in parts]
+        slopes = torch.autograd.grad(score, [seen[key] for key in keys], retain_graph=keep_graph)
+        return seen, dict(zip(keys, slopes, strict=True))
 
     def output(self, cell: Cell) -> tuple[Key, Bool[Tensor, "batch pos ..."]]:
         """The part that holds a node's output, and where in that part it is."""
@@ -142,7 +148,7 @@ class Runs:
 
     def _within(self, block: int, fixed: Seen, less: State | int = 0) -> Seen:
         """One block's parts, when some are `fixed`, and its input is `less` by so much."""
-        self.run(self.own((block, "in")) - less, fixed.setdefault, range(block, block + 1))
+        self.run(self.own[block, "in"] - less, fixed.setdefault, range(block, block + 1))
         return fixed
 
     def write(self, cell: Cell) -> State:
@@ -150,22 +156,20 @@ class Runs:
         (key, at), block = self.output(cell), cell[1]
         if key[1] == "mlp":
             return self.change(key) * at
-        without = self._within(block, {key: self.held[key].where(at, self.own(key))})
-        return self.own((block, "attn")) - without[block, "attn"]
+        without = self._within(block, {key: self.held[key].where(at, self.own[key])})
+        return self.own[block, "attn"] - without[block, "attn"]
 
     def node_patch(self, cell: Cell, outputs: Seen | None = None) -> Float[Tensor, "batch"]:
         """The score lost when one node's output is the baseline's, or is taken from `outputs`."""
         (key, at), block = self.output(cell), cell[1]
-        fixed = {key: (outputs or self.held)[key].where(at, self.own(key))}
-        final = self.run(self.own((block, "in")), fixed.get, range(block, self.shape[1]))
+        fixed = {key: (outputs or self.held)[key].where(at, self.own[key])}
+        final = self.run(self.own[block, "in"], fixed.get, range(block, self.shape[1]))
         return self.scores - self.score(final)
 
     def edge_patch(self, source: Cell, target: Cell, into: str) -> Float[Tensor, "batch"]:
         """The score lost when one input of the target sees the source as on the baseline."""
-        block = target[1]
-        parts = self._within(
-            block, {(block, "attn"): self.own((block, "attn"))}, self.write(source)
-        )
+        block, attention = target[1], (target[1], "attn")
+        parts = self._within(block, {attention: self.own[attention]}, less=self.write(source))
         if into != "mlp":
             parts = self._within(block, {(block, into): parts[block, into]})
         return self.node_patch(target, parts)
@@ -184,26 +188,18 @@ class Runs:
 
     def hooks(self, gates: Grid) -> Hooks:
         """The same as `scores_with`, for the user's own run of these prompts, padded in any way."""
-        shut, lengths = (
-            (1 - self._by_token(gates)) * self.mask[..., None, None],
-            self.batch.last + 1,
-        )
-        found = Hooks()
+        shut = (1 - self._by_token(gates)) * self.mask[..., None, None]
+        found, lengths = Hooks(), (self.batch.last + 1).cpu()
         for key in self.held:
             if key[1] in UNITS and (gate := shut[:, :, key[0], UNITS[key[1]], None]).any():
                 parts = torch.broadcast_tensors(by_unit(self.held[key]), gate)
                 held, weight = (F.pad(part.flatten(2), (0, 0, self.first, 0)) for part in parts)
-                found += _holding(site(key), held, weight, lengths.cpu())
+                found += _holding(site(key), held, weight, lengths)
         return found
 
     def _by_token(self, gates: Grid) -> Float[Tensor, "batch pos block unit"]:
         each = gates.to(self.start).expand(len(self.rows), *self.shape)
         return each[self.rows[:, None], self.slots]
-
-    def by_position(self, values: Float[Tensor, "batch pos ..."]) -> Tensor:
-        """Summed over the tokens that share a position of the layout."""
-        members = F.one_hot(self.slots, self.shape[0]) * self.mask[..., None]
-        return torch.einsum("btp,bt...->bp...", members.to(values), values)
 
 
 def _holding(name: str, held: State, shut: State, lengths: Int[Tensor, "batch"]) -> Hooks:

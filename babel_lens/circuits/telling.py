@@ -43,9 +43,9 @@ class Check:
 
     def __str__(self) -> str:
         pairs = f"{self.pairs} pairs" if self.pairs > 1 else "pair"
-        where = "{} that did not choose them" if self.unseen else "the {} that chose them"
+        on = f"{pairs} that did not choose them" if self.unseen else f"the {pairs} that chose them"
         return (
-            f"On {where.format(pairs)}, their faithfulness is {figure(self.kept)}, and without "
+            f"On {on}, their faithfulness is {figure(self.kept)}, and without "
             f"them the model loses {figure(self.lost)} of the gap. As many random nodes give "
             f"{self.random_kept:z.2f} and {self.random_lost:z.2f}."
         )
@@ -108,16 +108,18 @@ def _sentence(job: list[Node], reads: Mapping[tuple[int, str], float]) -> str:
         subject = f"the MLP of block {blocks}" if s else f"the MLPs of blocks {blocks}"
     else:
         names = [node.name.removeprefix("head ") for node in job[:NAMED]]
-        names += [f"{len(job) - NAMED} others"] * (len(job) > NAMED)
+        if len(job) > NAMED:
+            names.append(f"{len(job) - NAMED} others")
         subject = f"{'head' if s else 'heads'} {_listed(names)}"
     does = [f"attend{s} to {looks.token!r} ({looks.index})"] if (looks := first.attends) else []
     if ways := [way for way in nlargest(2, reads, reads.__getitem__) if reads[way] >= 0.2]:
         sources = _listed([f"step {step}" for step in sorted({step for step, _ in ways})])
         inputs = _listed([*dict.fromkeys(INPUTS[into] for _, into in ways)])
-        does.append(f"read{s} {sources}" + f" through {their} {inputs}" * (inputs != "MLPs"))
-    written = [*map(repr, first.words)]
-    written += [str(one) for one in first.channels[:1] if one.meaning]
-    does += [f"write{s} {', '.join(written)}"] * bool(written)
+        through = "" if inputs == "MLPs" else f" through {their} {inputs}"
+        does.append(f"read{s} {sources}{through}")
+    channel = [str(one) for one in first.channels[:1] if one.meaning]
+    if first.words or channel:
+        does.append(f"write{s} {', '.join([*map(repr, first.words), *channel])}")
     if sum(node.direct.mean for node in job if node.direct) / total > 0.5:
         does.append(f"{'raise' if total > 0 else 'lower'}{s} the score directly")
     elif total < 0 or not does:

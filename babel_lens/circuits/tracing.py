@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from heapq import nlargest
 from itertools import chain
 from statistics import fmean
@@ -69,9 +69,9 @@ def trace(
             "would not follow, or give Pairs."
         )
     tracer = Tracer(Runner(lm.model), questions)
-    order, scores = tracer.rank()
-    score, baseline_score, gap = (Mean([x]).estimate() for x in (*scores, scores[0] - scores[1]))
-    is_steady = (gap.low or 0) > 0 or bool((scores[0] > scores[1]).all())
+    order, (scores, baseline_scores) = tracer.rank()
+    gap = Mean([scores - baseline_scores]).estimate()
+    is_steady = (gap.low or 0) > 0 or bool((scores > baseline_scores).all())
     verdict: Verdict = "no behaviour"
     curve, check = dict[int, Estimate](), None
     if is_steady and gap.mean >= LEAST_GAP:
@@ -86,10 +86,10 @@ def trace(
         size=size,
         check=check,
         curve=curve,
-        score=score,
-        baseline_score=baseline_score,
+        score=Mean([scores]).estimate(),
+        baseline_score=Mean([baseline_scores]).estimate(),
         gap=gap,
-        right=int((scores[0] > 0).sum()) if example.against else None,
+        right=int((scores > 0).sum()) if example.against else None,
         nodes=nodes,
         edges=edges,
         example=tracer.example,
@@ -133,32 +133,35 @@ class Tracer:
         self.gated = sorted(self.pooled[cut:])
         self.parts = [self._runs(part) for part in (self.gated, self.pooled[:cut]) if part]
         self.pool = [*chain.from_iterable(self.parts)]
+        self.shown, self.row = self._best_example()
+        self.example = questions.index(self.shown.batch.questions[self.row])
         self.along, self.near = Mean(), Mean()  # the nodes' effects, as `ranking.effects` has them
 
     def _runs(self, numbers: Sequence[int], *, rough: bool = False) -> list[Runs]:
-        chosen, blocks = [self.questions[n] for n in numbers], rough and self.runner.rough_replica
-        groups = batches(self.runner.lm, chosen, self.tokens)
-        return [Runs(self.runner, batch, self.layout, blocks or None) for batch in groups]
+        groups = batches(self.runner.lm, [self.questions[n] for n in numbers], self.tokens)
+        blocks = self.runner.rough_replica if rough else None
+        return [Runs(self.runner, batch, self.layout, blocks) for batch in groups]
 
     def _each(self, numbers: Sequence[int], label: str) -> Iterator[Runs]:
         """One batch at a time, so that none is kept."""
         groups = batches(self.runner.lm, [self.questions[n] for n in numbers], BATCH_TOKENS)
-        for batch in track(list(groups) if numbers else [], label):
+        for batch in track(list(groups), label):
             yield Runs(self.runner, batch, self.layout)
 
     def rank(self) -> tuple[Int[Tensor, "node"], Float[Tensor, "2 pair"]]:
         """The nodes that can differ, by the size of their effects, and each pair's two scores."""
-        along, near, scores = self.along, self.near, []
+        scores = []
         for runs in chain(self.pool, self._each(self.seen[len(self.pooled) :], "Ranking nodes")):
-            for mean, values in zip((along, near), ranking.effects(runs), strict=True):
-                mean.add(values)
+            along, near = ranking.effects(runs)
+            self.along.add(along)
+            self.near.add(near)
             scores.append(torch.stack([runs.scores, runs.baseline_scores]))
         for runs in self._each(self.unseen, "Scoring"):
             scores.append(torch.stack([runs.scores, runs.baseline_scores]))
-        require_finite(along.value, "on these prompts")
+        require_finite(self.along.value, "on these prompts")
         first = min(self.layout.slots(q)[q.changed.index(True)] for q in self.questions)
         live = torch.arange(first * self.shape[1] * self.shape[2], self.shape.numel())
-        order = along.value.flatten()[live].abs().argsort(descending=True, stable=True)
+        order = self.along.value.flatten()[live].abs().argsort(descending=True, stable=True)
         return live[order], torch.cat(scores, 1)
 
     def refine(self, order: Tensor, rounds: int) -> Tensor:
@@ -199,21 +202,21 @@ class Tracer:
             found = self._checked([self._gates(order[:n]) for n in curve])
             curve = dict(zip(curve, map(faithfulness, found), strict=True))
         draws = [torch.randperm(len(order), generator=generator("nodes", n)) for n in range(DRAWS)]
-        sets = [self._gates(nodes[:size]) for nodes in (order, *(order[draw] for draw in draws))]
-        found = self._checked([*sets[1:], *(1 - one for one in sets)])
-        random, (left, *random_left) = found[:DRAWS], found[DRAWS:]
+        random = [self._gates(order[draw[:size]]) for draw in draws]
+        ablated = [1 - gates for gates in (self._gates(order[:size]), *random)]
+        found = self._checked(random + ablated)
+        random_kept, (left, *random_left) = found[:DRAWS], found[DRAWS:]
         return curve, Check(
             size=size,
             pairs=len(self.unseen or self.pooled),
             unseen=bool(self.unseen),
             kept=curve[size],
             lost=Estimate(1 - left.mean, *(1 - x for x in (left.high, left.low) if x is not None)),
-            random_kept=fmean(faithfulness(share).mean for share in random),
+            random_kept=fmean(faithfulness(share).mean for share in random_kept),
             random_lost=1 - fmean(share.mean for share in random_left),
         )
 
-    @cached_property
-    def _shown(self) -> tuple[Runs, int]:
+    def _best_example(self) -> tuple[Runs, int]:
         """The first pair that fills most positions, among those that have the behaviour well."""
         usual = torch.cat([runs.gaps for runs in self.pool]).mean()
 
@@ -224,33 +227,28 @@ class Tracer:
         rows = [(runs, row) for runs in self.pool for row in range(len(runs.rows))]
         return max(rows, key=lambda one: merit(*one))
 
-    @property
-    def example(self) -> int:
-        runs, row = self._shown
-        return self.questions.index(runs.batch.questions[row])
-
     def describe(
         self, order: Tensor, wired: int, book: Codebook | None
     ) -> tuple[list[Node], list[Edge]]:
         """A gradient misjudges a large change. That shows as a gradient that varies on the line."""
         cells = _indices(order[:MOST_NODES], self.shape)
-        nodes, cells = self._nodes(cells), cells[:wired]
+        nodes = self._nodes(cells)
         doubt = (self.along.value - self.near.value).abs().flatten()[order[:wired]]
         for n in doubt.argsort(descending=True)[:PATCHED_NODES].tolist():
             real = Mean(runs.node_patch(cells[n]) for runs in self.pool)
             nodes[n] = replace(nodes[n], effect=real.estimate(), patched=True)
-        links = self._wire(nodes, cells, book)
+        links = self._wire(nodes, cells[:wired], book)
         sizes = links.value.abs()
-        best = sizes.flatten().topk(min(MOST_EDGES, int(sizes.count_nonzero()))).indices
-        found = {index: links.estimate(*index) for index in _indices(best, sizes.shape)}
-        doubted = nlargest(PATCHED_EDGES, [*found][:WIRED], lambda i: doubt[i[0]] * sizes[i])
-        for source, target, into in doubted:
-            real = Mean(r.edge_patch(cells[source], cells[target], INTO[into]) for r in self.pool)
-            found[source, target, into] = real.estimate()
-        edges = [
-            Edge(nodes[at[0]], nodes[at[1]], INTO[at[2]], effect, patched=at in doubted)
-            for at, effect in found.items()
-        ]
+        count = min(MOST_EDGES, int(sizes.count_nonzero()))
+        strongest = _indices(sizes.flatten().topk(count).indices, sizes.shape)
+        doubted = nlargest(PATCHED_EDGES, strongest[:WIRED], lambda at: doubt[at[0]] * sizes[at])
+        edges = []
+        for source, target, n in strongest:
+            edge = Edge(nodes[source], nodes[target], INTO[n], links.estimate(source, target, n))
+            if (source, target, n) in doubted:
+                real = Mean(r.edge_patch(cells[source], cells[target], INTO[n]) for r in self.pool)
+                edge = replace(edge, effect=real.estimate(), patched=True)
+            edges.append(edge)
         return nodes, sorted(edges, key=lambda edge: -abs(edge.effect.mean))
 
     def _nodes(self, cells: list[Cell]) -> list[Node]:
@@ -258,21 +256,20 @@ class Tracer:
         for index, slot in enumerate(self.layout.slots(example)):
             spans[slot].append(index)
         attends, spelt = graph.attention(lm, example.tokens), lm.spell(example.tokens)
-
-        def node(slot: int, block: int, unit: int) -> Node:
+        nodes = []
+        for slot, block, unit in cells:
             head, span = None if unit == self.shape[2] - 1 else unit, spans[slot]
             looks = attends(span[-1], block, head) if span and head is not None else None
             effect, text = self.near.estimate(slot, block, unit), "".join(spelt[n] for n in span)
-            return Node(block, head, self.layout.positions[slot], effect, text, looks)
-
-        return [node(*cell) for cell in cells]
+            nodes.append(Node(block, head, self.layout.positions[slot], effect, text, looks))
+        return nodes
 
     def _wire(self, nodes: list[Node], cells: list[Cell], book: Codebook | None) -> Mean:
         """Add to the first nodes what they write, and give the effects of the edges among them."""
         links, direct, channels = Mean(), Mean(), defaultdict[int, Mean](Mean)
-        own, (shown, row), amounts = book.boundaries if book else [], self._shown, {}
-        after = [min((b for b in own if b > block), default=None) for _, block, _ in cells]
-        for runs in track(sorted(self.pool, key=lambda runs: runs is shown), "Finding edges"):
+        boundaries, amounts = book.boundaries if book else [], {}
+        after = [min((b for b in boundaries if b > block), default=None) for _, block, _ in cells]
+        for runs in track(sorted(self.pool, key=lambda runs: runs is self.shown), "Finding edges"):
             wiring = Wiring(runs, cells)  # the last is the example's
             links.add(wiring.edges())
             direct.add(wiring.through(wiring.slopes[self.shape[1], "in"]))
@@ -280,14 +277,10 @@ class Tracer:
                 if book and boundary:
                     effects, amounts[n] = wiring.channels(book, n, boundary).unbind(1)
                     channels[n].add(effects)
-        for n, (words, b) in enumerate(zip(wiring.words(row), after, strict=True)):
-            found = (
-                _written(book.channels(b, True), channels[n], amounts[n][row]) if book and b else []
-            )
-            large = [
-                c for c in found if abs(c.effect.mean) > LEAST_PART * abs(nodes[n].effect.mean)
-            ]
-            nodes[n] = replace(nodes[n], direct=direct.estimate(n), words=words, channels=large)
+        for n, (words, boundary) in enumerate(zip(wiring.words(self.row), after, strict=True)):
+            own = book.channels(boundary, True) if book and boundary else None
+            written = _written(nodes[n], own, channels[n], amounts[n][self.row]) if own else []
+            nodes[n] = replace(nodes[n], direct=direct.estimate(n), words=words, channels=written)
         return links
 
 
@@ -295,10 +288,13 @@ def _indices(flat: Int[Tensor, "n"], shape: torch.Size) -> list[Cell]:
     return list(map(tuple, torch.stack(torch.unravel_index(flat, shape), 1).tolist()))
 
 
-def _written(channels: Sequence[Direction], effects: Mean, amounts: Tensor) -> list[Written]:
+def _written(node: Node, own: Sequence[Direction], effects: Mean, amounts: Tensor) -> list[Written]:
+    """The few of a boundary's `own` channels that carry much of a node's effect."""
+    sizes = effects.value.abs()
     return [
-        Written(**labelling(channels[n]), effect=effects.estimate(n), amount=float(amounts[n]))
-        for n in effects.value.abs().argsort(descending=True)[:CHANNELS].tolist()
+        Written(**labelling(own[n]), effect=effects.estimate(n), amount=float(amounts[n]))
+        for n in sizes.argsort(descending=True)[:CHANNELS].tolist()
+        if sizes[n] > LEAST_PART * abs(node.effect.mean)
     ]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from babel_lens._display import visible
 from babel_lens._jobs.storage import plain
@@ -64,7 +65,7 @@ def python(
     """The lines that make a result again. Each of `given` is a question as it was asked."""
 
     def spelt(prompt: Any) -> str:
-        is_ids = isinstance(prompt, list) and not isinstance(prompt[0], dict)
+        is_ids = isinstance(prompt, list) and np.asarray(prompt).dtype == int
         return f"torch.tensor({prompt!r})" if is_ids else repr(prompt)
 
     (prompt, baseline, answer, against), *more = given

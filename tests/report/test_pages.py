@@ -219,6 +219,12 @@ def test_the_lines_of_python_spell_out_ids_sets_and_any_text(model):
     assert prompt.tolist() == given[0] and (answer, options) == (given[2], {"baseline": given[1]})
 
 
+@pytest.mark.parametrize("prompt", [["w1 w2"], [[{"role": "user", "content": "w1"}]]])
+def test_the_lines_of_python_keep_a_list_of_one_prompt_as_it_was_given(model, prompt):
+    lines = python(model.cfg.model_name, [], "made = (", [[prompt, None, "a", None]], [])
+    assert rerun("\n".join(lines), model, "made") == (prompt, "a")
+
+
 def test_two_results_in_a_notebook_do_not_clash_and_look_for_no_passages(circuit, why, page):
     with mock.patch.object(bl.Circuit, "passages", side_effect=AssertionError):
         outputs = [result._repr_html_() for result in (circuit, circuit, why)]

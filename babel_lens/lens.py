@@ -46,7 +46,8 @@ from babel_lens.reading.gloss import Gloss
 from babel_lens.report.page import write_report
 from babel_lens.report.sharing import push
 from babel_lens.sae.splice import Sae, SplicedSae, as_sae
-from babel_lens.steer.channels import Amounts, steer, transplant
+from babel_lens.steer.channels import Amounts, Donor, one_sigma, steer
+from babel_lens.steer.dose import find_size, pushing
 
 
 class BabelLens:
@@ -269,19 +270,16 @@ class BabelLens:
         steered model writes at this `temperature`, after `prompt` or else after varied prompts.
         With `text` it is measured on that text itself.
         """
-        return steer(
-            self.codebook,
-            channels,
-            sigmas,
-            to,
-            scale,
-            positions,
-            mask,
-            nats,
-            text,
-            prompt,
-            temperature,
-        )
+        if nats is None and text is None and prompt is None:
+            return steer(self.codebook, channels, sigmas, to, scale, positions, mask)
+        if nats is None or any(amount is not None for amount in (sigmas, to, scale)):
+            raise BabelError(
+                "Give nats= in place of sigmas=, to= or scale=, "
+                "and text= or prompt= only with nats=."
+            )
+        pushes = one_sigma(self.codebook, channels)
+        size = find_size(Runner(self.model), pushes, nats, text, prompt, temperature)
+        return pushing(self.codebook.lm, pushes, size, positions, mask)
 
     def transplant(
         self,
@@ -304,18 +302,8 @@ class BabelLens:
         `source_mask` are the attention masks of the run and of the source. Unless `full` is
         False, task channels move too, and words move wherever the token term does.
         """
-        return transplant(
-            self.codebook,
-            source,
-            boundary,
-            channels,
-            align,
-            token_term,
-            positions,
-            mask,
-            source_mask,
-            full,
-        )
+        donor = Donor(self.codebook, source, source_mask, boundary, align)
+        return donor.transplant(channels, token_term, full, positions, mask)
 
     def explain(
         self,

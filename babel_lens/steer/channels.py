@@ -1,17 +1,17 @@
 """Pushing, setting and scaling channels, and moving them from one text into another."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from babel_lens._model import Hooks, Prompts, Runner
+from babel_lens._model import Hooks, Prompts
 from babel_lens.codebook import Channels, Codebook
 from babel_lens.errors import BabelError
 from babel_lens.hooks.core import at_positions, edit, edit_with_tokens, without_padding
 from babel_lens.hooks.positions import AFTER_FIRST, Place, Positions
-from babel_lens.steer.dose import TEMPERATURE, Pushes, find_size, pushing
+from babel_lens.steer.dose import Pushes
 
 Amounts = float | Sequence[float] | Tensor | None
 
@@ -24,19 +24,7 @@ def steer(
     scale: Amounts,
     positions: Positions,
     mask: Tensor | None,
-    nats: float | None = None,
-    text: Prompts | None = None,
-    prompt: Prompts | None = None,
-    temperature: float = TEMPERATURE,
 ) -> Hooks:
-    if nats is not None and sigmas is None and to is None and scale is None:
-        pushes = one_sigma(book, channels)
-        size = find_size(Runner(book.model), pushes, nats, text, prompt, temperature)
-        return pushing(book.lm, pushes, size, positions, mask)
-    if nats is not None or text is not None or prompt is not None:
-        raise BabelError(
-            "Give nats= in place of sigmas=, to= or scale=, and text= or prompt= only with nats=."
-        )
     given = {k: v for k, v in [("sigmas", sigmas), ("to", to), ("scale", scale)] if v is not None}
     if len(given) != 1:
         raise BabelError("Give exactly one of sigmas=, to= and scale=, or else nats=.")
@@ -44,23 +32,23 @@ def steer(
     amounts = _as_tensor(amount)
     if len(amounts) not in (1, len(entries)) or not amounts.isfinite().all():
         raise BabelError(f"{how} must be one finite number, or one for each channel.")
+    where = AFTER_FIRST if positions is None else positions
 
     def move(boundary: int) -> Hooks:
-        channels = [entry.index for entry in entries if entry.boundary == boundary]
-        maps, here = book.maps_with(boundary, channels), [e.boundary == boundary for e in entries]
-        read, write = maps.read[channels], maps.write[:, channels]
+        is_here = [entry.boundary == boundary for entry in entries]
+        indices = [entry.index for entry in entries if entry.boundary == boundary]
+        maps = book.maps_with(boundary, indices)
+        read, write = maps.read[indices], maps.write[:, indices]
 
         def change(state: Tensor, place: Place) -> Tensor:
             # Taken anew in each pass, since the amounts may be under training.
-            own = _as_tensor(amount).to(read).expand(len(entries))[here]
+            own = _as_tensor(amount).to(read).expand(len(entries))[is_here]
             if how == "sigmas":
                 return write @ own
             z = (state.to(read) - maps.mean) @ read.T
             return (own - z if how == "to" else (own - 1) * z) @ write.T
 
-        return edit(
-            book.lm, boundary, change, AFTER_FIRST if positions is None else positions, mask
-        )
+        return edit(book.lm, boundary, change, where, mask)
 
     return [hook for b in sorted({entry.boundary for entry in entries}) for hook in move(b)]
 
@@ -79,53 +67,60 @@ def one_sigma(book: Codebook, channels: Channels) -> Pushes:
     return pushes
 
 
-def transplant(
-    book: Codebook,
-    source: Prompts,
-    boundary: int,
-    channels: Channels | None,
-    align: Literal["start", "end"],
-    token_term: bool,
-    positions: Positions,
-    mask: Tensor | None,
-    source_mask: Tensor | None,
-    full: bool,
-) -> Hooks:
-    lm, entries = book.lm, [] if channels is None else book.entries(channels)
-    indices = [entry.index for entry in entries]
-    maps = book.full(boundary) if full else book.maps_with(boundary, indices)
-    if any(entry.boundary != boundary for entry in entries):
-        raise BabelError(f"Only channels of boundary {boundary} can be transplanted there.")
-    if align not in ("start", "end"):
-        raise BabelError(f"align must be 'start' or 'end', not {align!r}.")
-    tokens, real = lm.batch(source, source_mask)
-    embedding, seen = lm.observe(tokens, real, int(boundary))
-    states, embeddings, present = (
-        without_padding(part.to(maps.mean), real)
-        for part in (seen[boundary], embedding, real[..., None])
-    )
-    length, chosen = real.sum(1, keepdim=True).cpu(), indices or slice(None)
+class Donor:
+    """A text's states at a boundary. Its tokens are paired with a run's, from the `align` end."""
 
-    def partners(place: Place) -> Tensor:
-        """The source position for each token, or one past the source's end if it has none."""
-        if align == "start":
+    def __init__(
+        self, book: Codebook, text: Prompts, mask: Tensor | None, boundary: int, align: str
+    ) -> None:
+        self.book, self.boundary, self.align = book, book.boundary(boundary), align
+        if align not in ("start", "end"):
+            raise BabelError(f"align must be 'start' or 'end', not {align!r}.")
+        tokens, real = book.lm.batch(text, mask)
+        embedding, seen = book.lm.observe(tokens, real, self.boundary)
+        self.states, self.embeddings, self.present = (
+            without_padding(part.to(book.maps(boundary).mean), real)
+            for part in (seen[self.boundary], embedding, real[..., None])
+        )
+        self.length = real.sum(1, keepdim=True).cpu()
+
+    def partners(self, place: Place) -> Tensor:
+        """The text's position for each token, or one past the text's end if it has none."""
+        if self.align == "start":
             return place.index
-        at_positions(place.per_row(present), place.index)  # refuses another number of rows
-        own = place.per_row(length)
+        at_positions(place.per_row(self.present), place.index)  # refuses another number of rows
+        own = place.per_row(self.length)
         shifted = place.index + own - place.prompt_length()
         # Position 0 holds a state unlike any other, so it is only ever paired with its like.
         return torch.where((shifted >= 0) & ((shifted == 0) == (place.index == 0)), shifted, own)
 
-    def change(state: Tensor, embedding: Tensor | None, place: Place) -> Tensor:
-        index, state = partners(place), state.to(maps.mean)
-        theirs = at_positions(place.per_row(states), index)
-        if embedding is None:
-            moved = (theirs - state) @ maps.read[chosen].T @ maps.write[:, chosen].T
-        else:
-            moved = maps.reconstruct(theirs, at_positions(place.per_row(embeddings), index))
-            moved = moved - maps.reconstruct(state, embedding.to(state))
-        return moved * at_positions(place.per_row(present), index)
+    def transplant(
+        self,
+        channels: Channels | None,
+        token_term: bool,
+        full: bool,
+        positions: Positions,
+        mask: Tensor | None,
+    ) -> Hooks:
+        book, b = self.book, self.boundary
+        entries = [] if channels is None else book.entries(channels)
+        if any(entry.boundary != b for entry in entries):
+            raise BabelError(f"Only channels of boundary {b} can be transplanted there.")
+        indices = [entry.index for entry in entries]
+        maps = book.full(b) if full else book.maps_with(b, indices)
+        chosen = indices or slice(None)
 
-    if token_term and not entries:
-        return edit_with_tokens(lm, boundary, change, positions, mask)
-    return edit(lm, boundary, lambda state, place: change(state, None, place), positions, mask)
+        def change(state: Tensor, embedding: Tensor | None, place: Place) -> Tensor:
+            index, state = self.partners(place), state.to(maps.mean)
+            theirs = at_positions(place.per_row(self.states), index)
+            if embedding is None:
+                moved = (theirs - state) @ maps.read[chosen].T @ maps.write[:, chosen].T
+            else:
+                their_embedding = at_positions(place.per_row(self.embeddings), index)
+                ours = maps.reconstruct(state, embedding.to(state))
+                moved = maps.reconstruct(theirs, their_embedding) - ours
+            return moved * at_positions(place.per_row(self.present), index)
+
+        if token_term and not entries:
+            return edit_with_tokens(book.lm, b, change, positions, mask)
+        return edit(book.lm, b, lambda state, place: change(state, None, place), positions, mask)

@@ -4,8 +4,9 @@ The first step is F^-1 g, which is best for a very small push (FishBack, arXiv 2
 useful dose the model is far from linear, so each further step takes the gradient under the push.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from jaxtyping import Float
@@ -13,12 +14,12 @@ from torch import Tensor
 
 from babel_lens._display import tables
 from babel_lens._maths.algebra import damped
-from babel_lens._model import Recording, Runner
-from babel_lens._model.head import Forecast
+from babel_lens._model import Runner
+from babel_lens.codebook import Codebook
 from babel_lens.errors import BabelError
-from babel_lens.fit.gradients import RoughGradients
+from babel_lens.fit.gradients import RoughGradients, find_fisher
 from babel_lens.steer.examples import Pair, laid_out, swapped
-from babel_lens.steer.lessons import Course, Lesson, preferring
+from babel_lens.steer.lessons import Course, Lesson, of_texts, preferring
 
 FITTED_NATS, REPLY_NATS = 0.3, 0.5  # a push costs less on a short opening than in a longer text
 ASIDE = 4  # one pair in this many
@@ -69,42 +70,56 @@ class Validation(tables.Shown):
         return tables.View("Boundaries tried", rows, ["boundary", "gain"], [note], chart=chart)
 
 
-class Ascent:
-    """Trains pushes at some `boundaries`. `fishers` has their metrics, which are of plain text.
+def fishers_for(book: Codebook | None, runner: Runner, wanted: list[int]) -> dict[int, Tensor]:
+    """Those that no lens holds are measured once, and kept until the model changes."""
+    held = book.fisher if book else None
+    kept: dict[int, Tensor] = runner.once("Fisher matrices", dict)
+    own = {b: held[b] for b in wanted if held is not None and b in held}
+    if missing := [b for b in wanted if b not in own | kept]:
+        found = runner.once(f"Fisher at {missing}", lambda: find_fisher(runner.lm.model, missing))
+        kept.update({b: found[b] for b in missing})
+    return kept | own
 
-    Replies take None: no Fisher matrix made their training faster.
+
+class _Pass:
+    """A lesson's clean pass, from which a push at any of the `boundaries` is run and scored."""
+
+    @torch.no_grad()
+    def __init__(self, rough: RoughGradients, boundaries: list[int], lesson: Lesson) -> None:
+        self.rough, self.lesson = rough, lesson
+        tokens, mask, self.places = laid_out(lesson.replies)
+        last = max(boundaries)
+        self.recording = rough.runner.record(tokens, mask, stop=last, keep=boundaries)
+        self.clean = rough.head.forecast(self._finish(self.recording.states[last], last))
+
+    def _finish(self, state: Tensor, boundary: int) -> Float[Tensor, "place d_model"]:
+        """The normed last states."""
+        return self.rough.head.norm(self.rough.tail(state, boundary, self.recording)[self.places])
+
+    def pushed(self, boundary: int, push: Tensor) -> Float[Tensor, "place d_model"]:
+        first, rest = self.recording.states[boundary].tensor_split([1], 1)
+        return self._finish(torch.cat([first, rest + push.to(rest)], 1), boundary)
+
+    def scored(self, normed: Float[Tensor, "place d_model"]) -> tuple[Tensor, Tensor]:
+        """The lesson's score, and the KL at its priced places."""
+        asked = self.lesson.asked.to(normed.device)
+        log_probs, kl = self.rough.head.scored(self.clean, normed, asked)
+        return self.lesson.score(log_probs, kl), kl[self.lesson.priced]
+
+
+class Ascent:
+    """Trains pushes at some `boundaries`, under their Fisher matrices if it `is_text`.
+
+    Those are of plain text, and no Fisher matrix made training on replies faster.
     """
 
     def __init__(
-        self, runner: Runner, boundaries: Collection[int], fishers: dict[int, Tensor] | None
+        self, book: Codebook | None, runner: Runner, boundaries: list[int], is_text: bool = True
     ) -> None:
-        self.runner, self.rough = runner, RoughGradients(runner)
-        self.boundaries, self.fishers = boundaries, fishers
-        self.nats = FITTED_NATS if fishers else REPLY_NATS
-        self._clean: dict[Lesson, tuple[Recording, Tensor, Forecast]] = {}
-
-    @torch.no_grad()
-    def clean(self, lesson: Lesson) -> tuple[Recording, Tensor, Forecast]:
-        if lesson not in self._clean:
-            (tokens, mask, places), head = laid_out(lesson.replies), self.rough.head
-            last = max(self.boundaries)
-            recording = self.runner.record(tokens, mask, stop=last, keep=self.boundaries)
-            states = self.rough.tail(recording.states[last], last, recording)
-            self._clean[lesson] = recording, places, head.forecast(head.norm(states[places]))
-        return self._clean[lesson]
-
-    def pushed(self, lesson: Lesson, boundary: int, push: Tensor) -> Float[Tensor, "place d_model"]:
-        """The normed last states."""
-        recording, places, _ = self.clean(lesson)
-        first, rest = recording.states[boundary].tensor_split([1], 1)
-        states = self.rough.tail(torch.cat([first, rest + push.to(rest)], 1), boundary, recording)
-        return self.rough.head.norm(states[places])
-
-    def scored(self, lesson: Lesson, normed: Tensor) -> tuple[Tensor, Tensor]:
-        """The lesson's score, and the KL at its priced places."""
-        asked = lesson.asked.to(normed.device)
-        log_probs, kl = self.rough.head.scored(self.clean(lesson)[2], normed, asked)
-        return lesson.score(log_probs, kl), kl[lesson.priced]
+        self.runner, self.boundaries, self.is_text = runner, boundaries, is_text
+        self.fishers = fishers_for(book, runner, boundaries) if is_text else {}
+        self.nats = FITTED_NATS if is_text else REPLY_NATS
+        self.pass_of = cache(partial(_Pass, RoughGradients(runner), boundaries))
 
     @torch.enable_grad()
     def slope(
@@ -112,18 +127,17 @@ class Ascent:
     ) -> tuple[Tensor, float]:
         """The gradient of the lessons' scores less the KL's price, and the KL."""
         push = push.float().requires_grad_()
-        normed = [self.pushed(lesson, boundary, push) for lesson in lessons]
-        scores, kls = zip(*map(self.scored, lessons, normed), strict=True)
+        passes = list(map(self.pass_of, lessons))
+        normed = [one.pushed(boundary, push) for one in passes]
+        scores, kls = zip(*map(_Pass.scored, passes, normed), strict=True)
         score, kl = torch.stack([one.mean() for one in scores]).sum(), torch.cat(kls).mean()
         # The price is read off at the last state, which saves a second pass back to the push.
-        moves = [
-            (z - self.clean(one)[2].normed).detach() for z, one in zip(normed, lessons, strict=True)
-        ]
+        moves = torch.cat(normed).detach() - torch.cat([one.clean.normed for one in passes])
         sought = torch.cat([lesson.sought for lesson in lessons])
 
         def rate(value: Tensor) -> float:
             slopes = torch.autograd.grad(value, normed, retain_graph=True)
-            return float((torch.cat(slopes) * torch.cat(moves))[sought].sum())
+            return float((torch.cat(slopes) * moves)[sought].sum())
 
         price = share * max(0, rate(score)) / max(rate(kl), 1e-9) if push.any() else 0
         return torch.autograd.grad(score - price * kl, push)[0].double(), float(kl.detach())
@@ -132,7 +146,7 @@ class Ascent:
         self, course: Course, boundary: int, schedule: Schedule, start: Tensor | None = None
     ) -> Float[Tensor, "d_model"]:
         lm = self.runner.lm
-        fisher = self.fishers[boundary] if self.fishers else torch.eye(lm.d_model)
+        fisher = self.fishers[boundary] if self.is_text else torch.eye(lm.d_model)
         metric = damped(fisher.cpu().double(), DAMPING)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(metric))
 
@@ -147,7 +161,7 @@ class Ascent:
             start = lm.centre(inverse @ slope(0, torch.zeros(lm.d_model))[0])
             if not start.any():
                 raise BabelError(f"A push at boundary {boundary} moves nothing. Choose another.")
-            recording = self.clean(course[0][0])[0]
+            recording = self.pass_of(course[0][0]).recording
             states = lm.centre(recording.states[boundary][recording.mask])
             start *= FIRST_LENGTH * float(states.norm(dim=-1).median()) / start.norm()
         push, drift = start.cpu().double(), torch.zeros(lm.d_model).double()
@@ -162,18 +176,15 @@ class Ascent:
 
     @torch.no_grad()
     def gains(self, lessons: list[Lesson], boundary: int, push: Tensor) -> Float[Tensor, "pair"]:
-        def gain(lesson: Lesson) -> Tensor:
-            before = self.scored(lesson, self.clean(lesson)[2].normed)[0]
-            return self.scored(lesson, self.pushed(lesson, boundary, push))[0] - before
+        passes = list(map(self.pass_of, lessons))
+        before = torch.cat([one.scored(one.clean.normed)[0] for one in passes])
+        return torch.cat([one.scored(one.pushed(boundary, push))[0] for one in passes]) - before
 
-        return torch.cat(list(map(gain, lessons)))
-
-    def learn(
-        self, pairs: Sequence[Pair], course_of: Callable[[Sequence[Pair]], Course]
-    ) -> tuple[int, Tensor, Validation | None]:
+    def learn(self, pairs: list[Pair], away: bool = False) -> tuple[int, Tensor, Validation | None]:
         """The boundary that does best on a quarter of the pairs, and a push from the others."""
         aside = pairs[ASIDE - 1 :: ASIDE]
-        course = course_of([pair for number, pair in enumerate(pairs, 1) if number % ASIDE])
+        rest = [pair for number, pair in enumerate(pairs, 1) if number % ASIDE]
+        course = of_texts(self.runner, rest, away) if self.is_text else [preferring(rest)]
         starts = {b: self.climb(course, b, TRIAL) for b in self.boundaries}
         if not aside:
             ((boundary, start),) = starts.items()

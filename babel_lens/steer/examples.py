@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from babel_lens._model import Chat, LanguageModel, Runner
-from babel_lens.data.texts import SENTENCES, padded
+from babel_lens.data.texts import SENTENCES, padded, windows
 from babel_lens.errors import BabelError
 from babel_lens.steer.dose import Samples, usual_prompts
 
@@ -50,6 +51,17 @@ class Reply:
 Pair = tuple[Reply, Reply]  # an example, and what it is preferred to
 
 
+def meaning(phrase: str, is_order: bool | None, has_turns: bool) -> tuple[str, bool, bool]:
+    """What a phrase asks for, whether it bans that, and whether it is an instruction."""
+    if is_order is False:
+        return phrase, False, False
+    ban = PROHIBITION.fullmatch(phrase)
+    wanted = ban[1] if ban else phrase
+    if subject := SUBJECT.fullmatch(wanted):
+        return subject[1], bool(ban), False
+    return wanted, bool(ban), bool(is_order or (has_turns and (ban or ORDER.match(phrase))))
+
+
 def swapped(pairs: Sequence[Pair]) -> list[Pair]:
     return [(other, example) for example, other in pairs]
 
@@ -80,7 +92,7 @@ def as_chats(replies: list[Any], requests: list[Any], name: str) -> list[Chat]:
     """Each of `replies` after its request, which is a string or the chat so far."""
     if not all(isinstance(r, str) for r in replies) or len(requests) not in (1, len(replies)):
         raise BabelError(f"Beside requests=, {name} must hold one reply to each, as a string.")
-    pairs = zip(requests * len(replies), replies, strict=False)
+    pairs = zip(cycle(requests), replies)
     return [[*_asking(request), {"role": "assistant", "content": r}] for request, r in pairs]
 
 
@@ -91,10 +103,9 @@ def chat_pairs(runner: Runner, chats: list[Chat], against: list[Chat] | None) ->
     if against is None:
         return _paired(lm, ours, _own_replies(runner, [chat[:-1] for chat in chats]))
     theirs = [last_reply(lm, chat) for chat in against]
-    if len(ours) == len(theirs):
-        ranks = {tuple(r.lead.tolist()): rank for rank, r in enumerate(ours)}
-        if len(ranks) == len(ours):
-            theirs.sort(key=lambda reply: ranks.get(tuple(reply.lead.tolist()), 0))
+    ranks = {tuple(reply.lead.tolist()): rank for rank, reply in enumerate(ours)}
+    if len(ranks) == len(ours) == len(theirs):
+        theirs.sort(key=lambda reply: ranks.get(tuple(reply.lead.tolist()), 0))
     return _paired(lm, ours, theirs)
 
 
@@ -103,11 +114,11 @@ def text_pairs(lm: LanguageModel, texts: list[str], against: list[str] | None) -
     if lm.has_turns:
         leads, space = [lm.encode(lm.transcript(_asking(ANY_REQUEST)))], ""
     else:
-        leads, space = [with_start(lm, lm.encode(sentence)) for sentence in SENTENCES], " "
+        leads, space = list(windows(lm, SENTENCES)), " "
 
     def pieces(some: Sequence[str]) -> list[Reply]:
         found = [ids for text in some for ids in lm.encode(space + text.strip()).split(PIECE)]
-        return [Reply(leads[i % len(leads)], ids) for i, ids in enumerate(found)]
+        return list(map(Reply, cycle(leads), found))
 
     return _paired(lm, pieces(texts), pieces(against or SENTENCES[::-1]))
 
@@ -151,10 +162,6 @@ def _choices(runner: Runner, replies: list[Reply]) -> Sequence[Tensor]:
     return chosen.split([len(reply.ids) for reply in replies])
 
 
-def with_start(lm: LanguageModel, ids: Tensor) -> Int[Tensor, "pos"]:
-    return torch.cat([torch.tensor([lm.start_token]), ids])
-
-
 def _asking(request: str | Chat) -> Chat:
     return [{"role": "user", "content": request}] if isinstance(request, str) else request
 
@@ -178,12 +185,8 @@ def _paired(lm: LanguageModel, ours: list[Reply], theirs: list[Reply]) -> list[P
     room = min(LONGEST, lm.n_ctx // 2)
 
     def fitted(reply: Reply) -> Reply:
-        rivals = None if reply.rivals is None else reply.rivals[:room]
-        return Reply(
-            torch.cat([reply.lead[:1], reply.lead[1:][1 - room :]]), reply.ids[:room], rivals
-        )
+        lead = torch.cat([reply.lead[:1], reply.lead[1:][1 - room :]])
+        return Reply(lead, reply.ids[:room], None if reply.rivals is None else reply.rivals[:room])
 
-    pairs = _spread([(one, theirs[i % len(theirs)]) for i, one in enumerate(ours)])
-    return [
-        (fitted(a), fitted(b)) for a, b in pairs if a.ids[:room].tolist() != b.ids[:room].tolist()
-    ]
+    pairs = [(fitted(a), fitted(b)) for a, b in _spread(list(zip(ours, cycle(theirs))))]
+    return [(a, b) for a, b in pairs if not torch.equal(a.ids, b.ids)]

@@ -91,18 +91,17 @@ def _stands_alone(lm: LanguageModel, token: int) -> bool:
     return not within_word and "\ufffd" not in once
 
 
-def after_phrases(runner: Runner, phrases: list[str]) -> Expectation:
-    texts = [frame.format(phrase.strip()) for phrase in phrases for frame in FRAMES]
-    rows = list(windows(runner.lm, texts))
-    if len(rows) > len(texts):
-        raise BabelError("That is too long for a phrase. Give it as examples=[...].")
-    recording = runner.record(*padded(rows))
-    return Expectation.at(runner, recording.states[-1][range(len(rows)), recording.mask.sum(1) - 1])
-
-
 def phrase_target(runner: Runner, phrase: str, against: list[str] | None) -> Target:
-    ours, other = (after_phrases(runner, some) for some in ([phrase], against or [NO_PHRASE]))
-    found = ours.beyond(other, runner.lm)
+    def after(phrases: list[str]) -> Expectation:
+        texts = [frame.format(one.strip()) for one in phrases for frame in FRAMES]
+        rows = list(windows(runner.lm, texts))
+        if len(rows) > len(texts):
+            raise BabelError("That is too long for a phrase. Give it as examples=[...].")
+        tokens, mask = padded(rows)
+        last = runner.record(tokens, mask, keep=[]).states[-1]
+        return Expectation.at(runner, last[range(len(rows)), mask.sum(1) - 1])
+
+    found = after([phrase]).beyond(after(against or [NO_PHRASE]), runner.lm)
     own = torch.isin(found.ids, runner.lm.encode(f" {phrase}"))
     weights = (1 - OWN_WEIGHT) * found.weights + OWN_WEIGHT * own / own.sum().clamp(min=1)
     return Target(found.ids, weights / weights.sum())
@@ -209,11 +208,7 @@ def preferring(pairs: Sequence[Pair], weight: float = 1) -> list[Lesson]:
     return [lesson(pairs[part::parts]) for part in range(parts)]
 
 
-def of_chats(pairs: Sequence[Pair]) -> Course:
-    return [preferring(pairs)]
-
-
-def of_texts(runner: Runner, away: bool, pairs: Sequence[Pair]) -> Course:
+def of_texts(runner: Runner, pairs: Sequence[Pair], away: bool) -> Course:
     """A text's manner must be brought into any other text and, `away`, its partner's kept out."""
     target = example_target(runner, pairs)
     neutral = raising(runner.lm, target if len(target.ids) else None)
@@ -234,7 +229,6 @@ def _contrast(example: Reply, other: Reply) -> tuple[Int[Tensor, "token 2"], Ten
         rivals[at], differs[at], parts[at] = theirs[at], 1, 1
     if example.rivals is not None and (changed := (example.rivals != example.ids).float()).any():
         rivals, differs, parts = example.rivals, changed, changed / changed.sum()
-    shares = (1 - PARTING_WEIGHT) * differs / differs.sum(), PARTING_WEIGHT * parts
-    return torch.stack([example.ids, rivals], 1), torch.stack(
-        [*shares, (1 - differs) / len(ours)], 1
-    )
+    differing = (1 - PARTING_WEIGHT) * differs / differs.sum()
+    weights = [differing, PARTING_WEIGHT * parts, (1 - differs) / len(ours)]
+    return torch.stack([example.ids, rivals], 1), torch.stack(weights, 1)

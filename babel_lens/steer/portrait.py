@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -10,19 +10,16 @@ from torch import Tensor
 
 from babel_lens._display import plots, tables
 from babel_lens._maths.algebra import damped
-from babel_lens._model import Chat, LanguageModel, Model, Runner, is_chat
-from babel_lens.codebook import codebook_in, lm_of
+from babel_lens._model import LanguageModel, Prompts, Runner, is_chat
+from babel_lens.codebook import Codebook
 from babel_lens.codec.words import WordReader, token_directions
 from babel_lens.data.texts import OPENINGS, ORDINARY, padded, windows
-from babel_lens.fit.gradients import find_fisher
 from babel_lens.lexicon.entries import Channel
 from babel_lens.meter.meter import Meter
+from babel_lens.steer.ascent import fishers_for
 from babel_lens.steer.dose import pushing
 from babel_lens.steer.examples import Pair, Reply, last_reply
 from babel_lens.steer.lessons import Expectation, Target, openings
-
-if TYPE_CHECKING:
-    from babel_lens.lens import BabelLens
 
 TOKENS, CHANNELS = 20, 5
 SIZES = (0.25, 0.5, 0.75, 1, 1.25, 1.5)
@@ -113,39 +110,24 @@ class Detection(tables.Shown):
         return tables.View(f"{self.concept}: {self.score:.2f} on average", rows)
 
 
-def fishers_for(
-    source: "BabelLens | Model", runner: Runner, wanted: list[int]
-) -> dict[int, Tensor]:
-    """Those that no lens holds are measured once, and kept until the model changes."""
-    held = book.fisher if (book := codebook_in(source)) else None
-    kept: dict[int, Tensor] = runner.once("Fisher matrices", dict)
-    own = {b: held[b] for b in wanted if held is not None and b in held}
-    if missing := [b for b in wanted if b not in own | kept]:
-        found = runner.once(f"Fisher at {missing}", lambda: find_fisher(runner.lm.model, missing))
-        kept.update({b: found[b] for b in missing})
-    return kept | own
-
-
 def raised_by(runner: Runner, boundary: int, vector: Tensor) -> Target:
     clean, pushed = _expectations(runner, boundary, vector, [0, 1])
     return pushed.beyond(clean, runner.lm)
 
 
 @torch.no_grad()
-def portray(source: "BabelLens | Model", name: str, boundary: int, vector: Tensor) -> Portrait:
-    lm, book = lm_of(source), codebook_in(source)
-    runner = Runner(lm.model)
+def portray(
+    book: Codebook | None, runner: Runner, name: str, boundary: int, vector: Tensor
+) -> Portrait:
+    lm = runner.lm
     raised = raised_by(runner, boundary, vector).ids[:TOKENS].tolist()
-    maps, channels, sigmas = (
-        book.maps(boundary) if book and book.is_named(boundary) else None,
-        [],
-        [],
-    )
-    if book and maps:
-        moves, every = maps.read @ vector, book.channels(boundary, full=False)
+    maps, channels, sigmas = None, [], []
+    if book and book.is_named(boundary):
+        maps, every = book.maps(boundary), book.channels(boundary, full=False)
+        moves = maps.read @ vector
         most = moves.abs().argsort(descending=True)[:CHANNELS].tolist()
         channels, sigmas = [every[index] for index in most], moves[most].tolist()
-    fisher = fishers_for(source, runner, [boundary])[boundary]
+    fisher = fishers_for(book, runner, [boundary])[boundary]
     found = WordReader(token_directions(runner), fisher, maps).read(vector)
     words = lm.spell(found.ids[found.shown & (found.weights > 0)].tolist())
     return Portrait(name, boundary, lm.spell(raised), raised, channels, sigmas, words)
@@ -173,18 +155,18 @@ def neutral_replies(lm: LanguageModel) -> list[Reply]:
     return [Reply(row[:1], row[1:]) for row in windows(lm, [*ORDINARY, *OPENINGS[::2]])]
 
 
-def states_of(lm: LanguageModel, boundary: int, rows: Sequence[Tensor]) -> list[Tensor]:
+def _states(lm: LanguageModel, boundary: int, replies: Sequence[Reply]) -> list[Tensor]:
     found: list[Tensor] = []
-    for start in range(0, len(rows), ROWS):
-        tokens, mask = lm.batch(*padded(rows[start : start + ROWS]))
+    for start in range(0, len(replies), ROWS):
+        tokens, mask = lm.batch(*padded([reply.row for reply in replies[start : start + ROWS]]))
         states = lm.observe(tokens, mask, boundary)[1][boundary]
         found += [state[real].cpu() for state, real in zip(states, mask, strict=True)]
     return found
 
 
 def _within(lm: LanguageModel, boundary: int, replies: Sequence[Reply]) -> list[Tensor]:
-    states = states_of(lm, boundary, [reply.row for reply in replies])
-    return [x[len(reply.lead) :].double() for x, reply in zip(states, replies, strict=True)]
+    both = zip(_states(lm, boundary, replies), replies, strict=True)
+    return [states[len(reply.lead) :].double() for states, reply in both]
 
 
 def steadiness(lm: LanguageModel, boundary: int, pairs: Sequence[Pair]) -> float:
@@ -206,11 +188,7 @@ def find_reader(
 
 
 def detect(
-    lm: LanguageModel,
-    name: str,
-    boundary: int,
-    reader: Tensor,
-    texts: Sequence[str | Chat | Tensor],
+    lm: LanguageModel, name: str, boundary: int, reader: Tensor, texts: Sequence[Prompts]
 ) -> list[Detection]:
     def split(text: Any) -> Reply:
         if is_chat(text) and len(text) > 1 and text[-1].get("role") == "assistant":
@@ -218,7 +196,7 @@ def detect(
         return Reply(*lm.tokens(text)[0].cpu().tensor_split([1]))
 
     def along(replies: Sequence[Reply]) -> list[Tensor]:
-        return [x @ reader.to(x) for x in states_of(lm, boundary, [one.row for one in replies])]
+        return [states @ reader.to(states) for states in _states(lm, boundary, replies)]
 
     replies, found = list(map(split, texts)), []
     neutral = torch.cat([values[1:] for values in along(neutral_replies(lm)[::2])])

@@ -64,7 +64,7 @@ def test_pairs_that_are_set_aside_choose_the_boundary_and_are_not_trained_on(tal
     fooled = bl.concept(talker, examples=misleading, against=partners, requests=REQUESTS)
     assert fooled.boundary == ships.boundary and torch.allclose(fooled.vector, ships.vector)
     assert fooled.validation.preferred == 0
-    with mock.patch("babel_lens.steer.concept.DEPTHS", (0, 0.4, 1)):
+    with mock.patch("babel_lens.steer.making.DEPTHS", (0, 0.4, 1)):
         wide = bl.concept(talker, examples=SHIPS, against=PLAIN, requests=REQUESTS)
     tried = wide.validation.tried
     assert list(tried) == [0, 1, 3] and tried[wide.boundary] == max(tried.values())

@@ -12,15 +12,7 @@ from torch import Tensor
 from babel_lens._jobs.storage import Folder
 from babel_lens._model import Boundaries, Hooks, Model, Prompts, Runner
 from babel_lens.account import Account, draw_up
-from babel_lens.codebook import (
-    Channels,
-    Codebook,
-    codebook_in,
-    codebook_of,
-    fisher_of,
-    open_home,
-    save,
-)
+from babel_lens.codebook import Channels, Codebook, fisher_of, open_home, save
 from babel_lens.codec.boundary import BoundaryCodec, reconstruct
 from babel_lens.codec.codec import Codec, load_codec, locate
 from babel_lens.data.corpora import Corpus, Splits, splits_of
@@ -179,9 +171,8 @@ class BabelLens:
 
     def grain(self, boundary: int, regime: str | None) -> str:
         """The name of the way in which a paper codec rebuilds `boundary` in `regime`."""
-        return construction_of(self.codebook.codec).grain_of(
-            self.codebook.lm.boundary(boundary), regime
-        )
+        paper = construction_of(self.codebook.codec)
+        return paper.grain_of(self.codebook.lm.boundary(boundary), regime)
 
     def axes(self, boundary: int, part: Part) -> Float[Tensor, "axis d_model"]:
         """A paper codec's orthonormal rows at `boundary`.
@@ -445,8 +436,8 @@ def plan(
     jobs = [jobs] if isinstance(jobs, str) else jobs
     if jobs is not None and not (jobs and set(jobs) <= set(JOBS)):
         raise BabelError(f"There are estimates for {', '.join(JOBS)}. Give one or more of those.")
-    if codebook_in(source):
-        book = codebook_of(source)
+    if isinstance(source, BabelLens):
+        book = source.codebook
         ranks = {b: book.maps(b).rank for b in book.choose(boundaries)}
         settings, splits = book.recipe("naming", recipe), book.splits(corpus)
         return plan_for(jobs or JOBS[1:], Runner(book.model), settings, splits, ranks)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -165,9 +166,7 @@ def noise(
         shape = (int(place.index.max()) + 1, lm.d_model)
         streams = [np.random.default_rng(seed + row) for row in range(len(state))]
         draws = np.stack([stream.standard_normal(shape, dtype=np.float32) for stream in streams])
-        unit = torch.nn.functional.normalize(
-            at_positions(torch.from_numpy(draws), place.index), dim=-1
-        )
+        unit = F.normalize(at_positions(torch.from_numpy(draws), place.index), dim=-1)
         size = at_columns(lengths[..., None], place) if lengths.ndim else lengths
         return unit.to(state) * size.to(state)
 

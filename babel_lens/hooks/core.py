@@ -38,9 +38,8 @@ def edit_at(site: str, change: Change, positions: Positions, mask: Tensor | None
         place = selection.locate(site, len(state), state.shape[1])
         with no_autocast():  # a codec's products cancel large terms
             edited = state + change(state, place).to(state)
-        return torch.where(place.selected.to(state.device)[..., None], edited, state).view_as(
-            activation
-        )
+        is_selected = place.selected.to(state.device)[..., None]
+        return torch.where(is_selected, edited, state).view_as(activation)
 
     return [(site, apply)]
 
@@ -114,7 +113,5 @@ def edit_with_tokens(
 
 def without_padding(values: Tensor, mask: Tensor) -> Tensor:
     """Each row's real positions, moved to its start."""
-    return pad_sequence(
-        [row[real] for row, real in zip(values, mask.to(values.device), strict=True)],
-        batch_first=True,
-    )
+    rows = [row[real] for row, real in zip(values, mask.to(values.device), strict=True)]
+    return pad_sequence(rows, batch_first=True)

@@ -48,12 +48,9 @@ class Selection:
         real = torch.ones(batch, end, dtype=torch.bool) if call.mask is None else call.mask
         prompt_width = call.prompt_width or self._follow(call, width)
         if self.mask is not None:
-            given = (
-                self.mask.expand(batch, -1)
-                if call.prompt_width and len(self.mask) == 1
-                else self.mask
-            )
-            real, prompt_width = _merged(per_row(given), real, call), self.mask.shape[1]
+            is_shared = call.prompt_width and len(self.mask) == 1
+            given = self.mask.expand(batch, -1) if is_shared else per_row(self.mask)
+            real, prompt_width = _merged(given, real, call), self.mask.shape[1]
         elif call.is_opaque:
             raise _needs_mask("The model's mask is not [batch, pos], so the edit needs its own")
         elif isinstance(self.positions, str) and not call.prompt_width:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.optim import Adam
 
 from babel_lens._jobs.job import Journal
 from babel_lens._jobs.progress import track
 from babel_lens._maths.algebra import Moments, damped, ridge, roots, solve, stream_axes
 from babel_lens._maths.kernels import linear
 from babel_lens._maths.stats import generator
-from babel_lens._model import Recording, require_finite
+from babel_lens._model import LanguageModel, Recording, require_finite
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.recipe import BasisSettings, RefineSettings
 from babel_lens.fit.gradients import RoughGradients
@@ -77,24 +78,6 @@ def gather_moments(
 
 
 @dataclass(frozen=True)
-class Basis:
-    """A full basis of the stream, most valuable axis first.
-
-    With S the covariance that the token term leaves, F the Fisher matrix and U the eigenvectors of
-    F^1/2 S F^1/2, read = U^T F^1/2 and write = F^-1/2 U. If F were the same at every token, the
-    first k axes would give the least KL, and it would be proportional to the other axes' `cost`.
-    """
-
-    mean: Float[Tensor, "d_model"]
-    read: Float[Tensor, "axis d_model"]
-    write: Float[Tensor, "d_model axis"]
-    cost: Float[Tensor, "axis"]
-    token_weight: Float[Tensor, "d_model d_model"]
-    token_mean: Float[Tensor, "d_model"]
-    token_whitener: Float[Tensor, "d_model d_model"]
-
-
-@dataclass(frozen=True)
 class TokenFit:
     """A ridge fit of the state to the token's embedding, in float64."""
 
@@ -114,42 +97,36 @@ def fit_token_term(moments: StreamMoments, boundary: int, share: float) -> Token
     return TokenFit(state.mean, token.mean, weight, ee, hh, left)
 
 
-def solve_basis(
-    moments: StreamMoments, boundary: int, settings: BasisSettings, centred: bool
-) -> Basis:
-    fit = fit_token_term(moments, boundary, settings.ridge)
-    space = stream_axes(len(fit.mean), centred)
-    root, inverse_root = roots(
-        damped(space.T @ moments.fisher[boundary].product @ space, settings.damping)
-    )
-    cost, axes = torch.linalg.eigh(root @ space.T @ fit.left @ space @ root)
-    cost, axes = cost.flip(0), axes.flip(1)
-    parts = (
-        fit.mean,
-        axes.T @ root @ space.T,
-        space @ inverse_root @ axes,
-        cost.clamp(min=1e-9 * cost[0].item()),
-        fit.weight,
-        fit.token_mean,
-        roots(damped(fit.token_covariance, 0.1))[1],
-    )
-    return Basis(*(part.float() for part in parts))
-
-
+@dataclass
 class Family:
-    """Codecs of every rank at one boundary: a basis, plus corrections that can be trained.
+    """Codecs of every rank at one boundary: a full basis, best axis first, and its corrections.
 
-    The corrections start at zero. They act on inputs of unit variance and are scaled to the size of
-    the error, so one learning rate suits every boundary of every model.
+    With S the covariance that the token term leaves, F the Fisher matrix and U the eigenvectors of
+    F^1/2 S F^1/2, read = U^T F^1/2 and write = F^-1/2 U. If F were the same at every token, the
+    first k axes would give the least KL, and it would be proportional to the other axes' `cost`.
+
+    The corrections start at zero, and can be trained. They act on inputs of unit variance and are
+    scaled to the size of the error, so one learning rate suits every boundary of every model.
     """
 
-    def __init__(self, basis: Basis, rank: int, device: torch.device) -> None:
-        self.basis = basis = Basis(*(tensor.to(device) for tensor in vars(basis).values()))
-        axes, d = basis.read.shape
-        self.unit = basis.cost[min(rank, axes - 1) :].mean().sqrt()
-        self.gain = self.unit / basis.cost.sqrt().clamp(min=self.unit)
+    mean: Float[Tensor, "d_model"]
+    read: Float[Tensor, "axis d_model"]
+    write: Float[Tensor, "d_model axis"]
+    cost: Float[Tensor, "axis"]
+    token_weight: Float[Tensor, "d_model d_model"]
+    token_mean: Float[Tensor, "d_model"]
+    token_whitener: Float[Tensor, "d_model d_model"]
+
+    def __post_init__(self) -> None:
+        axes, d = self.read.shape
         shapes = [(axes, axes), (axes, axes), (axes, d), (axes,)]
-        self.corrections = [torch.zeros(s, device=device, requires_grad=True) for s in shapes]
+        self.corrections = [self.read.new_zeros(shape, requires_grad=True) for shape in shapes]
+        self.scale_for(axes // 4)
+
+    def scale_for(self, rank: int) -> None:
+        """Size the corrections to the error at this rank. Do so before they are trained."""
+        self.unit = self.cost[min(rank, len(self.cost) - 1) :].mean().sqrt()
+        self.gain = self.unit / self.cost.sqrt().clamp(min=self.unit)
 
     def _maps(self, rank: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Read, write, and the token term's change and bias, all in the basis's coordinates."""
@@ -163,21 +140,37 @@ class Family:
 
     def errors(self, rank: int, states: Tensor, embeddings: Tensor) -> Tensor:
         """Reconstruction minus state, differentiable in the corrections."""
-        basis, (read, write, token, bias) = self.basis, self._maps(rank)
-        embeddings = embeddings - basis.token_mean
-        left = linear(states - basis.mean - linear(embeddings, basis.token_weight), basis.read)
-        left = left - linear(linear(embeddings, basis.token_whitener), token, bias)
-        return linear(linear(linear(left, read), write) - left, basis.write)
+        read, write, token, bias = self._maps(rank)
+        embeddings = embeddings - self.token_mean
+        left = linear(states - self.mean - linear(embeddings, self.token_weight), self.read)
+        left = left - linear(linear(embeddings, self.token_whitener), token, bias)
+        return linear(linear(linear(left, read), write) - left, self.write)
 
     @torch.no_grad()
     def maps(self, rank: int) -> BoundaryCodec:
-        basis, (read, write, token, bias) = self.basis, self._maps(rank)
-        weight = basis.token_weight + linear(linear(basis.write, token.T), basis.token_whitener)
+        read, write, token, bias = self._maps(rank)
+        weight = self.token_weight + linear(linear(self.write, token.T), self.token_whitener)
         weight = weight.half().float()  # as it will be stored, so that what is scored is what ships
-        read, write = read @ basis.read, basis.write @ write
+        read, write = read @ self.read, self.write @ write
         return BoundaryCodec(
-            basis.mean, read, write, weight, basis.write @ bias - weight @ basis.token_mean
+            self.mean, read, write, weight, self.write @ bias - weight @ self.token_mean
         )
+
+
+def solve_basis(
+    moments: StreamMoments, boundary: int, settings: BasisSettings, lm: LanguageModel
+) -> Family:
+    fit = fit_token_term(moments, boundary, settings.ridge)
+    space = stream_axes(len(fit.mean), lm.centred)
+    fisher = space.T @ moments.fisher[boundary].product @ space
+    root, inverse_root = roots(damped(fisher, settings.damping))
+    cost, axes = torch.linalg.eigh(root @ space.T @ fit.left @ space @ root)
+    cost, axes = cost.flip(0), axes.flip(1)
+    read, write = axes.T @ root @ space.T, space @ inverse_root @ axes
+    cost = cost.clamp(min=1e-9 * cost[0].item())
+    _, whitener = roots(damped(fit.token_covariance, 0.1))
+    parts = fit.mean, read, write, cost, fit.weight, fit.token_mean, whitener
+    return Family(*(part.float().to(lm.device) for part in parts))
 
 
 @dataclass
@@ -185,14 +178,20 @@ class Example:
     recording: Recording
     regime: int | None
     target: Tensor
-    state: Tensor  # at the pool's current boundary
+    state: Tensor  # at the refiner's current boundary
 
 
-class Pool:
-    """The text that refinement sees. It is run clean once, then moved up a boundary at a time."""
+class Refiner:
+    """Steps on a family's corrections, since the closed form only approximates the KL.
 
-    def __init__(self, rough: RoughGradients, pieces: list[Piece]) -> None:
-        self.rough, self.boundary, self.examples = rough, 0, []
+    Its text is run clean once, then moved up a boundary at a time. A family sees each example once.
+    """
+
+    def __init__(
+        self, rough: RoughGradients, pieces: list[Piece], settings: RefineSettings
+    ) -> None:
+        self.rough, self.settings = rough, settings
+        self.boundary, self.examples = 0, []
         for piece in track(pieces, "clean targets"):
             recording = rough.runner.start(piece.tokens)
             with torch.no_grad():
@@ -206,45 +205,32 @@ class Pool:
                 example.state = self.rough.runner.block(index, example.state, example.recording)
         self.boundary = boundary
 
-
-class Refiner:
-    """Adam on one family's corrections, since the closed form only approximates the KL.
-
-    Each example is seen once.
-    """
-
-    def __init__(self, family: Family, pool: Pool, settings: RefineSettings) -> None:
-        self.family, self.pool, self.settings = family, pool, settings
-        self.optimiser = torch.optim.Adam(family.corrections, betas=(0.8, 0.98))
-
-    def run(self, steps: range, rank: int, emphasis: list[float]) -> None:
+    def run(
+        self, family: Family, adam: Adam, steps: range, rank: int, emphasis: list[float]
+    ) -> None:
         """`emphasis` weighs each of the corpus's regimes; other text has weight 1."""
-        total, examples = self.settings.steps, self.pool.examples
+        total, count = self.settings.steps, len(self.examples)
         for step in steps:
-            batch = examples[step * len(examples) // total : (step + 1) * len(examples) // total]
-            if batch:
-                self.optimiser.param_groups[0]["lr"] = self.settings.rate * min(
-                    1, 1.5 * (1 - step / total)
-                )
-                self.optimiser.zero_grad()
-                self._accumulate(batch, rank, emphasis)
-                self.optimiser.step()
+            if batch := self.examples[step * count // total : (step + 1) * count // total]:
+                adam.param_groups[0]["lr"] = self.settings.rate * min(1, 1.5 * (1 - step / total))
+                adam.zero_grad()
+                self._backward(family, batch, rank, emphasis)
+                adam.step()
 
     @torch.enable_grad()
-    def _accumulate(self, batch: list[Example], rank: int, emphasis: list[float]) -> None:
-        rough, centre = self.pool.rough, self.pool.rough.runner.lm.centre
-        states = torch.cat([centre(example.state).flatten(0, 1) for example in batch])
-        embeddings = torch.cat(
-            [centre(example.recording.embedding).flatten(0, 1) for example in batch]
-        )
-        errors = self.family.errors(rank, states, embeddings)
+    def _backward(
+        self, family: Family, batch: list[Example], rank: int, emphasis: list[float]
+    ) -> None:
+        rough, centre = self.rough, self.rough.runner.lm.centre
+        states = torch.cat([centre(one.state).flatten(0, 1) for one in batch])
+        embeddings = torch.cat([centre(one.recording.embedding).flatten(0, 1) for one in batch])
+        errors = family.errors(rank, states, embeddings)
         slopes = []
         sizes = [example.recording.tokens.numel() for example in batch]
         for example, error in zip(batch, errors.detach().split(sizes), strict=True):
             edited = (example.state + error.view_as(example.state)).requires_grad_()
-            last = rough.tail(edited, self.pool.boundary, example.recording)
+            last = rough.tail(edited, self.boundary, example.recording)
             (slope,) = torch.autograd.grad(rough.kl(target=example.target, edited=last), edited)
-            slopes.append(
-                slope.flatten(0, 1) * (1 if example.regime is None else emphasis[example.regime])
-            )
+            weight = 1 if example.regime is None else emphasis[example.regime]
+            slopes.append(weight * slope.flatten(0, 1))
         errors.backward(torch.cat(slopes))

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import pairwise
 from typing import ClassVar
 
 import torch
@@ -22,7 +21,7 @@ from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header, Provenance
 from babel_lens.data.corpora import Splits, spread
 from babel_lens.data.recipe import RankSettings, Recipe
-from babel_lens.fit.basis import Family, Pool, Refiner, gather_moments, solve_basis
+from babel_lens.fit.basis import Family, Refiner, gather_moments, solve_basis
 from babel_lens.fit.gradients import RoughGradients
 from babel_lens.fit.mix import Source, draw_pieces, gather_sources, text_seen
 from babel_lens.fit.planning import following, plan_for
@@ -31,9 +30,9 @@ from babel_lens.meter.meter import Meter
 
 GLANCE_BLOCKS = 3
 AMPLE = 0.5  # a closed form this far under its bars, at the lowest rank, is not refined
-# Refinement runs in stages, each at the rank that it is expected to end at: the share of steps
-# done before each stage, and the factor by which KL is then still expected to fall.
-STAGES = [(0.0, 1.7), (0.25, 1.14), (0.6, 1.05)]
+# Refinement runs in stages, each at the rank that it is expected to end at: the shares of steps at
+# which a stage begins and ends, and the factor by which KL is at first still expected to fall.
+STAGES = [(0, 0.25, 1.7), (0.25, 0.6, 1.14), (0.6, 1, 1.05)]
 TRUSTED = 0.6, 1.3  # the range of loads from which a rank can be predicted
 
 
@@ -151,10 +150,10 @@ class CompactFit(Fit):
         self.bars, self.meters = self.measure_bars(), [regime.meter for regime in self.regimes]
 
     @cached_property
-    def pool(self) -> Pool:
+    def refiner(self) -> Refiner:
         refine = self.recipe.refine
-        tokens = refine.steps * refine.tokens
-        return Pool(self.rough, draw_pieces(self.sources, tokens, self.recipe.seed, "refine"))
+        pieces = draw_pieces(self.sources, refine.steps * refine.tokens, self.recipe.seed, "refine")
+        return Refiner(self.rough, pieces, refine)
 
     @cached_property
     def glances(self) -> list[Meter]:
@@ -165,15 +164,15 @@ class CompactFit(Fit):
         ]
 
     def fit_boundary(self, boundary: int) -> dict[str, Tensor]:
-        basis = solve_basis(self.moments, boundary, self.recipe.basis, self.lm.centred)
-        family = Family(basis, len(basis.cost) // 4, self.lm.device)
-        depth = (boundary + 1) / len(self.lm.boundaries)
-        rank = self.ranks.predict(basis.cost, int(len(basis.cost) * depth / 3), 1)  # a first guess
+        family = solve_basis(self.moments, boundary, self.recipe.basis, self.lm)
+        cost, depth = family.cost, (boundary + 1) / len(self.lm.boundaries)
+        rank = self.ranks.predict(cost, int(len(cost) * depth / 3), 1)  # a first guess
         is_refined = self.recipe.refine.steps and (
-            rank > self.ranks.lowest or max(self.glance(boundary, family, rank)) > AMPLE
+            rank > self.ranks.lowest
+            or max(self.loads(self.glances, boundary, family.maps(rank))) > AMPLE
         )
         if is_refined:
-            family, rank = self.refine(boundary, family, rank)
+            rank = self.refine(boundary, family, rank)
 
         bars, regimes, maps_of = self.bars[boundary], range(len(self.meters)), cache(family.maps)
 
@@ -185,13 +184,10 @@ class CompactFit(Fit):
             return kl(regime, rank) / bars[regime]
 
         # A few tokens say where to start, and which regime is likely to decide.
-        hooks = substitute(self.lm, boundary, maps_of(rank))
-        rough = [
-            n.pilot.meter.kl(hooks).mean / bar for n, bar in zip(self.regimes, bars, strict=True)
-        ]
-        rank = rank if is_refined else self.ranks.predict(basis.cost, rank, max(rough))
+        rough = self.loads([noisy.pilot.meter for noisy in self.regimes], boundary, maps_of(rank))
+        rank = rank if is_refined else self.ranks.predict(cost, rank, max(rough))
         loads = [partial(load, n) for n in sorted(regimes, key=lambda n: -rough[n])]
-        rank = self.ranks.smallest_for_all(loads, basis.cost, rank)
+        rank = self.ranks.smallest_for_all(loads, cost, rank)
         packed = self.standardised(boundary, maps_of(rank)).pack()
         maps = {f"maps.{name}": tensor for name, tensor in packed.items()}
         return maps | {"kl": torch.tensor([kl(regime, rank) for regime in regimes])}
@@ -203,31 +199,27 @@ class CompactFit(Fit):
         sigma = values.std(0)
         return maps.rotate((1 / sigma.clamp(min=1e-3 * sigma.median())).diag(), values.mean(0))
 
-    def glance(self, boundary: int, family: Family, rank: int) -> list[float]:
-        """Roughly, each regime's KL over its bar."""
-        hooks = substitute(self.lm, boundary, family.maps(rank))
-        return [
-            m.kl(hooks).mean / bar for m, bar in zip(self.glances, self.bars[boundary], strict=True)
-        ]
+    def loads(self, meters: list[Meter], boundary: int, maps: BoundaryCodec) -> list[float]:
+        """Each regime's KL over its bar, on its one of the `meters`."""
+        hooks, bars = substitute(self.lm, boundary, maps), self.bars[boundary]
+        return [meter.kl(hooks).mean / bar for meter, bar in zip(meters, bars, strict=True)]
 
-    def refine(self, boundary: int, family: Family, rank: int) -> tuple[Family, int]:
-        settings, basis = self.recipe.refine, family.basis
-        emphasis, refiner = torch.ones(len(self.meters)), None
-        starts = [round(share * settings.steps) for share, _ in STAGES]
-        for (start, end), (_, fall) in zip(
-            pairwise([*starts, settings.steps]), STAGES, strict=True
-        ):
-            loads = torch.tensor(self.glance(boundary, family, rank)).clamp(min=1e-6)
+    def refine(self, boundary: int, family: Family, rank: int) -> int:
+        """Train the family, and return the rank that it is expected to need."""
+        total, emphasis = self.recipe.refine.steps, torch.ones(len(self.meters))
+        adam = torch.optim.Adam(family.corrections, betas=(0.8, 0.98))
+        self.refiner.advance(boundary)
+        for begin, end, fall in STAGES:
+            steps = range(round(begin * total), round(end * total))
+            loads = torch.tensor(self.loads(self.glances, boundary, family.maps(rank)))
+            loads = loads.clamp(min=1e-6)
             # Lean on the regimes that are furthest over their bars.
             emphasis = (emphasis * (loads / loads[0]) ** 1.5).clamp(0.6, 8)
             # That closes most of their gap to the first regime, so the gap counts only by and by.
-            gap = (loads.max() / loads[0]) ** (start / settings.steps / STAGES[-1][0])
-            load = loads[0] * gap
+            load = loads[0] * (loads.max() / loads[0]) ** (steps.start / total / STAGES[-1][0])
             # A load far from 1 says little about the rank: training removes most of it.
-            rank = self.ranks.predict(basis.cost, rank, float((load / fall).clamp(*TRUSTED)))
-            if refiner is None:
-                self.pool.advance(boundary)
-                family = Family(basis, rank, self.lm.device)
-                refiner = Refiner(family, self.pool, settings)
-            refiner.run(range(start, end), rank, emphasis.tolist())
-        return family, rank
+            rank = self.ranks.predict(family.cost, rank, float((load / fall).clamp(*TRUSTED)))
+            if begin == 0:
+                family.scale_for(rank)
+            self.refiner.run(family, adam, steps, rank, emphasis.tolist())
+        return rank

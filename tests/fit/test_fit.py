@@ -14,7 +14,7 @@ from babel_lens.account import judge
 from babel_lens.codebook import codebook_of
 from babel_lens.data.corpora import Text, apart_from
 from babel_lens.data.recipe import Recipe
-from babel_lens.fit.basis import Family, StreamMoments, solve_basis
+from babel_lens.fit.basis import StreamMoments, solve_basis
 from babel_lens.fit.compact import CompactFit, RankSearch
 from babel_lens.fit.gradients import RoughGradients
 from babel_lens.meter.floors import Floor, solve_length
@@ -34,7 +34,8 @@ def test_the_basis_takes_what_matters_over_what_is_large_or_known_from_the_token
         streamed.update(e, [h], [g])
     at_once.update(embedding, [state], [gradient])
     assert torch.allclose(streamed.states[0].sums, at_once.states[0].sums, rtol=1e-3, atol=0.05)
-    codec = Family(solve_basis(streamed, 0, SETTINGS.basis, centred=False), 1, "cpu").maps(1)
+    uncentred = LanguageModel(tiny_model("llama"))
+    codec = solve_basis(streamed, 0, SETTINGS.basis, uncentred).maps(1)
     error = (codec.reconstruct(state, embedding) - state).std(0) / state.std(0)
     assert error[0] > 0.9 and error[1] < 0.05 and error[2] < 0.1
 
@@ -54,7 +55,7 @@ def rough_in(dtype, monkeypatch):
 
 def test_what_is_trained_is_what_is_shipped(model, corpus):
     fitter = measured(model, corpus)
-    family = Family(solve_basis(fitter.moments, 1, SETTINGS.basis, centred=True), 8, "cpu")
+    family = solve_basis(fitter.moments, 1, SETTINGS.basis, fitter.lm)
     for correction in family.corrections:
         correction.data.normal_(0, 0.02)
     embedding, states = fitter.lm.observe(random_tokens())
@@ -66,9 +67,10 @@ def test_what_is_trained_is_what_is_shipped(model, corpus):
 def test_refinement_lowers_the_kl_on_validation_text(corpus, dtype, monkeypatch):
     rough_in(dtype, monkeypatch)
     fitter = measured(tiny_model(), corpus)
-    closed = Family(solve_basis(fitter.moments, 3, SETTINGS.basis, centred=True), 8, "cpu")
-    refined, rank = fitter.refine(3, closed, 8)
-    assert sum(fitter.glance(3, refined, rank)) < sum(fitter.glance(3, closed, rank))
+    closed, refined = (solve_basis(fitter.moments, 3, SETTINGS.basis, fitter.lm) for _ in range(2))
+    rank = fitter.refine(3, refined, 8)
+    before, after = (fitter.loads(fitter.glances, 3, one.maps(rank)) for one in (closed, refined))
+    assert sum(after) < sum(before)
 
 
 @pytest.mark.parametrize("needed", [1, 4, 37, 96, 99, 500])

@@ -4,11 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from babel_lens._jobs import storage
 from babel_lens._model import Identified, Identity, LanguageModel
-from babel_lens.data.corpora import Splits, into_blocks, token_hash
+from babel_lens.data.corpora import Splits
 from babel_lens.data.recipe import Recipe
 from babel_lens.errors import BabelError
 
@@ -64,28 +62,3 @@ class Header(Identified):
     validation_bar: list[dict[str, float]]
     later_stages: dict[str, Any]  # the recipe's sections for naming and speaking
     added: list[int] | None = None  # boundaries that were fitted after the first ones
-
-    @classmethod
-    def of(
-        cls,
-        lm: LanguageModel,
-        recipe: Recipe,
-        provenance: Provenance,
-        seen: list[Tensor],
-        kl: list[list[float]],
-        bars: list[list[float]],
-    ) -> "Header":
-        bos = int(bool(recipe.splits.bos))  # only the text is hashed, so that it is found anywhere
-        blocks = [
-            row for rows in seen for row in into_blocks(rows[:, bos:], recipe.splits.block - bos)
-        ]
-        return cls(
-            provenance=provenance,
-            identity=Identity.of(lm),
-            centred=lm.centred,
-            prepend_bos=bool(bos),
-            seen_blocks=list(map(token_hash, blocks)),
-            validation_kl=[dict(zip(provenance.splits, row, strict=True)) for row in kl],
-            validation_bar=[dict(zip(provenance.splits, row, strict=True)) for row in bars],
-            later_stages=recipe.model_dump(mode="json", include={"naming", "speak"}),
-        )

@@ -162,13 +162,14 @@ def solve_basis(
 ) -> Family:
     fit = fit_token_term(moments, boundary, settings.ridge)
     space = stream_axes(len(fit.mean), lm.centred)
-    fisher = space.T @ moments.fisher[boundary].product @ space
-    root, inverse_root = roots(damped(fisher, settings.damping))
+    root, inverse_root = roots(
+        damped(space.T @ moments.fisher[boundary].product @ space, settings.damping)
+    )
     cost, axes = torch.linalg.eigh(root @ space.T @ fit.left @ space @ root)
     cost, axes = cost.flip(0), axes.flip(1)
     read, write = axes.T @ root @ space.T, space @ inverse_root @ axes
     cost = cost.clamp(min=1e-9 * cost[0].item())
-    _, whitener = roots(damped(fit.token_covariance, 0.1))
+    whitener = roots(damped(fit.token_covariance, 0.1))[1]
     parts = fit.mean, read, write, cost, fit.weight, fit.token_mean, whitener
     return Family(*(part.float().to(lm.device) for part in parts))
 

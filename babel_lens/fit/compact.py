@@ -14,16 +14,16 @@ from torch import Tensor
 from babel_lens._jobs.job import Journal
 from babel_lens._jobs.storage import group
 from babel_lens._maths.stats import Estimate
-from babel_lens._model import Runner
+from babel_lens._model import Identity, Runner
 from babel_lens.codec.boundary import BoundaryCodec, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header, Provenance
-from babel_lens.data.corpora import Splits, spread
+from babel_lens.data.corpora import Splits, into_blocks, spread, token_hash
 from babel_lens.data.recipe import RankSettings, Recipe
 from babel_lens.fit.basis import Family, Refiner, gather_moments, solve_basis
 from babel_lens.fit.gradients import RoughGradients
-from babel_lens.fit.mix import Source, draw_pieces, gather_sources, text_seen
+from babel_lens.fit.mix import Source, draw_pieces, gather_sources
 from babel_lens.fit.planning import following, plan_for
 from babel_lens.meter.floors import NoiseMeter
 from babel_lens.meter.meter import Meter
@@ -122,8 +122,21 @@ class Fit(ABC):
     def header(
         self, provenance: Provenance, kl: list[list[float]], bars: dict[int, list[float]]
     ) -> Header:
-        seen = text_seen(self.sources, self.splits)
-        return Header.of(self.lm, self.recipe, provenance, seen, kl, list(bars.values()))
+        # All that a fit may learn from or choose on, apart from the model's own samples.
+        seen = [source.rows for source in self.sources if source.running]
+        seen += [split.validation for split in self.splits.values()]
+        bos = int(bool(self.recipe.splits.bos))  # left out, so that the text is found anywhere
+        blocks = [into_blocks(rows[:, bos:], self.recipe.splits.block - bos) for rows in seen]
+        return Header(
+            provenance=provenance,
+            identity=Identity.of(self.lm),
+            centred=self.lm.centred,
+            prepend_bos=bool(bos),
+            seen_blocks=[token_hash(row) for rows in blocks for row in rows],
+            validation_kl=[dict(zip(self.splits, row, strict=True)) for row in kl],
+            validation_bar=[dict(zip(self.splits, row, strict=True)) for row in bars.values()],
+            later_stages=self.recipe.model_dump(mode="json", include={"naming", "speak"}),
+        )
 
 
 class CompactFit(Fit):
@@ -200,7 +213,7 @@ class CompactFit(Fit):
         return maps.rotate((1 / sigma.clamp(min=1e-3 * sigma.median())).diag(), values.mean(0))
 
     def loads(self, meters: list[Meter], boundary: int, maps: BoundaryCodec) -> list[float]:
-        """Each regime's KL over its bar, on its one of the `meters`."""
+        """Each regime's KL over its bar. `meters` has one for each."""
         hooks, bars = substitute(self.lm, boundary, maps), self.bars[boundary]
         return [meter.kl(hooks).mean / bar for meter, bar in zip(meters, bars, strict=True)]
 
@@ -216,7 +229,8 @@ class CompactFit(Fit):
             # Lean on the regimes that are furthest over their bars.
             emphasis = (emphasis * (loads / loads[0]) ** 1.5).clamp(0.6, 8)
             # That closes most of their gap to the first regime, so the gap counts only by and by.
-            load = loads[0] * (loads.max() / loads[0]) ** (steps.start / total / STAGES[-1][0])
+            gap = (loads.max() / loads[0]) ** (steps.start / total / STAGES[-1][0])
+            load = loads[0] * gap
             # A load far from 1 says little about the rank: training removes most of it.
             rank = self.ranks.predict(family.cost, rank, float((load / fall).clamp(*TRUSTED)))
             if begin == 0:

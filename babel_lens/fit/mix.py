@@ -65,11 +65,6 @@ def gather_sources(
     return sources
 
 
-def text_seen(sources: list[Source], splits: dict[str, Splits]) -> list[Tensor]:
-    """All that a fit may learn from or choose on, apart from the model's own samples."""
-    return [s.rows for s in sources if s.running] + [s.validation for s in splits.values()]
-
-
 def sample_text(lm: LanguageModel, tokens: int, recipe: Recipe, journal: Journal) -> Tensor:
     """Text that the model writes itself. Every second batch starts from the recipe's openings."""
     length = min(SAMPLE_LENGTH, lm.n_ctx)
@@ -115,18 +110,15 @@ def draw_pieces(sources: list[Source], tokens: int, *labels: object) -> list[Pie
         torch.randperm(len(source.rows), generator=generator(*labels, number))
         for number, source in enumerate(sources)
     ]
-    used, pieces = [0] * len(sources), []  # rows taken from each source
-
-    def taken(number: int) -> int:
-        return used[number] * sources[number].rows.shape[1]
-
-    while sum(map(taken, range(len(sources)))) < tokens:
+    taken, pieces = [0] * len(sources), []  # tokens from each source
+    while sum(taken) < tokens:
         number = min(
-            range(len(sources)), key=lambda n: (taken(n) + PIECE_TOKENS / 2) / sources[n].share
+            range(len(sources)), key=lambda n: (taken[n] + PIECE_TOKENS / 2) / sources[n].share
         )
         source = sources[number]
-        count = max(1, PIECE_TOKENS // source.rows.shape[1])
-        rows = orders[number][torch.arange(used[number], used[number] + count) % len(source.rows)]
-        pieces.append(Piece(source.rows[rows], source.regime))
-        used[number] += count
+        count, length = source.rows.shape
+        turns = taken[number] // length + torch.arange(max(1, PIECE_TOKENS // length))
+        rows = source.rows[orders[number][turns % count]]
+        pieces.append(Piece(rows, source.regime))
+        taken[number] += rows.numel()
     return pieces

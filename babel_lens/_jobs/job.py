@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,33 +44,31 @@ class Journal:
         """A journal of its own for the `work` that is left, which another job may have lessened."""
         return Journal(self.folder and Path(f"{self.folder}-{storage.digest(work)}"))
 
-    def _step(self, name: str, shape: type[T], compute: Callable[[], T]) -> T:
-        if self.folder is None:
-            return compute()
-        if not (data := self._recall(name)):
-            self._keep(name, data := json.dumps(plain(compute())).encode())
-        return TypeAdapter(shape).validate_python(json.loads(data))
-
-    def _tensors(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
-        if data := self._recall(name):
-            return safetensors.torch.load(data)
-        found = {key: tensor.cpu().contiguous() for key, tensor in compute().items()}
-        if self.folder is not None:
-            self._keep(name, tensor_bytes(found))
-        return found
-
     def each(
         self, name: str, shape: type[T], job: Callable[[K], T], keys: Sequence[K], label: str
     ) -> dict[K, T]:
         """One step for each key, such as a boundary, shared between the workers."""
-        steps = [partial(self._step, f"{name}-{key}", shape, partial(job, key)) for key in keys]
-        return dict(zip(keys, self._share(steps, label), strict=True))
+
+        def step(key: K) -> T:
+            if not (data := self._recall(f"{name}-{key}")):
+                data = json.dumps(plain(job(key))).encode()
+                self._keep(f"{name}-{key}", data)
+            return TypeAdapter(shape).validate_python(json.loads(data))
+
+        return self._share(step if self.folder else job, keys, label)
 
     def each_tensors(
         self, name: str, job: Callable[[K], Tensors], keys: Sequence[K], label: str
     ) -> dict[K, Tensors]:
-        steps = [partial(self._tensors, f"{name}-{key}", partial(job, key)) for key in keys]
-        return dict(zip(keys, self._share(steps, label), strict=True))
+        def step(key: K) -> Tensors:
+            if data := self._recall(f"{name}-{key}"):
+                return safetensors.torch.load(data)
+            found = {part: tensor.cpu().contiguous() for part, tensor in job(key).items()}
+            if self.folder:
+                self._keep(f"{name}-{key}", tensor_bytes(found))
+            return found
+
+        return self._share(step, keys, label)
 
     def steps(
         self, name: str, shape: type[T], jobs: Sequence[Callable[[], T]], label: str
@@ -84,14 +81,14 @@ class Journal:
     ) -> list[Tensors]:
         return list(self.each_tensors(name, lambda n: jobs[n](), range(len(jobs)), label).values())
 
-    def _share(self, steps: Sequence[Callable[[], T]], label: str) -> list[T]:
+    def _share(self, step: Callable[[K], T], keys: Sequence[K], label: str) -> dict[K, T]:
         """Run steps of this journal. Each worker takes its turn, and then reads the others'."""
-        if self.folder is not None and workers.count() > 1:
-            for step in track(workers.own(steps), label):
-                step()
+        if self.folder and workers.count() > 1:
+            for key in track(workers.own(keys), label):
+                step(key)
             workers.wait()
-            return [step() for step in steps]
-        return [step() for step in track(steps, label)]
+            return {key: step(key) for key in keys}
+        return {key: step(key) for key in track(keys, label)}
 
     def add_up(
         self, name: str, sums: Tensors, count: int, add: Callable[[int], None], label: str
@@ -109,7 +106,7 @@ class Journal:
         for turn, number in enumerate(track(own, label), 1):
             add(number)
             held[number] = True
-            if self.folder is not None and (turn % SAVE_EVERY == 0 or turn == len(own)):
+            if self.folder and (turn % SAVE_EVERY == 0 or turn == len(own)):
                 self._keep(f"{name}-{own[0]}", *buffers, held)  # their own memory, and no copy
         workers.add_up(list(sums.values()))
 

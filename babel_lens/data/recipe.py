@@ -178,7 +178,6 @@ def _explain(error: ValidationError) -> str:
     where = [str(part) for part in problem["loc"]]
     if problem["type"] != "extra_forbidden":
         return f"{'.'.join(where)}: {problem['msg']}."
-    sections = _read("paper") | _read("compact")
-    sections["splits"]["bos"] = None
+    sections = Recipe.load("paper").model_dump()  # only it has every section
     known = sections[where[0]] if len(where) > 1 else sections
     return f"the key {'.'.join(where)!r} is unknown. The keys there are: {', '.join(known)}."

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -34,6 +34,7 @@ from babel_lens.errors import BabelError, warn
 
 Blocks = Int[Tensor, "block pos"]
 Column = str | Sequence[str] | None
+Origin = tuple[Path, documents.Columns, int]  # a user's path, with its columns and seed
 
 REPEATS = 8
 PASSAGE = 64  # tokens
@@ -111,13 +112,11 @@ class Text:
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
         """Tokenise the text for `lm`, and cut it at the sizes in `settings`."""
-        starts = range(0, len(self.text) + 1, ENCODE_CHARACTERS)
-        pieces = [lm.encode(self.text[i : i + ENCODE_CHARACTERS]).int() for i in starts]
-        return self.cut(torch.cat(pieces).long(), settings)
+        return self.cut(_encode(lm, self.text), settings)
 
     def cut(self, stream: Tensor, settings: SplitSettings) -> Splits:
         """Cut a `stream` of token ids into splits, at the sizes in `settings`."""
-        if len(stream) < tokens_needed(settings):
+        if len(stream) < settings.tokens_needed:
             raise BabelError(_too_short(f"{len(stream):,} tokens", settings))
         rest, holdout = self._set_aside(stream, settings.holdout, settings.block)
         rest, validation = self._set_aside(rest, settings.validation, settings.block)
@@ -134,15 +133,14 @@ class OwnText(Text):
 
     chats: list[str]  # as JSON, until there is a model to lay them out
     is_spread: bool  # documents may be sorted by topic, so blocks are held out from all over
-    origin: tuple[Path, documents.Columns, int] | None = None  # with its columns and seed
+    origin: Origin | None
 
     @classmethod
-    def of(cls, name: str, read: Iterator[str], seen: set[str], seed: int) -> "OwnText":
-        """The regime `name`: what is `read` and not yet `seen`, sampled by `seed` if it is huge."""
-        kept = documents.keep(name, read, seen, seed)
+    def of(cls, kept: list[str], origin: Origin | None = None) -> "OwnText":
+        """The regime of the documents and chats that were `kept`."""
         text = "\n\n".join(one for one in kept if not isinstance(one, documents.ChatJson))
         chats: list[str] = [one for one in kept if isinstance(one, documents.ChatJson)]
-        return cls(text, chats, is_spread=len(kept) > 1)
+        return cls(text, chats, is_spread=len(kept) > 1, origin=origin)
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
         """Tokenise the text for `lm`, and cut it at the sizes in `settings`.
@@ -156,11 +154,11 @@ class OwnText(Text):
         kept = {part if len(part) >= SHORTEST_REPEAT else n: part for n, part in enumerate(parts)}
         fresh, repeats = gap.join(kept.values()), len(parts) - len(kept)
         if len(fresh) >= MOSTLY_NEW * len(self.text):
-            splits = Text.split(replace(self, text=self.text + chats), lm, settings)
+            splits = self.cut(_encode(lm, self.text + chats), settings)
             if not (repeats and _find_overlap({"": splits})):
                 return splits
         warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.")
-        return Text.split(replace(self, text=fresh + chats), lm, settings)
+        return self.cut(_encode(lm, fresh + chats), settings)
 
     def _set_aside(self, stream: Tensor, count: int, length: int) -> tuple[Tensor, Blocks]:
         """At places that no recipe moves, so that a small holdout lies within a larger one."""
@@ -179,7 +177,7 @@ class BuiltinText(Text):
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> Splits:
         """The splits for `lm` under `settings`. A chat model's are mostly its own replies."""
-        shipped, needed = lm.encode(self.text), tokens_needed(settings)
+        shipped, needed = lm.encode(self.text), settings.tokens_needed
         wanted = 3 * needed // 2 - (0 if lm.has_turns else len(shipped))
         if lm.has_turns:  # labels need a reply to every request, unless the splits are a toy's
             wanted = max(wanted, min(5 * needed, len(shipped_requests()) * LENGTH))
@@ -231,6 +229,14 @@ class Repetition:
         return Splits(draw(7000, 256), draw(8000, settings.validation), draw(3, settings.holdout))
 
 
+Regime = Text | Repetition
+
+
+def _encode(lm: LanguageModel, text: str) -> Int[Tensor, "pos"]:
+    starts = range(0, len(text) + 1, ENCODE_CHARACTERS)
+    return torch.cat([lm.encode(text[i : i + ENCODE_CHARACTERS]).int() for i in starts]).long()
+
+
 @dataclass(frozen=True, repr=False)
 class Corpus:
     """Text to fit and score on. Make one with `builtin`, `paper`, `from_files` or `from_texts`.
@@ -240,7 +246,7 @@ class Corpus:
     """
 
     name: str
-    regimes: Mapping[str, Text | Repetition]
+    regimes: Mapping[str, Regime]
     _last: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
 
     def __repr__(self) -> str:
@@ -263,7 +269,7 @@ class Corpus:
         lines, tasks = _paper_from_hub() if folder is None else _paper_from_folder(path_of(folder))
         prose = "\n".join(line for line in lines if line.strip())
         code = "".join(task["prompt"] + task["canonical_solution"] for task in tasks)
-        regimes: dict[str, Text | Repetition] = {
+        regimes: dict[str, Regime] = {
             "prose": PaperText(prose, 283287, ((65536, 283287), (40960, 57344), (24576, 32768))),
             "code": PaperText(code, 43828, ((0, 24576), (32768, 43520), (24576, 32768))),
             "repetition": Repetition(),
@@ -285,8 +291,9 @@ class Corpus:
             raise BabelError("Give each regime one path. For several files, give their folder.")
         columns, seen, own = _columns(column), set[str](), {}
         for name, source in regimes.items():
-            text = OwnText.of(name, documents.read_source(os.fspath(source), columns), seen, seed)
-            own[name] = replace(text, origin=(path_of(source), columns, seed))
+            found = documents.read_source(os.fspath(source), columns)
+            kept = documents.keep(name, found, seen, seed)
+            own[name] = OwnText.of(kept, origin=(path_of(source), columns, seed))
         return cls("own", own)
 
     @classmethod
@@ -307,8 +314,7 @@ class Corpus:
                 raise BabelError("Give a list of texts, or a Dataset. For a path, use from_files.")
             rows = rows.to_dict("records") if isinstance(rows, pd.DataFrame) else rows
             found = documents.read_rows(rows, _columns(column), f"Regime {name!r}")
-            found = found if isinstance(rows, Sized) else documents.beginning(found)
-            own[name] = OwnText.of(name, found, seen, seed)
+            own[name] = OwnText.of(documents.keep(name, found, seen, seed))
         return cls("own", own)
 
     def split(self, lm: LanguageModel, settings: SplitSettings) -> dict[str, Splits]:
@@ -348,13 +354,9 @@ def _columns(column: Column) -> tuple[str, ...]:
 
 def _too_short(size: str, settings: SplitSettings) -> str:
     return (
-        f"it has {size}, and the splits need {tokens_needed(settings):,} tokens. "
+        f"it has {size}, and the splits need {settings.tokens_needed:,} tokens. "
         "Add text, or lower the recipe's [splits]."
     )
-
-
-def tokens_needed(settings: SplitSettings) -> int:
-    return 2 * (settings.validation + settings.holdout) * settings.block
 
 
 def check_corpus(corpus: Corpus, settings: SplitSettings) -> None:
@@ -363,7 +365,7 @@ def check_corpus(corpus: Corpus, settings: SplitSettings) -> None:
         raise BabelError(
             "Give a Corpus: Corpus.builtin(), .paper(), .from_files() or .from_texts()."
         )
-    needed = tokens_needed(settings)
+    needed = settings.tokens_needed
     for name, regime in corpus.regimes.items():
         if isinstance(regime, OwnText):
             start = "".join([regime.text[:needed], *regime.chats[:needed]])
@@ -377,7 +379,7 @@ def after_bos(lm: LanguageModel, rows: Blocks) -> Blocks:
     return F.pad(rows, (1, 0), value=lm.tokenizer.bos_token_id)
 
 
-def _split_regime(source: Text | Repetition, lm: LanguageModel, settings: SplitSettings) -> Splits:
+def _split_regime(source: Regime, lm: LanguageModel, settings: SplitSettings) -> Splits:
     """A BOS, where the recipe asks for one, takes the place of each block's first token."""
     if not settings.bos:
         return source.split(lm, settings)
@@ -420,26 +422,22 @@ def _as_fitted(
     return found
 
 
-def possible_splits(
-    regime: Text | Repetition, lm: LanguageModel, settings: SplitSettings
-) -> Iterator[Splits]:
+def possible_splits(regime: Regime, lm: LanguageModel, settings: SplitSettings) -> Iterator[Splits]:
     """Today's splits, and then those that results stored by earlier releases may have."""
-    for reading in _readings(regime):
+    earlier = _earlier_readings(regime) if isinstance(regime, OwnText) else []
+    for reading in itertools.chain([regime], earlier):
         with suppress(BabelError):  # too short, so not the text that was used
             yield _split_regime(reading, lm, settings)
 
 
-def _readings(regime: Text | Repetition) -> Iterator[Text | Repetition]:
+def _earlier_readings(regime: OwnText) -> Iterator[Text]:
     """Both releases held out a text's end, and read a folder's .txt and .jsonl files alone."""
-    yield regime
-    if not isinstance(regime, OwnText):
-        return
     if regime.is_spread:
         yield replace(regime, is_spread=False)
-    if not regime.origin:
+    if not regime.origin or not regime.origin[0].exists():
         return
     path, columns, seed = regime.origin
-    every = documents.files_under(path) if path.is_dir() else [path] * path.exists()
+    every = documents.files_under(path) if path.is_dir() else [path]
     files = [file for file in every if file.suffix.lower() in documents.SURELY_TEXT]
     read = (text for file in files for text in documents.read_file(file, columns) if text)
     with suppress(BabelError):
@@ -448,7 +446,7 @@ def _readings(regime: Text | Repetition) -> Iterator[Text | Repetition]:
             yield Text("\n\n".join(texts))  # the first release kept every repeat
             read = (text for text in texts)
         if files != every:
-            yield replace(OwnText.of(path.name, read, set(), seed), is_spread=False)
+            yield replace(OwnText.of(documents.keep(path.name, read, set(), seed)), is_spread=False)
 
 
 def _find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:

@@ -6,9 +6,9 @@ import heapq
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from babel_lens._jobs import hub
 from babel_lens._jobs.folder import is_made_by_us
 from babel_lens._jobs.storage import path_of
 from babel_lens.data import textfiles
-from babel_lens.data.textfiles import CHAT_CELL, COMPRESSED, HEADER_RULE, Table, field
+from babel_lens.data.textfiles import CHAT_CELL, COMPRESSED, Table, field
 from babel_lens.errors import BabelError, warn
 
 Columns = tuple[str, ...]
@@ -46,7 +46,7 @@ def read_source(source: str, columns: Columns) -> Iterator[str]:
     if path.is_dir():
         return _read_folder(path, columns)
     if hub.is_id(name) and not Path(name).suffix[1:].isalpha():
-        return beginning(read_rows(_hub_rows(name, *choices), columns, source))
+        return read_rows(_hub_rows(name, *choices), columns, source)
     if not path.exists():
         raise BabelError(f"There is no {source}. Check the path.")
     return read_file(path, columns)
@@ -64,7 +64,12 @@ def read_file(path: Path, columns: Columns) -> Iterator[str]:
 
 def read_rows(rows: Iterable[object], columns: Columns, source: str) -> Iterator[str]:
     """Each row is a string, a chat, or a mapping that has either in one of the `columns`."""
-    return (_document(row, columns, f"{source}, row {n}") for n, row in enumerate(rows, 1))
+    size = 0
+    for number, row in enumerate(rows, 1):
+        document = _document(row, columns, f"{source}, row {number}")
+        yield document
+        if (size := size + len(document)) > STREAM and not isinstance(rows, Sized):
+            return
 
 
 def rows_of(path: Path, columns: Columns) -> Iterator[tuple[str, object]] | None:
@@ -92,17 +97,17 @@ def files_under(folder: Path) -> list[Path]:
 def _read_folder(folder: Path, columns: Columns) -> Iterator[str]:
     left_out = []
     for file in files_under(folder):
-        documents, first = read_file(file, columns), []
+        has_text = False
         try:
-            yield from (first := list(islice(documents, 1)))
-            yield from documents
+            for document in read_file(file, columns):
+                has_text = True
+                yield document
         except BabelError as error:
-            if first or file.suffix.lower() in SURELY_TEXT:
+            if has_text or file.suffix.lower() in SURELY_TEXT:
                 raise
             left_out.append(str(error))  # a picture, say, or a project's settings
     if left_out:
-        count = f"Left out {len(left_out):,} file(s) of {folder}."
-        warn("\n".join([count, *left_out[:20]]))
+        warn("\n".join([f"Left out {len(left_out):,} file(s) of {folder}.", *left_out[:20]]))
 
 
 def as_chat(row: object) -> list[dict[str, Any]] | None:
@@ -159,8 +164,7 @@ def _spreadsheet(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
         return not names.isdisjoint(map(field, columns)) and not any(map(str.isdigit, names))
 
     if not (table := Table.find(path, is_header)):
-        start = f"It begins {textfiles.first_lines(path)}. {HEADER_RULE} It holds no number."
-        raise _no_column(path, columns, start)
+        raise _no_column(path, columns, f"{textfiles.header_advice(path)} It holds no number.")
     return table.rows()
 
 
@@ -182,14 +186,6 @@ def _hub_rows(name: str, config: str = "", split: str = "") -> Iterator[object]:
     with hub.explained(f"There is no file {name}, and it could not be read from the hub"):
         found = datasets.load_dataset(name, config or None, split=split or None, streaming=True)
         yield from found if split else found.get("train", next(iter(found.values())))
-
-
-def beginning(documents: Iterable[str]) -> Iterator[str]:
-    size = 0
-    for document in documents:
-        yield document
-        if (size := size + len(document)) > STREAM:
-            return
 
 
 def keep(name: str, documents: Iterator[str], seen: set[str], seed: int) -> list[str]:

@@ -16,7 +16,7 @@ from babel_lens._jobs import storage
 from babel_lens._model import Chat
 from babel_lens.data import textfiles
 from babel_lens.data.documents import as_chat, is_empty
-from babel_lens.data.textfiles import CHAT_CELL, HEADER_RULE, Table, field
+from babel_lens.data.textfiles import CHAT_CELL, Table, field
 from babel_lens.errors import BabelError
 
 UNNAMED = "pairs"
@@ -221,8 +221,7 @@ def _is_saved(data: bytes) -> bool:
 def _read_table(path: Path, columns: Mapping[str, str]) -> Iterator[Pair]:
     table = Table.find(path, lambda names: names >= {field(columns.get(n, n)) for n in NEEDED})
     if table is None:
-        start = textfiles.first_lines(path)
-        raise _no_columns(f"{path} has no header for pairs. It begins {start}. {HEADER_RULE}")
+        raise _no_columns(f"{path} has no header for pairs. {textfiles.header_advice(path)}")
     rows = {where: _tidied(_renamed(row, where, columns), table) for where, row in table.rows()}
     has_spaces = any(row[name][:1] == " " for row in rows.values() for name in SIDES.values())
     families: dict[str, str] = {}  # as each was first spelt

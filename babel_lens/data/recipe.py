@@ -31,6 +31,11 @@ class SplitSettings(Section):
     holdout: Count
     bos: bool | None = None  # `fit` decides by the model. A stored recipe without it had none.
 
+    @property
+    def tokens_needed(self) -> int:
+        """What is held out may be at most half of a regime."""
+        return 2 * (self.validation + self.holdout) * self.block
+
 
 class FloorSettings(Section):
     anchor: PositiveFloat

@@ -27,7 +27,6 @@ DELIMITERS = ",;\t|"
 TITLE_LINES = 100  # how far down a header is looked for
 FORMULA = r"['\s]*[=+\-@]"  # a spreadsheet computes such a cell, unless an apostrophe comes first
 CHAT_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-HEADER_RULE = "A header names each column once, and a blank row sets any title apart from it."
 
 
 @contextmanager
@@ -95,9 +94,11 @@ def cells_of(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
 
 
-def first_lines(path: Path) -> list[str]:
-    """For a message that shows what was found."""
-    return [line.strip()[:200] for line in islice(read_lines(path), 3)]
+def header_advice(path: Path) -> str:
+    """For a file in which no header was found: what it has, and what a header is."""
+    lines = [line.strip()[:200] for line in islice(read_lines(path), 3)]
+    rule = "A header names each column once, and a blank row sets any title apart from it."
+    return f"It begins {lines}. {rule}"
 
 
 class Table(NamedTuple):
@@ -113,12 +114,12 @@ class Table(NamedTuple):
     def find(cls, path: Path, is_header: Callable[[set[str]], object]) -> "Table | None":
         """The header is the first line with the wanted names, if all above it is a title."""
         lines = [line[:100_000] for line in islice(read_lines(path), TITLE_LINES)]
-        found = [
-            cls(path, names, delimiter, above, f"{delimiter} " in line)
-            for (above, line), delimiter in product(enumerate(lines), DELIMITERS)
-            if is_header(_once(names := list(map(field, cells_of(line, delimiter)))))
-            if line[:2] != "# " and _is_title(lines[:above], delimiter, len(_once(names)))
-        ]
+        found = []
+        for (above, line), delimiter in product(enumerate(lines), DELIMITERS):
+            names = [field(cell) for cell in cells_of(line, delimiter)]
+            may_be_header = is_header(_once(names)) and not line.startswith("# ")
+            if may_be_header and _is_title(lines[:above], delimiter, len(_once(names))):
+                found.append(cls(path, names, delimiter, above, f"{delimiter} " in line))
         if not found:
             return None
         # One word, such as "Text", may itself be the title of a table that starts under it.

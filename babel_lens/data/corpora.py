@@ -1,10 +1,10 @@
-"""Text to fit and score on, and its three splits."""
+"""Text to fit and score on, and how each kind of it is cut into splits."""
 
 import itertools
 import json
 import os
 import sysconfig
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from jaxtyping import Int
 from torch import Tensor
 
-from babel_lens._jobs.storage import Folder, path_of, sha256
+from babel_lens._jobs.storage import Folder, path_of
 from babel_lens._model import LanguageModel
 from babel_lens.data import documents
 from babel_lens.data.recipe import SplitSettings
+from babel_lens.data.splits import PASSAGE, Blocks, Splits, find_overlap, into_blocks, spread
 from babel_lens.data.textfiles import json_rows, read_text
 from babel_lens.data.texts import (
     BATCH,
@@ -32,12 +33,13 @@ from babel_lens.data.texts import (
 )
 from babel_lens.errors import BabelError, warn
 
-Blocks = Int[Tensor, "block pos"]
+# isort: split
+from babel_lens.data.splits import apart_from, holds_any, stands_in, token_hash  # noqa: F401
+
 Column = str | Sequence[str] | None
 Origin = tuple[Path, documents.Columns, int]  # a user's path, with its columns and seed
 
 REPEATS = 8
-PASSAGE = 64  # tokens
 MOSTLY_NEW = 0.9  # the share of a text that must be left once repeated paragraphs are gone
 SHORTEST_REPEAT = 40  # characters; a shorter paragraph, such as a heading, may well recur
 ENCODE_CHARACTERS = 4_000_000  # tokenisers need many times a text's size in memory
@@ -47,61 +49,6 @@ STDLIB_MODULES = (
     "heapq inspect ipaddress mailbox pickle pprint random shutil smtplib statistics tarfile "
     "tempfile textwrap threading tokenize"
 )
-
-
-def token_hash(tokens: Tensor) -> str:
-    return sha256(tokens.cpu().contiguous().numpy().astype("<i8").tobytes())[:16]
-
-
-def spread(blocks: Blocks, count: int) -> Blocks:
-    """At most `count` blocks, evenly spaced."""
-    count = min(count, len(blocks))
-    return blocks[torch.arange(count) * len(blocks) // max(count, 1)]
-
-
-def into_blocks(stream: Tensor, length: int) -> Blocks:
-    stream = stream.flatten()
-    return stream[: len(stream) // length * length].view(-1, length)
-
-
-def windows(row: Int[Tensor, "pos"], length: int) -> Blocks:
-    """Every stretch of `length` tokens, at every offset."""
-    return row.unfold(0, length, 1) if len(row) >= length else row.new_empty(0, length)
-
-
-def stands_in(text: Blocks, blocks: Blocks) -> bool:
-    """Whether one of the blocks stands whole in the text, at any offset."""
-    haystack = text.numpy().tobytes()
-    return any(block.numpy().tobytes() in haystack for block in blocks)
-
-
-def holds_any(rows: Blocks, hashes: Collection[str], length: int) -> bool:
-    """Whether a block of `length` tokens with one of these hashes stands in the rows.
-
-    At any offset: the same text, begun a word later, is cut into other blocks.
-    """
-    return not set(map(token_hash, windows(rows.flatten(), length))).isdisjoint(hashes)
-
-
-def apart_from(texts: list[Blocks], rows: Blocks, length: int = PASSAGE) -> Blocks:
-    """The rows that share no passage of `length` tokens with any of the texts."""
-    length = min(length, rows.shape[1])
-    known = {hash(w.tobytes()) for text in texts for w in windows(text.flatten(), length).numpy()}
-    shared = [any(hash(w.tobytes()) in known for w in windows(row, length).numpy()) for row in rows]
-    return rows[~torch.tensor(shared, dtype=torch.bool)]
-
-
-@dataclass(frozen=True)
-class Splits:
-    """Fit on the first, choose on the second, report on the third."""
-
-    fit: Blocks
-    validation: Blocks
-    holdout: Blocks
-
-    def hashes(self) -> dict[str, str]:
-        """A short hash of each split's token ids, as results record them."""
-        return {name: token_hash(blocks) for name, blocks in vars(self).items()}
 
 
 @dataclass(frozen=True)
@@ -155,7 +102,7 @@ class OwnText(Text):
         fresh, repeats = gap.join(kept.values()), len(parts) - len(kept)
         if len(fresh) >= MOSTLY_NEW * len(self.text):
             splits = self.cut(_encode(lm, self.text + chats), settings)
-            if not (repeats and _find_overlap({"": splits})):
+            if not (repeats and find_overlap({"": splits})):
                 return splits
         warn(f"Dropped {repeats:,} repeated paragraph(s) of the corpus.")
         return self.cut(_encode(lm, fresh + chats), settings)
@@ -330,7 +277,7 @@ class Corpus:
                 splits[name] = _split_regime(source, lm, settings)
             except BabelError as error:
                 raise BabelError(f"Regime {name!r}: {error}") from None
-        if overlap := _find_overlap(splits, int(bool(settings.bos))):
+        if overlap := find_overlap(splits, int(bool(settings.bos))):
             where, block = overlap
             passage = lm.decode(block[:PASSAGE])
             raise BabelError(f"{where}. Remove the repeated text, which includes {passage!r}.")
@@ -447,23 +394,6 @@ def _earlier_readings(regime: OwnText) -> Iterator[Text]:
             read = (text for text in texts)
         if files != every:
             yield replace(OwnText.of(documents.keep(path.name, read, set(), seed)), is_spread=False)
-
-
-def _find_overlap(regimes: dict[str, Splits], start: int = 0) -> tuple[str, Tensor] | None:
-    """Where a held-out block stands in an earlier split, or an earlier block in a holdout."""
-    for later, earlier in [("holdout", "fit"), ("holdout", "validation"), ("validation", "fit")]:
-        for other, seen_splits in regimes.items():
-            seen = getattr(seen_splits, earlier)[:, start:]
-            haystack = seen.numpy().tobytes()
-            hashes = set(map(token_hash, seen)) if later == "holdout" else set()
-            for name, splits in regimes.items():
-                held = getattr(splits, later)[:, start:]
-                for n, block in enumerate(held):
-                    pair = held[n : n + 2]
-                    if block.numpy().tobytes() in haystack or holds_any(pair, hashes, len(block)):
-                        where = f"The {later} split of {name!r} overlaps the {earlier} split of"
-                        return f"{where} {other!r}", block
-    return None
 
 
 def _paper_from_folder(folder: Path) -> tuple[list[str], list[Any]]:

@@ -26,9 +26,10 @@ from babel_lens._jobs.job import start_job
 from babel_lens._model import LanguageModel
 from babel_lens.cli.common import corpus_of
 from babel_lens.data import documents
-from babel_lens.data.corpora import Text, apart_from, check_corpus
+from babel_lens.data.corpora import Text, check_corpus
 from babel_lens.data.labels import read_labels
 from babel_lens.data.recipe import Recipe, SplitSettings
+from babel_lens.data.splits import apart_from
 from babel_lens.data.texts import checked
 
 SPLITS = Recipe.load(RECIPE).splits

@@ -37,18 +37,14 @@ MIN_FIRINGS = 10  # in the text that makes descriptions; a latent with fewer is 
 NEAREST = 3  # latents that are listed for a channel
 NEAREST_NULLS = 999
 
+TokenIds = dict[str, list[int]]
+
 
 @dataclass(frozen=True)
 class Candidates:
-    ids: list[str]
     values: dict[str, Float[Tensor, "token n"]]  # on both texts
     read: Float[Tensor, "n d_model"]  # picks each one's sites for the battery
     write: Float[Tensor, "n d_model"]  # of one unit of value
-
-    def __getitem__(self, chosen: Tensor) -> "Candidates":
-        values = {name: columns[:, chosen] for name, columns in self.values.items()}
-        ids = [self.ids[n] for n in chosen.tolist()]
-        return Candidates(ids, values, self.read[chosen], self.write[chosen])
 
 
 @dataclass(frozen=True)
@@ -72,6 +68,8 @@ class Tested:
 
 
 class Trial:
+    """It keeps the states of a naming text, on which any candidates are described and tested."""
+
     def __init__(
         self,
         runner: Runner,
@@ -90,15 +88,17 @@ class Trial:
         }
         own = recipe.changed("mix", sampled=0, builtin=0)  # only the corpus's own text
         self.texts = NamingText(runner, corpus, self.splits, own, Journal())
-        self.states = {
-            name: torch.cat(
-                [self._state(batch) for batch in track(self.texts.batches(name), "reading")]
-            )
-            for name in self.texts.rows
-        }
+        self.states = {name: self._read(name) for name in self.texts.rows}
+        self.channels = self.linear(maps.read, maps.write.T)
+        centred = self.channels.values["making"] - self.channels.values["making"].mean(0)
+        self.whitener = roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
+        self.span_test, writes = self.description_test(self.channels, self.whitener)
+        self.span = Span(writes, self.whitener.to(maps.read) @ maps.read, maps.mean)
 
-    def _state(self, batch: Tensor) -> Tensor:
-        return self.runner.record(batch, stop=self.boundary).states[-1][:, 1:].flatten(0, 1)
+    def _read(self, name: str) -> Float[Tensor, "token d_model"]:
+        batches = track(self.texts.batches(name), "reading")
+        states = (self.runner.record(batch, stop=self.boundary).states[-1] for batch in batches)
+        return torch.cat([state[:, 1:].flatten(0, 1) for state in states])
 
     @torch.no_grad()
     def values(self, function: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
@@ -107,9 +107,9 @@ class Trial:
             for name, states in self.states.items()
         }
 
-    def linear(self, ids: list[str], read: Tensor, write: Tensor) -> Candidates:
+    def linear(self, read: Tensor, write: Tensor) -> Candidates:
         read, write = read.to(self.lm.device), write.to(self.lm.device)
-        return Candidates(ids, self.values(lambda x: linear(self.lm.centre(x), read)), read, write)
+        return Candidates(self.values(lambda x: linear(self.lm.centre(x), read)), read, write)
 
     @cached_property
     @torch.no_grad()
@@ -124,9 +124,8 @@ class Trial:
         splice, states = self.splice, self.states["making"]
         read = splice.sae.W_enc.detach().T[chosen].to(states)
         write = splice.writes(chosen)[0].to(states) * splice.units(states)[0].median()
-        values = self.values(lambda x: self.splice.latents(x)[:, chosen])
-        ids = [f"latent {index}" for index in chosen.tolist()]
-        return Candidates(ids, values, self.lm.centre(read), self.lm.centre(write))
+        values = self.values(lambda x: splice.latents(x)[:, chosen])
+        return Candidates(values, self.lm.centre(read), self.lm.centre(write))
 
     def description_test(
         self, found: Candidates, mixing: Tensor | None = None
@@ -139,87 +138,67 @@ class Trial:
         samples = {name: Sample.of(self.texts.cues[name], v) for name, v in values.items()}
         return self.texts.description_test(self.boundary, samples, values["making"], writes), writes
 
-    @cached_property
-    def channels(self) -> Candidates:
-        return self.linear([], self.maps.read, self.maps.write.T)
+    def draw(self, count: int, sample: int) -> Int[Tensor, "sample"]:
+        return torch.randperm(count, generator=generator(self.recipe.seed, "candidates"))[:sample]
 
-    @cached_property
-    def whitener(self) -> Float[Tensor, "rank rank"]:
-        centred = self.channels.values["making"] - self.channels.values["making"].mean(0)
-        return roots(damped(gram(centred, centred) / len(centred), 1e-6))[1].float()
-
-    @cached_property
-    def span(self) -> tuple[DescriptionTest, Tensor]:
-        return self.description_test(self.channels, self.whitener)
-
-    def dense_null(self, every: Candidates) -> Float[Tensor, "draw"]:
-        """The scores of random mixes of linear candidates, as in a lexicon.
+    def test_linear(self, ids: list[str], read: Tensor, write: Tensor, sample: int) -> Tested:
+        """Some of these directions, against random mixes of them all, as in a lexicon.
 
         They are not whitened first: what correlated candidates all share must be in the null too.
         """
-        test, _ = self.description_test(every)
-        return test.random_scores(
-            self.recipe.naming.gloss_nulls, generator(self.recipe.seed, "trial")
-        )
+        every, chosen = self.linear(read, write), self.draw(len(ids), sample)
+        rng = generator(self.recipe.seed, "trial")
+        null = self.description_test(every)[0].random_scores(self.recipe.naming.gloss_nulls, rng)
+        values = {name: columns[:, chosen] for name, columns in every.values.items()}
+        found = Candidates(values, every.read[chosen], every.write[chosen])
+        return self.run([ids[n] for n in chosen.tolist()], found, null)
+
+    def test_latents(self, sample: int) -> Tested:
+        chosen = self.alive[self.draw(len(self.alive), sample)]
+        found = self.latents(chosen)
+        return self.run([f"latent {n}" for n in chosen.tolist()], found, self.sparse_null(found))
 
     def sparse_null(self, latents: Candidates) -> Float[Tensor, "draw"]:
         """The scores of untrained latents: random directions, cut off to fire as often as these."""
         rng, scores = generator(self.recipe.seed, "trial"), []
         firings = latents.values["making"].count_nonzero(0)
         is_signed = bool((latents.values["making"] < 0).any())  # as AbsTopK's are
-        drawn = firings[
-            torch.randint(len(firings), (self.recipe.naming.gloss_nulls,), generator=rng)
-        ]
-        for counts in track(drawn.split(CHUNK), "untrained latents"):
+        drawn = torch.randint(len(firings), (self.recipe.naming.gloss_nulls,), generator=rng)
+        for counts in track(firings[drawn].split(CHUNK), "untrained latents"):
             axes = self.lm.centre(random_directions(len(counts), self.lm.d_model, rng))
-            dense = self.linear([], axes, axes)
-            sizes = {k: v.abs() if is_signed else v for k, v in dense.values.items()}
-            ranked = sizes["making"].sort(0, descending=True).values
+            dense = self.linear(axes, axes)
+            sizes = dense.values["making"].abs() if is_signed else dense.values["making"]
+            ranked = sizes.sort(0, descending=True).values
             cut = ranked.gather(0, counts.clamp(max=len(ranked) - 1)[None])
-            signs = {k: v.sign() if is_signed else 1 for k, v in dense.values.items()}
-            sparse = replace(
-                dense, values={k: signs[k] * (v - cut).relu() for k, v in sizes.items()}
-            )
-            scores.append(self.description_test(sparse)[0].scores(torch.eye(len(counts))))
+            low = -cut if is_signed else None
+            beyond = {name: v - v.clamp(low, cut) for name, v in dense.values.items()}
+            test, _ = self.description_test(replace(dense, values=beyond))
+            scores.append(test.scores(torch.eye(len(counts))))
         return torch.cat(scores)
 
-    def labels(
-        self, tokens: Tensor, shares: Tensor, weights: Tensor
-    ) -> list[tuple[str, dict[str, list[int]]]]:
-        """Each description's mechanical label, and its token ids by list."""
-        found = []
-        for row, share, weight in zip(
-            *(x.tolist() for x in (tokens, shares, weights)), strict=True
-        ):
-            ids, parts = (dict(zip(LISTS, values, strict=True)) for values in (row, share))
-            words = {name: self.lm.spell(listed) for name, listed in ids.items()}
-            found.append((mechanical_label(words, parts, weight), ids))
-        return found
+    def label(self, tokens: Tensor, shares: Tensor, weights: Tensor) -> tuple[str, TokenIds]:
+        """One description's mechanical label, and its token ids by list."""
+        ids, parts = (dict(zip(LISTS, x.tolist(), strict=True)) for x in (tokens, shares))
+        words = {name: self.lm.spell(listed) for name, listed in ids.items()}
+        return mechanical_label(words, parts, weights.tolist()), ids
 
-    def run(self, found: Candidates, null: Float[Tensor, "draw"]) -> Tested:
-        (test, writes), recipe, maps = self.description_test(found), self.recipe, self.maps
+    def run(self, ids: list[str], found: Candidates, null: Float[Tensor, "draw"]) -> Tested:
+        (test, writes), recipe, b = self.description_test(found), self.recipe, self.boundary
         tested = Directions.of(self.texts.readout, writes, found.read)
-        span = Span(self.span[1], self.whitener.to(maps.read) @ maps.read, maps.mean)
         rng = generator(recipe.seed, "trial battery")
-        seen = try_directions(
-            self.texts, self.boundary, test, null, tested, span, recipe.naming, rng
-        )
+        seen = try_directions(self.texts, b, test, null, tested, self.span, recipe.naming, rng)
         verdicts = false_discovery(seen["p"]) <= recipe.naming.q, paper_verdict(seen["push_stable"])
         columns = zip(*(c.tolist() for c in (seen["score"], seen["p"], *verdicts)), strict=True)
-        labels = self.labels(seen["tokens"], seen["shares"], seen["weights"])
-        tried = [
-            Tried(found.ids[n], self.boundary, n, *labels[n], *row) for n, row in enumerate(columns)
-        ]
+        labels = list(map(self.label, seen["tokens"], seen["shares"], seen["weights"]))
+        tried = [Tried(ids[n], b, n, *labels[n], *row) for n, row in enumerate(columns)]
         text = spread(next(iter(self.splits.values())).holdout, EDIT_TEXT[0])[:, : EDIT_TEXT[1]]
-        edits = EditTest(lambda _: maps, self.runner, text, recipe.seed, writes)
+        edit = EditTest(lambda _: self.maps, self.runner, text, recipe.seed, writes)
         pushed = [channel for channel in tried if channel.named][: recipe.speak.channels]
-        return Tested(
-            tried, [edits.test(c, [], recipe.speak.nulls) for c in track(pushed, "edits")]
-        )
+        return Tested(tried, [edit.test(c, [], recipe.speak.nulls) for c in track(pushed, "edits")])
 
 
 def nearest_latents(trial: Trial, entries: list[Entry], seed: int) -> Iterator[Finding]:
-    span = trial.span[0]
+    span = trial.span_test
     own = F.normalize(trial.whitener.inverse()[[entry.index for entry in entries]], dim=1)
     random = random_directions(NEAREST_NULLS, len(span.effects), generator(seed, "nearest"))
     directions = torch.cat([own, span.orient(random)])
@@ -231,7 +210,8 @@ def nearest_latents(trial: Trial, entries: list[Entry], seed: int) -> Iterator[F
     descriptions = test.descriptions(each)
     scores = descriptions[places].score(span.unseen.along(directions))
     shares = descriptions.shares(test.making.along(each))
-    labels = trial.labels(trial.texts.tokens_of(descriptions), shares, descriptions.listed_weights)
+    tokens = trial.texts.tokens_of(descriptions)
+    labels = list(map(trial.label, tokens, shares, descriptions.listed_weights))
     for n, entry in enumerate(entries):
         found = zip(trial.alive[nearest.indices[n]].tolist(), nearest.values[n], strict=True)
         notes = {
@@ -247,9 +227,8 @@ def correlations(trial: Trial) -> Float[Tensor, "rank latent"]:
     values = trial.channels.values["making"]
     white = linear(values - values.mean(0), trial.whitener)
     cross, total, energy = (torch.zeros((), dtype=torch.float64),) * 3
-    for states, rows in zip(
-        trial.states["making"].split(CHUNK_TOKENS), white.split(CHUNK_TOKENS), strict=True
-    ):
+    chunks = trial.states["making"].split(CHUNK_TOKENS)
+    for states, rows in zip(chunks, white.split(CHUNK_TOKENS), strict=True):
         latents = trial.splice.latents(states).float().cpu()[:, trial.alive]
         cross = cross + gram(rows, latents)
         total, energy = total + latents.sum(0), energy + latents.square().sum(0)

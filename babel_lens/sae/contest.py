@@ -1,7 +1,6 @@
 """Pricing an SAE, the codecs and PCA on one meter, the same tokens and the same floors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,7 +11,7 @@ from torch import Tensor
 from babel_lens._jobs import storage
 from babel_lens._jobs.job import Journal, start_job
 from babel_lens._jobs.progress import track
-from babel_lens._maths.stats import Estimate, derive_seed, generator, whole_number
+from babel_lens._maths.stats import Estimate, derive_seed, whole_number
 from babel_lens._model import Hooks, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codebook_of
@@ -29,7 +28,7 @@ from babel_lens.meter.floors import principal_axes, solve_length, spread_of
 from babel_lens.meter.meter import Meter, Price
 from babel_lens.reading.reading import substitute_full
 from babel_lens.sae.candidates import Tested, Trial, nearest_latents
-from babel_lens.sae.results import Comparison, Contender, DarkShare, Kind
+from babel_lens.sae.results import Comparison, Contender, DarkShare
 from babel_lens.sae.splice import Sae, SplicedSae
 
 if TYPE_CHECKING:
@@ -53,6 +52,8 @@ class Holdout:
 
 
 class Contest:
+    """The measurements of one comparison. The first of `books` sets the splits and the floors."""
+
     def __init__(
         self,
         books: dict[str, Codebook],
@@ -108,9 +109,8 @@ class Contest:
         seed = derive_seed(self.recipe.seed, "floor", self.boundary)
 
         def cost(text: Holdout, length: float) -> Estimate:
-            return text.price(
-                noise(self.model, self.boundary, length, seed=seed, positions=text.counted)
-            )
+            hooks = noise(self.model, self.boundary, length, seed=seed, positions=text.counted)
+            return text.price(hooks)
 
         def rms(text: Holdout) -> float:
             return spread_of(text.meter.state(self.boundary))
@@ -123,62 +123,51 @@ class Contest:
         ]
         return dict(zip(self.holdouts, [settings.anchor, *lower], strict=True))
 
-    def enter(
-        self,
-        name: str,
-        kind: Kind,
-        parameters: int,
-        play: Callable[[str, Holdout], tuple[float, Hooks]],
-    ) -> Contender:
-        moves = {regime: play(regime, text) for regime, text in self.holdouts.items()}
-        kl = {regime: self.holdouts[regime].price(hooks) for regime, (_, hooks) in moves.items()}
-        return Contender(name, kind, parameters, {r: move[0] for r, move in moves.items()}, kl)
-
-    def draw(self, count: int) -> Tensor:
-        order = torch.randperm(count, generator=generator(self.recipe.seed, "candidates"))
-        return order[: self.sample]
+    def prices(self, hooks_at: Callable[[Tensor], Hooks]) -> dict[str, Estimate]:
+        """By regime, of an edit that is the same on any text but for its positions."""
+        return {name: text.price(hooks_at(text.counted)) for name, text in self.holdouts.items()}
 
     def tested_linear(self, ids: list[str], read: Tensor, write: Tensor) -> Tested | None:
-        if not self.sample:
-            return None
-        every = self.trial.linear(ids, read, write)
-        return self.trial.run(every[self.draw(len(read))], self.trial.dense_null(every))
+        return self.trial.test_linear(ids, read, write, self.sample) if self.sample else None
 
     @torch.no_grad()
     def dictionary(self) -> Contender:
-        splice = self.splice
-
-        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
-            active = torch.stack([splice.latents(row).count_nonzero(-1) for row in text.state])
-            return float(active.cpu()[text.counted].float().mean()), splice.hooks()
-
-        entry = self.enter("SAE", "SAE", sum(w.numel() for w in splice.sae.parameters()), play)
-        if not self.sample:
-            return entry
-        found = self.trial.latents(self.trial.alive[self.draw(len(self.trial.alive))])
-        return replace(entry, tested=self.trial.run(found, self.trial.sparse_null(found)))
+        splice, active = self.splice, {}
+        for regime, text in self.holdouts.items():
+            counts = torch.stack([splice.latents(row).count_nonzero(-1) for row in text.state])
+            active[regime] = float(counts.cpu()[text.counted].float().mean())
+        kl = self.prices(lambda _: splice.hooks())  # it finds those positions itself
+        tested = self.trial.test_latents(self.sample) if self.sample else None
+        parameters = sum(weight.numel() for weight in splice.sae.parameters())
+        return Contender("SAE", "SAE", parameters, active, kl, tested)
 
     def codec(self, name: str) -> Contender:
         book, b = self.books[name], self.boundary
-        maps = book.maps(b)
-
-        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
+        active, kl = dict[str, float](), {}
+        for regime, text in self.holdouts.items():
             how = book.codec.any_text(b, regime)
-            return how.maps.rank, reconstruct(book.lm, b, how, text.counted)
+            active[regime] = how.maps.rank
+            kl[regime] = text.price(reconstruct(book.lm, b, how, text.counted))
+        maps, ids = book.maps(b), [channel.id for channel in book.channels(b, full=False)]
+        tested = self.tested_linear(ids, maps.read, maps.write.T)
+        return Contender(name, "codec", maps.parameters, active, kl, tested)
 
-        entry = self.enter(name, "codec", maps.parameters, play)
-        ids = [channel.id for channel in book.channels(b, full=False)]
-        return replace(entry, tested=self.tested_linear(ids, maps.read, maps.write.T))
+    def full_reading(self) -> Contender:
+        """The first codec with its task channels and words, whose directions are the model's."""
+        first, b = self.first, self.boundary
+        kl = self.prices(partial(substitute_full, first, b))
+        fisher = first.lm.d_model * (first.lm.d_model + 1) // 2
+        size = first.widened(b).parameters + fisher
+        return Contender(self.full_name, "codec", size, dict.fromkeys(kl, first.full_rank(b)), kl)
 
     def pca(self, found: dict[str, Tensor], rank: int) -> Contender:
-        axes, mean = found[f"b{self.boundary}.axes"][:rank], found[f"b{self.boundary}.mean"]
-
-        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
-            return rank, keep(self.model, self.boundary, axes, mean=mean, positions=text.counted)
-
-        entry = self.enter(f"PCA {rank}", "PCA", axes.numel() + len(mean), play)
-        ids, is_twin = [f"PC {n}" for n in range(rank)], rank == self.first.rank(self.boundary)
-        return replace(entry, tested=self.tested_linear(ids, axes, axes) if is_twin else None)
+        b = self.boundary
+        axes, mean = found[f"b{b}.axes"][:rank], found[f"b{b}.mean"]
+        kl = self.prices(lambda counted: keep(self.model, b, axes, mean=mean, positions=counted))
+        ids, is_twin = [f"PC {n}" for n in range(rank)], rank == self.first.rank(b)
+        tested = self.tested_linear(ids, axes, axes) if is_twin else None
+        size = axes.numel() + len(mean)
+        return Contender(f"PCA {rank}", "PCA", size, dict.fromkeys(kl, rank), kl, tested)
 
     @torch.no_grad()
     def dark_share(self) -> DarkShare | None:
@@ -192,16 +181,6 @@ class Contest:
         energy = 1 - theirs[text.counted].square().sum() / ours[text.counted].square().sum()
         hooks = add(self.model, self.boundary, theirs, positions=text.counted)
         return DarkShare(float(energy), text.price(hooks))
-
-    def full_reading(self) -> Contender:
-        """The first codec with its task channels and words, whose directions are the model's."""
-        first, b = self.first, self.boundary
-
-        def play(regime: str, text: Holdout) -> tuple[float, Hooks]:
-            return first.full_rank(b), substitute_full(first, b, text.counted)
-
-        fisher = first.lm.d_model * (first.lm.d_model + 1) // 2
-        return self.enter(self.full_name, "codec", first.widened(b).parameters + fisher, play)
 
     def behaviours(self, pairs: Pairs, axes: dict[str, Tensor]) -> Kept:
         full = codec_edits(self.first, [self.boundary], full=True)

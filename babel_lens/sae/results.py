@@ -10,15 +10,13 @@ from babel_lens.explain.kept import Kept
 from babel_lens.findings import Findings
 from babel_lens.sae.candidates import Tested
 
-Kind = Literal["SAE", "codec", "PCA"]
-
 
 @dataclass(frozen=True)
 class Contender:
     """An SAE, a codec or PCA: its size, its KL by regime, and how its directions `tested`."""
 
     name: str
-    kind: Kind
+    kind: Literal["SAE", "codec", "PCA"]
     parameters: int  # at this boundary
     active: dict[str, float]  # numbers read per token, by regime; an SAE's measured L0
     kl: dict[str, Estimate]
@@ -91,26 +89,18 @@ class Comparison(tables.Shown, storage.Stored):
     def plot(self, kind: str = "active") -> plots.Figure:
         """First-regime KL against size, of the `kind` "active" (per token) or "parameters"."""
         regime = next(iter(self.floors))
-
-        def against(axis: str, sizes: list[float]) -> plots.Figure:
-            series: dict[str, list[tuple[float, Estimate]]] = {}
-            for c, size in zip(self.contenders, sizes, strict=True):
-                series.setdefault("PCA" if c.kind == "PCA" else c.name, []).append(
-                    (size, c.kl[regime])
-                )
-            title = f"{self.model} at {self.site}, on {regime}"
-            levels = {"floor": self.floors[regime]}
-            return plots.lines(
-                title, axis, "KL in nats", series, log_x=True, log_y=True, levels=levels
-            )
-
-        active = [c.active[regime] for c in self.contenders]
-        parameters = [c.parameters / 1e6 for c in self.contenders]
-        figures = {
-            "active": lambda: against("active numbers per token", active),
-            "parameters": lambda: against("parameters, in millions", parameters),
-        }
-        return plots.choose(kind, figures)
+        rows = [
+            {"series": "PCA" if c.kind == "PCA" else c.name, "kl": c.kl[regime]}
+            | {"active": c.active[regime], "parameters": c.parameters / 1e6}
+            for c in self.contenders
+        ]
+        axes = {"active": "active numbers per token", "parameters": "parameters, in millions"}
+        title, floor = f"{self.model} at {self.site}, on {regime}", {"floor": self.floors[regime]}
+        chart = tables.Chart(
+            title, kind, ["kl"], "KL in nats", "series", floor, log_x=True, log_y=True
+        )
+        view = tables.View(title, rows, axes, chart=chart)
+        return plots.choose(kind, dict.fromkeys(axes, view.plot))
 
     def _view(self) -> tables.View:
         regime = next(iter(self.floors))

@@ -23,6 +23,7 @@ Sae: TypeAlias = Any  # an SAE-Lens SAE, a folder that holds one, or "release:id
 SITE = re.compile(r"blocks\.(\d+)\.hook_(?:resid_(pre|mid|post)|(in|out))")
 BLOCK_OUTPUT = re.compile(r"(?:\w+\.)+(?:layers|h)\.(\d+)")  # as Hugging Face names it
 PER_TOKEN_NORMS = ("layer_norm", "constant_norm_rescale")
+SPECIAL_ROLES = ("bos", "eos", "pad", "sep")
 LOUD = 1024  # a latent this large is not rounded away beside the decoder's bias
 CHUNK = 256  # latents
 CENTRED = 0.02  # embedding rows' sums over their lengths; about 1 if raw, and rounding if centred
@@ -120,13 +121,10 @@ class SplicedSae:
         self.trained_on = torch.arange(meta.context_size or lm.n_ctx)[slice(*window)]
         tokenizer = lm.model.tokenizer
         self.bos: int | None = tokenizer.bos_token_id if tokenizer and meta.prepend_bos else None
-        roles = [
-            getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos", "pad", "sep")
-        ]
-        listed = (
-            meta.exclude_special_tokens if isinstance(meta.exclude_special_tokens, list) else []
-        )
-        self.special = torch.tensor(sorted({*roles, *listed} - {None}), dtype=torch.long)
+        special = {getattr(tokenizer, f"{role}_token_id", None) for role in SPECIAL_ROLES}
+        if isinstance(meta.exclude_special_tokens, list):
+            special.update(meta.exclude_special_tokens)
+        self.special = torch.tensor(sorted(special - {None}), dtype=torch.long)
 
     def _input(self, state: Tensor) -> Tensor:
         return (self.lm.centre(state) if self.centred else state).to(self.sae.W_dec)
@@ -206,7 +204,7 @@ class SplicedSae:
         self, positions: Positions = None, mask: Tensor | None = None, special_tokens: bool = False
     ) -> Hooks:
         lm = self.lm
-        taps, take = tapped([EMBED_SITE, *[lm.site(self.block)] * self.inside])
+        taps, take = tapped([EMBED_SITE, lm.site(self.block)] if self.inside else [EMBED_SITE])
         ids = self.special.to(lm.device)[:, None]
         special = lm.embed(ids)[:, 0] if len(ids) else torch.empty(0, lm.d_model)
 
@@ -218,9 +216,8 @@ class SplicedSae:
                     f"or positions=slice(0, {self.context})."
                 )
             # Hooks are not given token ids, but a token's embedding tells which it is.
-            equal = (lm.centre(embedding)[..., None, :] - special.to(embedding.device)).abs().amax(
-                -1
-            ).cpu() < 1e-5
+            offsets = lm.centre(embedding)[..., None, :] - special.to(embedding.device)
+            equal = offsets.abs().amax(-1).cpu() < 1e-5
             starts = equal[place.selected & (place.index == 0)]
             if self.bos is not None and not starts[:, self.special == self.bos].all():
                 warn("This SAE was trained after a BOS, and a row has none.")
@@ -229,12 +226,9 @@ class SplicedSae:
             error = self.error(sum((x.to(activation) for x in before), activation))
             return error.masked_fill(skipped.to(error.device)[..., None], 0)
 
+        own = f"blocks.{self.block}.hook_resid_{'post' if self.boundary > self.block else 'pre'}"
         # An edit of hook_resid_mid misses the skip path on the bridge, so edit attention's write.
-        site = (
-            write_sites(self.block)[0]
-            if self.inside
-            else f"blocks.{self.block}.hook_resid_{'post' if self.boundary > self.block else 'pre'}"
-        )
+        site = write_sites(self.block)[0] if self.inside else own
         return taps + edit_at(site, change, positions, mask)
 
 

@@ -143,9 +143,8 @@ class MeanOffset:
         while start < test.shape[1]:
             part = slice(start, min(4 * start, test.shape[1]))
             subject = f"KL at positions {part.start}-{part.stop - 1}"
-            yield Finding(
-                subject, block_mean(cost[:, part].mean(1)), [float(n[:, part].mean()) for n in null]
-            )
+            value = block_mean(cost[:, part].mean(1))
+            yield Finding(subject, value, [float(n[:, part].mean()) for n in null])
             start *= 4
 
         @torch.no_grad()

@@ -1,7 +1,8 @@
 """Linear probes: is a label readable from the mean state over a span of tokens?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Protocol
 
@@ -57,19 +58,16 @@ class Examples:
         shape = self.tokens.shape
         if self.span.shape != shape or {self.labels.shape, self.clusters.shape} != {shape[:1]}:
             raise BabelError("Give each row a span shaped like its tokens, a label and a cluster.")
-        if not self.span.any(1).all() or (
-            self.mask is not None and (self.span.cpu() > self.mask.cpu()).any()
-        ):
+        on_padding = self.mask is not None and (self.span.cpu() > self.mask.cpu()).any()
+        if on_padding or not self.span.any(1).all():
             raise BabelError("Every row's span must hold a token, and no padding.")
         if set(self.labels.long().tolist()) != {0, 1} or len(self.clusters.unique()) < FOLDS:
             raise BabelError(f"Labels must be both true and false, in {FOLDS} clusters or more.")
 
     def features(self, bench: Stream) -> np.ndarray:
         """Each row's mean state over its span, at the boundary of `bench`."""
-        states, span = (
-            bench.states(self.tokens, mask=self.mask).cpu(),
-            self.span.bool().cpu()[..., None],
-        )
+        states = bench.states(self.tokens, mask=self.mask).cpu()
+        span = self.span.bool().cpu()[..., None]
         return (torch.where(span, states, 0).sum(1) / span.sum(1)).double().numpy()
 
 
@@ -105,9 +103,8 @@ def shuffled_aucs(
         for name in names:
             drawn[:, clusters == name] = rng.permuted(drawn[:, clusters == name], axis=1)
     count = drawn.sum(1)
-    return (drawn @ scipy.stats.rankdata(scored) - count * (count + 1) / 2) / (
-        count * (len(labels) - count)
-    )
+    wins = drawn @ scipy.stats.rankdata(scored) - count * (count + 1) / 2
+    return wins / (count * (len(labels) - count))
 
 
 def rotated(rows: np.ndarray, planes: np.ndarray, angles: np.ndarray) -> np.ndarray:
@@ -152,14 +149,11 @@ class Probe:
         fake, fake_truth = rng.permutation(y), rng.permutation(truth)
         plant = rng.standard_normal(x.shape[1]) * x.std(0)
 
-        def is_found(planted: np.ndarray, planted_new: np.ndarray) -> bool:
-            return (auc(scores(planted, fake, planted_new), fake_truth, clusters).low or 0) > 0.5
+        def is_found(planted: Callable[[np.ndarray, np.ndarray], np.ndarray], size: float) -> bool:
+            found = scores(planted(x, size * fake), fake, planted(new, size * fake_truth))
+            return (auc(found, fake_truth, clusters).low or 0) > 0.5
 
-        def finds_signal(size: float) -> bool:
-            return is_found(
-                x + size * np.outer(fake, plant), new + size * np.outer(fake_truth, plant)
-            )
-
+        finds_signal = partial(is_found, lambda rows, sizes: rows + np.outer(sizes, plant))
         scored = scores(x, y, new)
         notes: dict[str, float | str] = {
             "ceiling": float(np.mean(within)) if within else "none",
@@ -170,13 +164,7 @@ class Probe:
             half = x.shape[1] // 2
             axes = np.linalg.qr(rng.standard_normal((x.shape[1], 2 * half)))[0]
             planes = axes[:, :half] + 1j * axes[:, half:]
-
-            def finds_turn(angle: float) -> bool:
-                return is_found(
-                    rotated(x, planes, angle * fake), rotated(new, planes, angle * fake_truth)
-                )
-
+            finds_turn = partial(is_found, lambda rows, angles: rotated(rows, planes, angles))
             # Every larger angle must be found too, so that one lucky draw certifies nothing.
-            angles = list(takewhile(finds_turn, PLANT_ANGLES))
-            notes["detectable angle"] = angles[-1] if angles else "none"
+            notes["detectable angle"] = min(takewhile(finds_turn, PLANT_ANGLES), default="none")
         yield Finding(self.subject, auc(scored, truth, clusters), null.tolist(), notes)

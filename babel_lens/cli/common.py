@@ -148,10 +148,11 @@ def lens_or_model(source: str | None, model: str | None, device: str, dtype: str
 
 def destination(source: str, out: Path | None) -> Path:
     """Results go beside the user's own codec, and never into the installed package."""
+    from babel_lens._jobs.storage import path_of
     from babel_lens.codec.codec import locate
 
-    own = locate(source) == Path(source)
-    return out or Path(source if own else f"babel-{source.replace('/', '-')}")
+    is_own = locate(source) == path_of(source)
+    return out or (path_of(source) if is_own else Path(f"babel-{source.replace('/', '-')}"))
 
 
 def require_free(page: Path | None, kind: str) -> None:

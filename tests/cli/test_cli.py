@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -63,6 +64,17 @@ def test_the_commands_from_fit_to_verify(run, lens, text_files, recipe, tmp_path
     assert result("verify", out, *corpus, "--model", "tiny")["passed"]
     (out / "speak-own.json").write_text("{}")
     assert run("verify", out)[0] == 1
+
+
+def test_results_go_into_a_codec_that_is_named_by_a_relative_path(
+    run, folder, text_files, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder, "mine")
+    corpus = [f"--corpus={name}={path}" for name, path in text_files.items()]
+    assert run("account", "mine", *corpus)[0] == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+    assert (tmp_path / "mine" / "account-own.html").exists()
 
 
 def test_compare_and_report(run, folder, text_files, recipe, tmp_path):

@@ -17,7 +17,8 @@ from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook
 from babel_lens.codec.boundary import reconstruct
 from babel_lens.codec.provenance import Provenance, same_inputs
-from babel_lens.data.corpora import Corpus, Splits, spread
+from babel_lens.data.corpora import Corpus
+from babel_lens.data.splits import Splits, spread
 from babel_lens.errors import BabelError
 from babel_lens.fit.planning import following, plan_for
 from babel_lens.hooks import keep

@@ -18,8 +18,9 @@ from babel_lens.codec.boundary import BoundaryCodec, Reconstruction
 from babel_lens.codec.codec import Codec, load_codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.words import FullCodec, token_directions, word_count
-from babel_lens.data.corpora import Corpus, Splits, splits_of, stands_in
+from babel_lens.data.corpora import Corpus, splits_of
 from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.data.splits import Splits, stands_in
 from babel_lens.errors import BabelError, warn
 from babel_lens.fit.gradients import find_fisher
 from babel_lens.lexicon.entries import Channel, Entry, channels_of

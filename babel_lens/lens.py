@@ -15,9 +15,10 @@ from babel_lens.account import Account, draw_up
 from babel_lens.codebook import Channels, Codebook, fisher_of, open_home, save
 from babel_lens.codec.boundary import BoundaryCodec, reconstruct
 from babel_lens.codec.codec import Codec, load_codec, locate
-from babel_lens.data.corpora import Corpus, Splits, splits_of
+from babel_lens.data.corpora import Corpus, splits_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.data.splits import Splits
 from babel_lens.errors import BabelError, warn
 from babel_lens.explain import attribution, widening
 from babel_lens.explain.explanation import Explanation

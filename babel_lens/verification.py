@@ -14,7 +14,8 @@ from babel_lens.account import Cell
 from babel_lens.codebook import Codebook
 from babel_lens.codec.boundary import reconstruct
 from babel_lens.codec.codec import load_codec, locate, model_of
-from babel_lens.data.corpora import Corpus, Repetition, possible_splits, token_hash
+from babel_lens.data.corpora import Corpus, Repetition, possible_splits
+from babel_lens.data.splits import token_hash
 from babel_lens.meter.meter import Meter
 from babel_lens.paper.account import Account
 from babel_lens.paper.codec import PaperCodec

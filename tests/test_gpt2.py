@@ -13,8 +13,9 @@ from babel_lens._jobs.folder import read_manifest
 from babel_lens._jobs.job import Journal
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.codebook import codebook_of
-from babel_lens.data.corpora import Repetition, stands_in, token_hash
+from babel_lens.data.corpora import Repetition
 from babel_lens.data.recipe import Recipe
+from babel_lens.data.splits import stands_in, token_hash
 from babel_lens.fit.mix import gather_sources, hard_wrap
 from babel_lens.meter.floors import spread_of
 from babel_lens.meter.pushes import PushContexts, Pushes

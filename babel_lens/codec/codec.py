@@ -16,7 +16,7 @@ from babel_lens._model import LanguageModel
 from babel_lens.codec.boundary import STORED_MAPS, BoundaryCodec, Reconstruction
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header
-from babel_lens.data.corpora import Splits, holds_any
+from babel_lens.data.splits import Splits, holds_any
 from babel_lens.errors import BabelError
 
 FROZEN_NAMES = ("compact", "paper")  # reserved, so that shipping one never shadows a user's folder

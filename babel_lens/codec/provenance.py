@@ -6,8 +6,8 @@ from typing import Any
 
 from babel_lens._jobs import storage
 from babel_lens._model import Identified, Identity, LanguageModel
-from babel_lens.data.corpora import Splits
 from babel_lens.data.recipe import Recipe
+from babel_lens.data.splits import Splits
 from babel_lens.errors import BabelError
 
 

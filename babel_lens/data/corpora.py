@@ -33,9 +33,6 @@ from babel_lens.data.texts import (
 )
 from babel_lens.errors import BabelError, warn
 
-# isort: split
-from babel_lens.data.splits import apart_from, holds_any, stands_in, token_hash  # noqa: F401
-
 Column = str | Sequence[str] | None
 Origin = tuple[Path, documents.Columns, int]  # a user's path, with its columns and seed
 

@@ -101,11 +101,12 @@ class Layout:
         """
         if self.positions[-1] == len(question.tokens) - 1:
             return list(range(len(question.tokens)))
-        number = _every_role(self.changes).index
-        ours, theirs = (list(map(number, r)) for r in (self.roles, question.roles(self.changes)))
-        to_end = np.searchsorted(theirs, theirs, "right") - np.arange(len(theirs))
-        first, end = (np.searchsorted(ours, theirs, side) for side in ("left", "right"))
-        return np.maximum(first, end - to_end).tolist()
+        free, following = dict[str, list[int]](), len(self.roles) - 1
+        for role in reversed(_every_role(self.changes)):
+            free[role] = [n for n, own in enumerate(self.roles) if own == role] or [following]
+            following = free[role][0]
+        backwards = [free[role] for role in reversed(question.roles(self.changes))]
+        return [slots.pop() if len(slots) > 1 else slots[0] for slots in backwards][::-1]
 
 
 def _every_role(changes: int) -> list[str]:

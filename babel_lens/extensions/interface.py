@@ -11,7 +11,7 @@ from babel_lens._jobs.progress import track
 from babel_lens._maths.kernels import full_precision
 from babel_lens._model import Hooks, Model, Runner
 from babel_lens.codebook import codebook_in, codebook_of, lm_of
-from babel_lens.data.corpora import token_hash
+from babel_lens.data.splits import token_hash
 from babel_lens.errors import BabelError
 from babel_lens.findings import Finding, Findings, Result, corrected
 from babel_lens.meter.meter import Meter, Price

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from babel_lens._maths.stats import Estimate, bootstrap, derive_seed
-from babel_lens.data.corpora import token_hash
+from babel_lens.data.splits import token_hash
 from babel_lens.errors import BabelError
 from babel_lens.findings import Finding
 

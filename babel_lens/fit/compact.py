@@ -19,8 +19,8 @@ from babel_lens.codec.boundary import BoundaryCodec, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Header, Provenance
-from babel_lens.data.corpora import Splits, into_blocks, spread, token_hash
 from babel_lens.data.recipe import RankSettings, Recipe
+from babel_lens.data.splits import Splits, into_blocks, spread, token_hash
 from babel_lens.fit.basis import Family, Refiner, gather_moments, solve_basis
 from babel_lens.fit.gradients import RoughGradients
 from babel_lens.fit.mix import Source, draw_pieces, gather_sources

@@ -19,7 +19,8 @@ from babel_lens._model.blocks import agrees
 from babel_lens._model.fused import WriteEdit
 from babel_lens._model.head import Head
 from babel_lens.codec.fisher import Fisher
-from babel_lens.data.corpora import Corpus, into_blocks, spread
+from babel_lens.data.corpora import Corpus
+from babel_lens.data.splits import into_blocks, spread
 from babel_lens.fit.mix import BUILTIN_SPLITS, PIECE_TOKENS, continued
 
 SHORT, LONG = 24, 96  # tokens per row

@@ -11,8 +11,9 @@ from torch import Tensor
 from babel_lens._jobs.job import Journal
 from babel_lens._maths.stats import generator, seeded
 from babel_lens._model import LanguageModel
-from babel_lens.data.corpora import Corpus, Splits, Text, after_bos, apart_from, into_blocks
+from babel_lens.data.corpora import Corpus, Text, after_bos
 from babel_lens.data.recipe import Recipe, SplitSettings
+from babel_lens.data.splits import Splits, apart_from, into_blocks
 
 SAMPLE_LENGTH = 128  # many short samples cover more topics than a few long ones
 SAMPLE_BATCH = 128

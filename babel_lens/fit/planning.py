@@ -18,8 +18,8 @@ from babel_lens._maths.kernels import FUSED, linear, rough_dtype
 from babel_lens._model import Runner
 from babel_lens._model.fused import Block
 from babel_lens._model.head import Head
-from babel_lens.data.corpora import Splits
 from babel_lens.data.recipe import Recipe
+from babel_lens.data.splits import Splits
 
 TOKENS = 512
 HEAD_ROWS = 4096

@@ -17,8 +17,8 @@ from babel_lens._jobs.storage import by_boundary
 from babel_lens._maths.algebra import Moments, principal
 from babel_lens._maths.stats import Estimate, block_mean, derive_seed
 from babel_lens._model import Runner
-from babel_lens.data.corpora import Splits, spread
 from babel_lens.data.recipe import FloorSettings
+from babel_lens.data.splits import Splits, spread
 from babel_lens.errors import BabelError
 from babel_lens.hooks import noise
 from babel_lens.meter.meter import Meter

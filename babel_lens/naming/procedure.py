@@ -14,8 +14,9 @@ from babel_lens._maths.kernels import linear
 from babel_lens._maths.stats import generator, p_value
 from babel_lens._model import CHUNK_TOKENS, Runner
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.data.corpora import Corpus, Repetition, Splits, apart_from, spread
+from babel_lens.data.corpora import Corpus, Repetition
 from babel_lens.data.recipe import NamingSettings, Recipe
+from babel_lens.data.splits import Splits, apart_from, spread
 from babel_lens.errors import BabelError
 from babel_lens.fit.mix import Source, gather_sources
 from babel_lens.lexicon.evidence import LISTS

@@ -12,7 +12,7 @@ from babel_lens.account import Account, Cell, FloorKind, Pricing
 from babel_lens.codec.boundary import reconstruct, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance
-from babel_lens.data.corpora import Splits, spread
+from babel_lens.data.splits import Splits, spread
 from babel_lens.meter.floors import Floor, NoiseMeter
 from babel_lens.meter.meter import Meter
 from babel_lens.paper.codec import GRAINS, PaperCodec, construction_of

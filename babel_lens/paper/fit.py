@@ -18,8 +18,9 @@ from babel_lens._model import CHUNK_TOKENS, Boundaries, LanguageModel, Model, Ru
 from babel_lens.codec.boundary import BoundaryCodec, reconstruct, substitute
 from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance
-from babel_lens.data.corpora import Corpus, spread
+from babel_lens.data.corpora import Corpus
 from babel_lens.data.recipe import PaperSettings, Recipe
+from babel_lens.data.splits import spread
 from babel_lens.errors import BabelError
 from babel_lens.fit.basis import StreamMoments, TokenFit, fit_token_term
 from babel_lens.fit.compact import Fit
@@ -215,7 +216,7 @@ class PaperFit(Fit):
             writes.add([lm.centre(written[site]) for site in sites], pools)
 
         sums = states.sums() | {"squares": writes.squares, "totals": writes.totals}
-        self.journal.add_up("moments", sums, len(pieces), add, "moments")
+        self.journal.add_up("writes", sums, len(pieces), add, "moments")
         return states, writes.scatters()
 
     def frame(self, states: StreamMoments, scatters: Tensor) -> Construction:

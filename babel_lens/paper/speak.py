@@ -18,8 +18,9 @@ from babel_lens._model.checkpoints import job_key
 from babel_lens.account import KINDS, Account, draw_up
 from babel_lens.codebook import Codebook
 from babel_lens.codec.provenance import Provenance, same_inputs
-from babel_lens.data.corpora import Corpus, Splits, spread
+from babel_lens.data.corpora import Corpus
 from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.data.splits import Splits, spread
 from babel_lens.errors import BabelError
 from babel_lens.meter.floors import principal_axes
 from babel_lens.meter.meter import Meter

@@ -21,8 +21,9 @@ from babel_lens._maths.kernels import gram, linear
 from babel_lens._maths.stats import false_discovery, generator
 from babel_lens._model import CHUNK_TOKENS, Runner
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.data.corpora import Corpus, Splits, spread
+from babel_lens.data.corpora import Corpus
 from babel_lens.data.recipe import Recipe
+from babel_lens.data.splits import Splits, spread
 from babel_lens.errors import BabelError
 from babel_lens.findings import Finding
 from babel_lens.lexicon.entries import Entry

@@ -16,9 +16,10 @@ from babel_lens._model import Hooks, Runner
 from babel_lens._model.checkpoints import job_key
 from babel_lens.codebook import Codebook, codebook_of
 from babel_lens.codec.boundary import reconstruct
-from babel_lens.data.corpora import Corpus, token_hash
+from babel_lens.data.corpora import Corpus
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.recipe import Recipe, RecipeSource
+from babel_lens.data.splits import token_hash
 from babel_lens.errors import BabelError
 from babel_lens.explain.kept import Kept, codec_edits, kept_under, pca_edits, sae_edits
 from babel_lens.explain.questions import ask_pairs

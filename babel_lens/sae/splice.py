@@ -12,7 +12,7 @@ from babel_lens._jobs import hub
 from babel_lens._model import EMBED_SITE, Hooks, LanguageModel, Model, write_sites
 from babel_lens._model.checkpoints import official_name
 from babel_lens.codebook import Codebook
-from babel_lens.data.corpora import into_blocks
+from babel_lens.data.splits import into_blocks
 from babel_lens.errors import BabelError, warn
 from babel_lens.hooks.core import edit_at, tapped
 from babel_lens.hooks.positions import Place, Positions

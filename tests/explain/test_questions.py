@@ -188,3 +188,16 @@ def test_tokens_are_matched_by_index_or_else_by_role(model):
     assert even.slots(questions[2]) == [0, 0, 0, 1, 2, 3, 3, 4]
     assert mixed.positions == ["start", "change 1", "after change 1", "last"]
     assert mixed.slots(questions[2]) == [0, 0, 0, 0, 1, 2, 2, 3]
+
+
+def test_changes_that_only_some_pairs_have_join_the_last_that_all_have(model, lens):
+    texts = ["w9 {0} w5 w6", "w9 {0} w5 w6 w7 {0} w8 w5"]
+    pairs = bl.Pairs([(text.format("w1"), text.format("w2"), " w3", " w4") for text in texts])
+    once, twice = ask(LanguageModel(model), pairs)
+    mixed, own = Layout.of([once, twice]), Layout([*range(9)], twice.roles(1), 1)
+    assert mixed.positions == ["start", "change 1", "after change 1", "last"]
+    assert mixed.slots(twice) == [0, 0, 1, 2, 2, 2, 1, 2, 3]
+    assert own.slots(once) == [0, 1, 6, 7, 8]
+    why = lens.explain(pairs, boundary=0)  # here, only a changed token has any effect
+    assert [effect != 0 for effect in why.by_position(0)] == [False, True, False, False]
+    assert {node.position for node in bl.trace(model, pairs).nodes} <= set(mixed.positions)

@@ -12,8 +12,9 @@ from babel_lens._maths.stats import Estimate
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.account import judge
 from babel_lens.codebook import codebook_of
-from babel_lens.data.corpora import Text, apart_from
+from babel_lens.data.corpora import Text
 from babel_lens.data.recipe import Recipe
+from babel_lens.data.splits import apart_from
 from babel_lens.fit.basis import StreamMoments, solve_basis
 from babel_lens.fit.compact import CompactFit, RankSearch
 from babel_lens.fit.gradients import RoughGradients

@@ -10,7 +10,7 @@ from torch import Tensor
 from babel_lens._maths.algebra import principal, ridge
 from babel_lens._maths.kernels import gram
 from babel_lens._model import LanguageModel, Runner
-from babel_lens.data.corpora import token_hash
+from babel_lens.data.splits import token_hash
 from babel_lens.errors import BabelError
 
 RIDGE = 1e-3

@@ -12,8 +12,7 @@ from babel_lens._jobs.job import Journal, start_job
 from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.algebra import random_axes
 from babel_lens._maths.stats import Estimate
-from babel_lens._model import Boundaries, Runner
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import Boundaries, Runner, job_key
 from babel_lens.codebook import Codebook
 from babel_lens.codec.boundary import reconstruct
 from babel_lens.codec.provenance import Provenance, same_inputs

@@ -239,12 +239,9 @@ def fisher_of(book: Codebook, boundary: int) -> Float[Tensor, "d_model d_model"]
     boundary, held = book.lm.boundary(boundary), book.fisher
     if held is None or boundary not in held:
         lacking = {b for b in (boundary, *book.boundaries) if held is None or b not in held}
-        held = book.fisher = _joined(held, find_fisher(book.model, sorted(lacking)))
+        found = find_fisher(book.model, sorted(lacking))
+        held = book.fisher = held.joined(found) if held else found
     return held[boundary]
-
-
-def _joined(kept: Fisher | None, more: Fisher) -> Fisher:
-    return replace(kept, tensors=more.tensors | kept.tensors) if kept else more
 
 
 def codebook_in(source: object) -> Codebook | None:
@@ -291,7 +288,7 @@ def save(book: Codebook, given: storage.Folder, *, listed_only: bool = False) ->
         if book.fisher:
             held = Fisher.load(folder, book.lm) or book.fisher
             # Those that came with the wider codec were measured best.
-            files |= (_joined(book.fisher, held) if files else _joined(held, book.fisher)).files()
+            files |= (book.fisher.joined(held) if files else held.joined(book.fisher)).files()
         if book.named:
             files |= lexicon_files(folder, codec, book.named)
         if book.tasks:

@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from babel_lens._display import visible
 from babel_lens._jobs.storage import plain
+from babel_lens.errors import visible
 
 Data = dict[str, Any]  # what a result's `to_dict` gives
 

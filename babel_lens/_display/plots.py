@@ -11,9 +11,8 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.graph_objects import Figure
 
-from babel_lens._display import visible
 from babel_lens._maths.stats import Estimate
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, visible
 
 __all__ = ["Figure"]
 

@@ -11,9 +11,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from babel_lens._display import plots, visible
+from babel_lens._display import plots
 from babel_lens._jobs.storage import Plain, plain
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, visible
 
 Frame: TypeAlias = pd.DataFrame
 

@@ -7,7 +7,7 @@ and not imitated; what sets one apart goes in `LanguageModel`, in model.py.
 from babel_lens._model.checkpoints import load_model
 from babel_lens._model.generation import generate, written_mask
 from babel_lens._model.head import Head
-from babel_lens._model.identity import Identified, Identity
+from babel_lens._model.identity import Identified, Identity, job_key
 from babel_lens._model.model import (
     EMBED_SITE,
     Boundaries,

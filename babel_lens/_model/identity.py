@@ -1,17 +1,20 @@
-"""Telling one checkpoint from another by what it computes."""
+"""Telling one checkpoint from another by what it computes or, for older files, by its weights."""
 
+import hashlib
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from pydantic import model_validator
 from torch import Tensor
 
 from babel_lens._maths.algebra import small
-from babel_lens._model.checkpoints import WeightSketches, sketches_match
-from babel_lens._model.model import LanguageModel, move_last_bits
+from babel_lens._maths.kernels import full_precision
+from babel_lens._model.model import LanguageModel, Norm, device_of, move_last_bits
 from babel_lens._model.runner import Runner
 from babel_lens.errors import BabelError
 
@@ -20,6 +23,17 @@ MOST = 0.8  # of the tokens; in half precision the rest may go to other experts
 TAIL = 3  # otherwise every token counts, and the worst may be this far above most
 FINEST = 5e-5  # of a stage's output; in float32, rounding is taken to be at least this
 USUAL, WORST = 1.6, 5  # times the rounding: what half of the stages, and what all, may differ by
+SKETCH_ROWS = 16
+
+Sketches = list[list[float]]
+
+
+@dataclass(frozen=True)
+class WeightSketches:
+    """A few numbers of each weight matrix, by which older files know their checkpoint."""
+
+    writers: Sketches  # the embedding, and each MLP's output
+    readers: Sketches | None  # the embedding again, the head, attention and MLP inputs
 
 
 @dataclass(frozen=True)
@@ -122,3 +136,108 @@ def _stages(lm: LanguageModel, vocabulary: int) -> Float[Tensor, "stage 2 token"
 def _directions(output: Float[Tensor, "2 token width"]) -> Float[Tensor, "token width"]:
     """One for each token. Stored identities depend on them, so no random generator makes them."""
     return torch.arange(output[0].numel(), dtype=output.dtype).square().sin().view_as(output[0])
+
+
+@torch.no_grad()
+@full_precision()
+def job_key(lm: LanguageModel) -> str:
+    """What of the model a job's steps depend on. It is exact, so that it can be part of a name."""
+    digest = hashlib.sha256()
+    for weight in lm.model.parameters():
+        if not weight.is_meta:
+            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy())
+    if lm.foreign_code():  # outputs round differently on each machine, so only two digits count
+        with lm.bare():
+            logits = lm.model(torch.arange(min(8, lm.n_ctx), device=lm.device)[None])[0, -1].float()
+        digest.update(" ".join(f"{x:.2g}" for x in logits[:4] - logits.mean()).encode())
+    return digest.hexdigest()[:16]
+
+
+@torch.no_grad()
+@full_precision()
+def sketches_match(
+    lm: LanguageModel, stored: WeightSketches, vocabulary: int, precision: float
+) -> bool:
+    """Whether its weights are raw or processed."""
+    blocks, tolerance = lm.model.blocks, max(1e-4, 2 * precision)
+    weights = [lm.model.W_E, *(_weight(block, "mlp", "W_out") for block in blocks)]
+    writers = [_rows(lm, w, len(w)).tolist() for w in weights if w is not None and w.ndim == 2]
+    if stored.readers is None:
+        return _alike(writers, stored.writers, tolerance)
+    tokens = min(lm.n_vocab, 9 * vocabulary // 10)  # unlike the first, these allow added tokens
+    with lm.bare():
+        readers = [_rows(lm, lm.model.W_E, tokens).tolist(), _head(lm, tokens)]
+        for block in blocks:
+            readers += _attention(lm, block) + _mlp_inputs(lm, block)
+    return _alike(writers[1:], stored.writers[1:], tolerance) and _alike(
+        readers, stored.readers, 2 * tolerance
+    )
+
+
+def _direction(lm: LanguageModel, number: int = 1) -> Float[Tensor, "d_model"]:
+    """With no mean, so that centring the weights changes nothing."""
+    direction = (number * torch.arange(lm.d_model, dtype=torch.float64).square()).sin()
+    return direction - direction.mean()
+
+
+def _rows(lm: LanguageModel, weight: Tensor, count: int, gain: Tensor | int = 1) -> Tensor:
+    rows = torch.linspace(0, count - 1, SKETCH_ROWS, dtype=torch.float32).long()
+    return small(weight.detach()[rows]) @ (_direction(lm) * gain)
+
+
+def _gain(lm: LanguageModel, norm: Any) -> Float[Tensor, "d_model"]:
+    """Processing folds it into the weights that follow the norm, so sketches do too."""
+    if norm is None:
+        return torch.ones(lm.d_model)
+    return small(Norm.of(lm, norm, device_of(norm, lm)).gain)
+
+
+def _norm_before(lm: LanguageModel, block: Any, *names: str) -> Any:
+    """OLMo-2's norms come after attention and the MLP, and are never folded into them."""
+    if lm.family.startswith(("olmo2", "olmo3")):
+        return None
+    return next((getattr(block, name) for name in names if hasattr(block, name)), None)
+
+
+def _weight(block: Any, part: str, name: str) -> Tensor | None:
+    """None where a layout has no such matrix, as with experts or latent attention."""
+    try:
+        return getattr(getattr(block, part), name)
+    except (AttributeError, NotImplementedError, ValueError):
+        return None
+
+
+def _attention(lm: LanguageModel, block: Any) -> Sketches:
+    """Each head's QK and OV circuit, between fixed directions. The norm's gain is folded in."""
+    weights = [_weight(block, "attn", f"W_{k}") for k in "QKVO"]
+    if any(weight is None or weight.ndim != 3 for weight in weights):
+        return []
+    query, key, value, out = (weight.float() for weight in weights)  # type: ignore[union-attr]
+    one, other = (torch.stack([_direction(lm, n) for n in ns]).to(out) for ns in ((1, 2), (3, 4)))
+    gain = _gain(lm, _norm_before(lm, block, "ln1")).to(out)
+    q, k, v = (
+        ((x * gain) @ w).repeat_interleave(len(out) // len(w), 0)
+        for x, w in [(one, query), (other, key), (one, value)]
+    )
+    return [circuit.flatten().tolist() for circuit in (q @ k.mT, v @ (out @ other.T))]
+
+
+def _mlp_inputs(lm: LanguageModel, block: Any) -> Sketches:
+    """A block with one norm gives its output to the MLP too."""
+    weights = [_weight(block, "mlp", name) for name in ("W_in", "W_gate")]
+    gain = _gain(lm, _norm_before(lm, block, "ln2", "ln1"))
+    dense = [w.T for w in weights if w is not None and w.ndim == 2]
+    return [_rows(lm, weight, len(weight), gain).tolist() for weight in dense]
+
+
+def _head(lm: LanguageModel, tokens: int) -> list[float]:
+    """Processing may shift and scale the logits, so the sketch is standardised."""
+    gain = _gain(lm, getattr(lm.model, "ln_final", None))
+    logits = _rows(lm, lm.model.W_U.T, tokens, gain)
+    return F.normalize(logits - logits.mean(), dim=0).tolist()
+
+
+def _alike(ours: Sketches, theirs: Sketches, tolerance: float) -> bool:
+    return list(map(len, ours)) == list(map(len, theirs)) and all(
+        math.dist(a, b) <= tolerance * math.hypot(*b) for a, b in zip(ours, theirs, strict=True)
+    )

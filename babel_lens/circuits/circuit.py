@@ -27,7 +27,7 @@ from babel_lens.circuits.telling import Check, Step, Verdict, figure
 from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, visible
 from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
 from babel_lens.passages import Passages, PassageTest, find_passages
 
@@ -327,7 +327,7 @@ class Circuit(tables.Shown):
             columns.append("channels")
         rows = [_printed_row(node) for node in self.top()]
         table = tables.View("Nodes, most needed first", rows, columns, most=PRINTED)
-        return tables.stack(*map(tables.visible, lines), table)
+        return tables.stack(*map(visible, lines), table)
 
     def __repr__(self) -> str:
         return f"<Circuit of {self.model_name}: {self.verdict}, size {self.size}>"

@@ -93,9 +93,7 @@ class Codec:
             validation_kl=merged(*ours.validation_kl, *theirs.validation_kl),
             validation_bar=merged(*ours.validation_bar, *theirs.validation_bar),
         )
-        fisher = more.fisher
-        if fisher and self.fisher:
-            fisher = replace(fisher, tensors=self.fisher.tensors | fisher.tensors)
+        fisher = more.fisher and more.fisher.joined(self.fisher)
         return Codec(header, dict(sorted(maps.items())), fisher=fisher)
 
     def require_fitted_on(self, lm: LanguageModel) -> None:

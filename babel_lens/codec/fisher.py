@@ -51,6 +51,10 @@ class Fisher:
         matrix[rows, columns] = matrix[columns, rows] = triangle
         return matrix * scale.outer(scale)
 
+    def joined(self, more: "Fisher | None") -> "Fisher":
+        """With the boundaries that only `more` has."""
+        return Fisher(self.identity, more.tensors | self.tensors) if more else self
+
     def files(self) -> Files:
         data = storage.tensor_bytes(self.tensors)
         file = _File(self.identity, storage.sha256(data))

@@ -21,8 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._jobs.storage import path_of
-from babel_lens._model import Chat, LanguageModel, Runner, generate
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import Chat, LanguageModel, Runner, generate, job_key
 from babel_lens.data import documents, textfiles
 from babel_lens.errors import BabelError
 

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from babel_lens._display import plots, tables, visible
+from babel_lens._display import plots, tables
 from babel_lens._display.pages import explanation_page, inline
 from babel_lens._jobs import storage
 from babel_lens._maths.kernels import full_precision
@@ -25,7 +25,7 @@ from babel_lens._model import Hooks, Identity, LanguageModel, Runner
 from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, visible
 from babel_lens.explain.items import SUMS, UNPAIRED, Key
 from babel_lens.explain.ledger import TOP, Balance, Item, Ledger, StoredLedger
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast

@@ -1,6 +1,6 @@
 """Integrated gradients: the score's mean slope on the straight line from a baseline's states."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import pairwise
@@ -23,11 +23,6 @@ BATCH_TOKENS = 384  # every point of every boundary's line is held for one batch
 
 State = Float[Tensor, "batch pos d_model"]
 Starts = list[tuple[int, State]]  # each with its boundary, and in order of boundary
-
-
-def mean_along(measure: Callable[[float], Tensor], steps: int) -> Tensor:
-    """The mean of `measure` from 0 to 1, from the middles of that many even `steps`."""
-    return torch.stack([measure((n + 0.5) / steps) for n in range(steps)]).mean(0)
 
 
 @dataclass(frozen=True)

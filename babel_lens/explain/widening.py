@@ -19,7 +19,7 @@ from babel_lens.errors import BabelError
 from babel_lens.explain.questions import ask_pairs, batches, is_right
 from babel_lens.lexicon.tasks import TaskAxes
 
-FEWEST = 2  # a gloss is tested against random mixes of a boundary's task channels
+FEWEST = 2  # a description is tested against random mixes of a boundary's task channels
 NEGLIGIBLE = 1e-3  # of one behaviour
 ROTATION_STEPS = 200
 

@@ -171,11 +171,11 @@ def _labelled(own: Tensor, other: Tensor) -> tuple[np.ndarray, np.ndarray, np.nd
 
 @dataclass(frozen=True)
 class NearestLatents:
-    """For each channel that has no gloss: does its nearest SAE latent name it?
+    """For each channel whose verdict is "no gloss": does its nearest SAE latent name it?
 
     The nearest latent is the one most correlated with the channel, on the text that describes it.
-    The value is how well that latent's gloss predicts the channel on unseen text. The null is the
-    same for random directions in the codec's span, each with its own nearest latent.
+    The value is how well that latent's description predicts the channel on unseen text. The null
+    is the same for random directions in the codec's span, each with its own nearest latent.
 
     `sae` is as in `compare`. The text comes from `corpus`, on the budget of `recipe`.
     """

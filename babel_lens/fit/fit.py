@@ -8,8 +8,7 @@ from babel_lens._jobs.folder import settle
 from babel_lens._jobs.job import start_job
 from babel_lens._jobs.storage import Folder, path_of
 from babel_lens._maths.kernels import full_precision
-from babel_lens._model import Boundaries, Model, Runner
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import Boundaries, Model, Runner, job_key
 from babel_lens.codec.codec import Codec, load_codec, note_model
 from babel_lens.codec.fisher import Fisher
 from babel_lens.codec.provenance import Provenance

@@ -171,11 +171,11 @@ class Costs:
         def channels(boundary: int, rank: float) -> float:
             pushes = naming.sites * (2 * regimes * (naming.push_nulls + 1.4 * rank) + 3 * rank)
             axes = 48 * (rows * rank**2 * t.product + 2 * rank**3 * t.cube)
-            glosses = (naming.gloss_nulls + 60 * rank) * (1000 * cues + 5e6) * t.product
+            describing = (naming.gloss_nulls + 60 * rank) * (1000 * cues + 5e6) * t.product
             nulls = naming.gloss_nulls * rank * (3 * cues + rows) * t.product
             contrasts = 2 * (rank + regimes * naming.push_nulls) * t.head
             battery = 1.1 * pushes * (t.layers - boundary) * t.block + contrasts
-            return battery + axes + glosses + nulls
+            return battery + axes + describing + nulls
 
         stages = [
             ("sampling text", self._sampling),

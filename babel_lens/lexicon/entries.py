@@ -17,7 +17,7 @@ from babel_lens._maths.stats import whole_number
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.data.texts import Texts
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, visible
 from babel_lens.lexicon.direction import Direction, column_ids
 from babel_lens.lexicon.evidence import (
     HASHED,
@@ -223,7 +223,7 @@ class Entry(Channel, tables.Shown):
         test = f"r = {self.score:.2f} on unseen text, p = {self.p:.4f}, q = {self.q:.4f}"
         source = f"  ({self.label_source})" if self.meaning else ""
         return tables.stack(
-            tables.visible(f"{self.id}  {self.caption}{source}"),
+            visible(f"{self.id}  {self.caption}{source}"),
             f"{self.verdict}: {test}",
             tables.table("", ["list", "variance", "tokens"], lists),
             tables.table("", ["regime", "test", "response", "echo", "p", "stable"], pushes),

@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float, Int
 from pydantic import model_validator
 from torch import Tensor
 
-from babel_lens._display import tables
 from babel_lens._jobs import storage
 from babel_lens.codec.provenance import Provenance
+from babel_lens.errors import visible
 
 LISTS = ("on", "after", "near", "promotes", "suppresses")  # of tokens, in a description
 TESTS = ("vocabulary", "intermediate", "field")  # of the battery
@@ -93,7 +93,7 @@ def mechanical_label(
 
     def some(listed: list[str], count: int) -> str:
         words = dict.fromkeys(token.strip(" ") or "(space)" for token in listed)
-        return tables.visible(" ".join(list(words)[:count]))
+        return visible(" ".join(list(words)[:count]))
 
     role = max(("on", "after", "near"), key=shares.__getitem__)
     triggers = tokens[role]

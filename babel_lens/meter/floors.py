@@ -25,6 +25,7 @@ from babel_lens.meter.meter import Meter
 
 SEARCH_STEPS = 24
 SLOPE = 2.3  # the power of its length that the cost of noise usually follows
+PCA_BLOCKS = 24  # per regime
 PILOT_SHARE = 8  # one block in this many
 USUAL_LENGTH = 0.55  # of the noise, over a typical state's offset; models differ by about a third
 
@@ -137,9 +138,6 @@ class NoiseMeter:
 def spread_of(states: Tensor) -> float:
     """Root mean square distance from the mean state, position 0 included."""
     return float(states.flatten(0, -2).var(0, correction=0).sum().sqrt())
-
-
-PCA_BLOCKS = 24  # per regime
 
 
 def principal_axes(

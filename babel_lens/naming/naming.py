@@ -21,8 +21,7 @@ from babel_lens._jobs.storage import Folder
 from babel_lens._maths.algebra import damped, orthonormal, roots, standardising
 from babel_lens._maths.kernels import gram, linear, rough_dtype
 from babel_lens._maths.stats import derive_seed, false_discovery, generator, holm, p_value
-from babel_lens._model import Boundaries, Runner
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import Boundaries, Runner, job_key
 from babel_lens.codebook import Codebook, codec_for
 from babel_lens.codec.boundary import BoundaryCodec
 from babel_lens.codec.codec import Codec

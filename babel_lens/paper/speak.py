@@ -13,8 +13,7 @@ from babel_lens._jobs import storage
 from babel_lens._jobs.job import Journal, start_job
 from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.stats import LEVEL, Estimate, generator
-from babel_lens._model import Runner
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import Runner, job_key
 from babel_lens.account import KINDS, Account, draw_up
 from babel_lens.codebook import Codebook
 from babel_lens.codec.provenance import Provenance, same_inputs

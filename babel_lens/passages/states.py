@@ -16,8 +16,7 @@ from torch import Tensor
 from babel_lens._jobs import storage
 from babel_lens._jobs.progress import track
 from babel_lens._maths.algebra import damped
-from babel_lens._model import CHUNK_TOKENS, Chat, LanguageModel, Runner
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import CHUNK_TOKENS, Chat, LanguageModel, Runner, job_key
 from babel_lens.data.texts import Texts, checked, own_chats, padded, shipped_documents, windows
 from babel_lens.errors import BabelError
 

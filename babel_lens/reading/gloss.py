@@ -16,7 +16,7 @@ from babel_lens._jobs.storage import Folder, path_of, replaceable, write_bytes
 from babel_lens._maths.stats import whole_number
 from babel_lens.codec.words import Words
 from babel_lens.data.textfiles import read_text
-from babel_lens.errors import BabelError
+from babel_lens.errors import BabelError, visible
 from babel_lens.lexicon.direction import Direction, unlabelled, word
 from babel_lens.reading import parsing
 
@@ -122,7 +122,7 @@ class Gloss(tables.Shown):
                 numbers = values.tolist()
                 pairs = [form % (channels[b][index].id, numbers[index]) for index in kept]
                 for index, pair in zip(kept[:EXPLAINED], pairs, strict=False):
-                    meaning = tables.visible(channels[b][index].meaning)
+                    meaning = visible(channels[b][index].meaning)
                     lines.append(f"  {pair:<14}# {meaning}" if meaning else f"  {pair}")
                 if pairs[EXPLAINED:]:
                     lines.append("  " + " ".join(pairs[EXPLAINED:]))
@@ -254,7 +254,7 @@ class Gloss(tables.Shown):
 
         def brief(one: Value) -> list[str]:
             name = one.caption if one.direction.meaning else one.direction.id
-            return textwrap.wrap(tables.visible(name), 13, max_lines=3, placeholder="…")
+            return textwrap.wrap(visible(name), 13, max_lines=3, placeholder="…")
 
         def listing(token: str, b: int, found: list[Value]) -> list[str]:
             lines = [f"{one.direction.id}  {one.z:+.1f} sigmas  {one.caption}" for one in found]

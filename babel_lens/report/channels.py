@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from babel_lens._display import visible
 from babel_lens._model import LanguageModel, Runner
 from babel_lens.codebook import Codebook
 from babel_lens.data.texts import shipped_documents
+from babel_lens.errors import visible
 from babel_lens.lexicon import search
 from babel_lens.lexicon.entries import Entry
 from babel_lens.passages.passage import Passage, excerpt, shipped

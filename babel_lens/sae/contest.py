@@ -12,8 +12,7 @@ from babel_lens._jobs import storage
 from babel_lens._jobs.job import Journal, start_job
 from babel_lens._jobs.progress import track
 from babel_lens._maths.stats import Estimate, derive_seed, whole_number
-from babel_lens._model import Hooks, Runner
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import Hooks, Runner, job_key
 from babel_lens.codebook import Codebook, codebook_of
 from babel_lens.codec.boundary import reconstruct
 from babel_lens.data.corpora import Corpus

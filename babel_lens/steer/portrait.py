@@ -14,6 +14,7 @@ from babel_lens._model import LanguageModel, Prompts, Runner, is_chat
 from babel_lens.codebook import Codebook
 from babel_lens.codec.words import WordReader, token_directions
 from babel_lens.data.texts import OPENINGS, ORDINARY, padded, windows
+from babel_lens.errors import visible
 from babel_lens.lexicon.entries import Channel
 from babel_lens.meter.meter import Meter
 from babel_lens.steer.ascent import fishers_for
@@ -57,7 +58,7 @@ class Portrait(tables.Shown):
     def __rich__(self) -> tables.Group:
         tokens, words = (" ".join(map(repr, some)) or "none" for some in (self.tokens, self.words))
         return tables.stack(
-            tables.visible(f"{self.name}, at boundary {self.boundary}"),
+            visible(f"{self.name}, at boundary {self.boundary}"),
             f"It raises: {tokens}",
             tables.View("", self._moved(), notes=[f"Words in it: {words}"]),
         )

@@ -13,8 +13,7 @@ from model.test_changes import only_bridge, with_adapter
 
 import babel_lens as bl
 from babel_lens._jobs import storage
-from babel_lens._model import Identified, Identity, LanguageModel
-from babel_lens._model.checkpoints import job_key
+from babel_lens._model import Identified, Identity, LanguageModel, job_key
 from babel_lens.codec.codec import load_codec
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -112,7 +112,8 @@ class Codebook:
         return min(own, key=lambda b: abs(b - blocks))
 
     def take_tasks(self, tasks: Tasks | None) -> None:
-        self.tasks, self._full = tasks, dict[int, FullCodec]()
+        self.tasks = tasks
+        self._widened, self._full = dict[int, BoundaryCodec](), dict[int, FullCodec]()
 
     def require_named(self) -> Named:
         if self.named is None:
@@ -136,14 +137,17 @@ class Codebook:
 
     def widened(self, boundary: int) -> BoundaryCodec:
         """The channels' maps, then any task channels: a boundary that was fitted later has none."""
-        b = self.boundary(boundary)
-        axes = self.tasks and self.tasks.axes.get(b)
-        return axes.beside(self._maps[b]) if axes else self._maps[b]
+        if (b := self.boundary(boundary)) not in self._widened:
+            axes = self.tasks and self.tasks.axes.get(b)
+            self._widened[b] = axes.beside(self._maps[b]) if axes else self._maps[b]
+        return self._widened[b]
 
     def full(self, boundary: int) -> FullCodec:
-        if (b := self.lm.boundary(boundary)) not in self._full:
-            maps, directions = self.widened(b), token_directions(Runner(self.model))
-            self._full[b] = FullCodec(maps, directions, fisher_of(self, b))
+        if (b := self.boundary(boundary)) not in self._full:
+            # All boundaries share the tokens' directions, and each new runner checks the model.
+            other = next(iter(self._full.values()), None)
+            directions = other.words.directions if other else token_directions(Runner(self.model))
+            self._full[b] = FullCodec(self.widened(b), directions, fisher_of(self, b))
         return self._full[b]
 
     def _lexicons(self, full: bool) -> list[Lexicon]:

@@ -1,5 +1,6 @@
 """The final norm and the unembedding, a part of the logits at a time, so that none are kept."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -134,7 +135,9 @@ class Head:
             for tile in self._tiles:
                 logits = tile(chunk).to(chunk.dtype)
                 new_top = torch.maximum(top, logits.amax(-1, keepdim=True))
-                weights, shrink = logits.sub_(new_top).exp_(), (top - new_top).exp()
+                # On AMD's processors, PyTorch's exp2 takes a third of the time that its exp does.
+                weights = logits.sub_(new_top).mul_(1 / math.log(2)).exp2_()
+                shrink = (top - new_top).exp()
                 top, mass = new_top, mass * shrink + weights.sum(-1, keepdim=True)
                 if expect:
                     mean.mul_(shrink).add_(tile.back(weights))

@@ -11,6 +11,7 @@ from families import config_of
 
 import babel_lens as bl
 from babel_lens._model import Runner
+from babel_lens._model.blocks import Snapshot
 
 TOKENS = random_tokens(2, CONTEXT)
 HOOKS = [("blocks.0.hook_resid_pre", lambda state, hook: state / 2)]
@@ -153,3 +154,9 @@ def test_another_default_dtype_is_refused(lens, request):
     for use in (lambda: bl.hooks.noise(lens.model, 1, 1.0), lambda: lens.read("w1 w2")):
         with pytest.raises(bl.BabelError, match=r"default is torch\.float64"):
             use()
+
+
+def test_a_first_full_reading_checks_the_model_once_for_all_boundaries(model, folder, monkeypatch):
+    lens, checks, check = bl.BabelLens.from_pretrained(model, folder), [], Snapshot.of
+    monkeypatch.setattr(Snapshot, "of", lambda lm: checks.append(lm) or check(lm))
+    assert len(lens.read("w1 w2", full=True).words) > len(checks) == 1

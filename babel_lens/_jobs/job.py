@@ -22,6 +22,7 @@ from babel_lens._jobs.folder import PARTIAL, Files, listed, locked, publish
 from babel_lens._jobs.progress import track
 from babel_lens._jobs.storage import Bytes, plain, sha256, tensor_bytes, write_bytes
 from babel_lens._maths.kernels import full_precision
+from babel_lens.errors import BabelError
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -145,7 +146,15 @@ class Job:
 
     name: str
     folder: Path | None
-    journal: Journal
+    key: str  # of its inputs
+    is_read_only: bool
+
+    @property
+    def journal(self) -> Journal:
+        """For new work, which a read-only folder refuses before it begins."""
+        if self.is_read_only:
+            raise BabelError(f"{self.folder} is read-only, and lacks this result. Choose another.")
+        return Journal(self.folder and self.folder / PARTIAL / f"{self.name}-{self.key}")
 
     def find(
         self, corpus: str, shape: type[R], is_same: Callable[[R, Path], bool]
@@ -162,11 +171,11 @@ class Job:
     def finish(self, files: Files, is_new: bool) -> None:
         """Publish a new result's `files`. Of one that the folder had, restore any that it lacks."""
         workers.wait()
-        if self.folder and self.journal.folder and workers.is_first():
+        if self.folder and workers.is_first() and (is_new or not self.is_read_only):
             whole = {} if is_new else listed(self.folder)
             if lacking := {name: data for name, data in files.items() if name not in whole}:
                 publish(self.folder, lacking)
-            for steps in (self.folder / PARTIAL).glob(f"{self.journal.folder.name}*"):
+            for steps in (self.folder / PARTIAL).glob(f"{self.name}-{self.key}*"):
                 shutil.rmtree(steps)  # another job's steps stay, since it may yet resume
         workers.wait()
 
@@ -180,9 +189,9 @@ def start_job(name: str, inputs: object, out: storage.Folder | None) -> Iterator
     folder = None if out is None else storage.path_of(out)
     software = storage.versions(), platform.python_version()  # the builtin code is Python's
     key = sha256(json.dumps(plain([inputs, software])).encode())[:16]
+    is_read_only = folder is not None and folder.exists() and not os.access(folder, os.W_OK)
     with full_precision(), ExitStack() as held:
-        # One lock lets all workers in. A read-only folder needs none, and may hold the result.
-        if folder and workers.is_first() and (os.access(folder, os.W_OK) or not folder.exists()):
+        if folder and workers.is_first() and not is_read_only:  # one lock lets all workers in
             held.enter_context(locked(folder))
         workers.wait()
-        yield Job(name, folder, Journal(folder and folder / PARTIAL / f"{name}-{key}"))
+        yield Job(name, folder, key, is_read_only)

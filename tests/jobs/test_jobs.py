@@ -124,6 +124,13 @@ def test_a_read_only_folder_gives_its_finished_result(job, corpus, clean, monkey
     assert clean.stat().st_mtime_ns == before  # even a lock, made and removed, would change it
 
 
+def test_a_read_only_folder_refuses_new_work(job, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs.os, "access", lambda path, mode: path != tmp_path)
+    with pytest.raises(bl.BabelError, match="read-only"):
+        job(corpus, tmp_path)
+    assert not contents(tmp_path)
+
+
 def test_steps_for_another_order_of_regimes_are_not_used_and_stay(job, corpus, clean, tmp_path):
     kill_after(9, partial(job, reversed_regimes(corpus), tmp_path))
     assert (steps := list(tmp_path.glob("partial/*/[!.]*")))

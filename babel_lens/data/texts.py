@@ -55,6 +55,23 @@ def interleaved(*parts: Sequence[T]) -> list[T]:
 
 def checked(texts: Texts, name: str) -> list[Any]:
     """One text or chat, several, or a file of them, as a list. `name` is the argument's."""
+    return checked_together({name: texts})[name]
+
+
+def checked_together(given: Mapping[str, Texts]) -> dict[str, list[Any]]:
+    """Several arguments, by name. A blank is left out, and so are its partners in equal lists."""
+    lists = {name: _listed(texts, name) for name, texts in given.items()}
+    kept = {}
+    for name, texts in lists.items():
+        partners = [other for other in lists.values() if len(other) == len(texts)]
+        kept[name] = [text for text, *row in zip(texts, *partners, strict=True) if all(row)]
+    if empty := [name for name, texts in kept.items() if not texts]:
+        raise BabelError(f"There is no text in {' or '.join(empty)}. Give at least one word.")
+    return kept
+
+
+def _listed(texts: Texts, name: str) -> list[Any]:
+    """A blank text becomes empty. A file's blank lines are no texts at all."""
     given: Any = _read(path_of(texts)) if isinstance(texts, Path) else texts
     is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
     if not is_several or documents.as_chat(given):
@@ -62,9 +79,8 @@ def checked(texts: Texts, name: str) -> list[Any]:
     found = [text if isinstance(text, str) else documents.as_chat(text) for text in given]
     if not found or None in found or hasattr(texts, "columns"):
         raise BabelError(f"{name} must be a string or a chat, or a list of at least one.")
-    if not (found := [text for text in found if (text.strip() if isinstance(text, str) else text)]):
-        raise BabelError(f"There is no text in {name}. Give at least one word.")
-    return found
+    found = ["" if isinstance(text, str) and text.isspace() else text for text in found]
+    return list(filter(None, found)) if isinstance(texts, Path) else found
 
 
 def _read(path: Path) -> list[Any]:

@@ -16,7 +16,7 @@ from babel_lens._jobs import storage
 from babel_lens._maths.kernels import full_precision
 from babel_lens._model import Hooks, Identified, Identity, Model, Prompts, Runner, is_chat
 from babel_lens.codebook import codebook_in, lm_of
-from babel_lens.data.texts import Texts, checked
+from babel_lens.data.texts import Texts, checked, checked_together
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Positions
 from babel_lens.passages import Passages, find_passages
@@ -212,9 +212,8 @@ class Concept(tables.Shown):
         name = f"{self.name} {symbol} {other.name}"
         if other.model is not self.model and not Identity.of(lm_of(other.model)).matches(self._lm):
             raise BabelError(f"{self.name!r} and {other.name!r} are of different checkpoints.")
-        ours, theirs = self.remake, other.remake
+        ours, theirs, join = self.remake, other.remake, add if symbol == "+" else sub
         if self.boundary != other.boundary:  # the later moves if it can, since a late phrase loops
-            join = add if symbol == "+" else sub
             if ours and (self.boundary > other.boundary or not theirs):
                 return join(ours(other.boundary), other)
             if theirs:
@@ -231,7 +230,10 @@ class Concept(tables.Shown):
 
         term = -other if symbol == "-" else other
         vectors = total("vector"), partial(total, "opposite"), partial(total, "reader")
-        return Concept._of(self._source, Learnt(name, self.boundary, *vectors))
+        new = Concept._of(self._source, Learnt(name, self.boundary, *vectors))
+        if ours and theirs:
+            new.remake = lambda boundary: join(ours(boundary), theirs(boundary))
+        return new
 
     def __repr__(self) -> str:
         return f"Concept({self.name!r}, boundary={self.boundary})"
@@ -263,7 +265,8 @@ def concept(
         raise BabelError("Give a phrase, such as 'weddings', or a list of texts as examples=.")
     name = "" if phrase is None else checked(phrase, "the phrase")[0].strip()
     given = {"examples": examples, "against": against, "requests": requests}
-    texts, others, asked = (None if v is None else checked(v, key) for key, v in given.items())
+    lists = checked_together({key: value for key, value in given.items() if value is not None})
+    texts, others, asked = map(lists.get, given)
     boundary = None if boundary is None else lm.boundary(boundary)
     if texts is None and not all(isinstance(other, str) for other in others or []):
         raise BabelError("Beside a phrase, against= holds other phrases. Give chats as examples=.")

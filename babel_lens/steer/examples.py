@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
@@ -116,11 +116,13 @@ def text_pairs(lm: LanguageModel, texts: list[str], against: list[str] | None) -
     else:
         leads, space = list(windows(lm, SENTENCES)), " "
 
-    def pieces(some: Sequence[str]) -> list[Reply]:
-        found = [ids for text in some for ids in lm.encode(space + text.strip()).split(PIECE)]
-        return list(map(Reply, cycle(leads), found))
+    def pieces(text: str) -> Sequence[Tensor]:
+        return lm.encode(space + text.strip()).split(PIECE)
 
-    return _paired(lm, pieces(texts), pieces(against or SENTENCES[::-1]))
+    ours, theirs = (list(map(pieces, some)) for some in (texts, against or SENTENCES[::-1]))
+    if against and len(ours) == len(theirs):  # each piece meets one of its own text's partner
+        theirs = [list(islice(cycle(b), len(a))) for a, b in zip(ours, theirs, strict=True)]
+    return _paired(lm, *(list(map(Reply, cycle(leads), chain(*side))) for side in (ours, theirs)))
 
 
 def instructed_pairs(

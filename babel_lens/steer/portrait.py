@@ -85,7 +85,7 @@ class DoseCurve(tables.Shown):
 class Detection(tables.Shown):
     """How much each of the `tokens` shows a `concept`, in standard deviations of neutral text.
 
-    Position 0 is given 0. `score` is the mean of the other `scores`, or of a chat's last reply's.
+    Position 0 is given 0. `score` is the mean of the other `scores`, or of a chat's closing reply.
     """
 
     concept: str

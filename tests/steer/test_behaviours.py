@@ -8,6 +8,7 @@ from conftest import random_tokens, tiny_model, toy_text
 import babel_lens as bl
 from babel_lens._model import Runner
 from babel_lens.steer import examples
+from babel_lens.steer.making import Maker
 from babel_lens.steer.side_by_side import continue_both
 
 TEMPLATE = (
@@ -166,3 +167,21 @@ def test_a_chat_is_continued_side_by_side_at_the_dose_of_its_own_replies(talker)
 def test_bad_chats_are_explained(talker, given, message):
     with pytest.raises(bl.BabelError, match=message):
         bl.concept(talker, **given)
+
+
+@pytest.mark.parametrize("first", ["w1 " * 50, " "])
+def test_a_long_or_blank_text_does_not_shift_the_later_pairs(model, first, monkeypatch):
+    monkeypatch.setattr(Maker, "_from_pairs", learn := mock.Mock(side_effect=StopIteration))
+    with pytest.raises(StopIteration):
+        bl.concept(model, examples=[first, "w3", "w5"], against=["w2", "w4", "w6"])
+    spelt = [[model.tokenizer.decode(one.ids[0]) for one in p] for p in learn.call_args.args[1]]
+    assert spelt == [["w1", "w2"]] * (2 if first.strip() else 0) + [["w3", "w4"], ["w5", "w6"]]
+
+
+def test_a_sum_can_move_to_join_a_concept_at_a_given_boundary(model):
+    a, b, c = (
+        bl.concept(model, "w8"),
+        bl.concept(model, "w13"),
+        bl.concept(model, "w18", boundary=0),
+    )
+    assert a.boundary != 0 and torch.allclose((a + b + c).vector, (c + a + b).vector, atol=1e-5)

@@ -12,7 +12,7 @@ from babel_lens._jobs.job import Journal, start_job
 from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.algebra import random_axes
 from babel_lens._maths.stats import Estimate
-from babel_lens._model import Boundaries, Runner, job_key
+from babel_lens._model import Boundaries, LanguageModel, Runner, job_key
 from babel_lens.codebook import Codebook
 from babel_lens.codec.boundary import reconstruct
 from babel_lens.codec.provenance import Provenance, same_inputs
@@ -276,6 +276,12 @@ class Pricing:
         return [*self.journal.each(f"cell-{number}", Cell, cell, [*floors], "prices").values()]
 
 
+def has_precision_of(lm: LanguageModel, account: Account) -> bool:
+    """An account with no recorded dtype still shows half precision, by its `rounding`."""
+    is_half = account.rounding is not None
+    return account.provenance.has_precision_of(lm) and is_half == (lm.dtype.itemsize < 4)
+
+
 def draw_up(
     book: Codebook,
     corpus: Corpus,
@@ -293,8 +299,7 @@ def draw_up(
     def is_same(found: Account, path: Path) -> bool:
         if found.codec_hash != codec.hash:
             raise BabelError(f"{path} is about another codec. Choose a new folder.")
-        same_precision = (found.rounding is None) == (book.lm.dtype.itemsize >= 4)
-        return same_precision and same_inputs(provenance, found.provenance)
+        return has_precision_of(book.lm, found) and same_inputs(provenance, found.provenance)
 
     with start_job("account", (codec.hash, job_key(book.lm), provenance, wanted), out) as job:
         name, stored = job.find(corpus.name, Account, is_same)

@@ -49,7 +49,7 @@ class Codebook:
         codec.require_fitted_on(self.lm)
         self.named: Named | None = None
         self.fisher = codec.fisher  # until it is needed, an older folder has none
-        self.home: Path | None = None  # the folder that it came from, where its results are
+        self.home: Path | None = None  # where its results are: it came from there, or went first
         self._maps = {b: maps.to(self.lm.device) for b, maps in codec.boundaries.items()}
         self.is_borrowed = False  # from a base model, for a fine-tune of it
         self._spent: set[str] = set()  # channels' ids that were given for coordinates
@@ -271,15 +271,14 @@ def open_home(book: Codebook, folder: Path) -> None:
     book.take_tasks(load_tasks(book.lm, book.codec, folder))
 
 
-def codec_for(folder: Path, codec: Codec) -> Codec:
-    """This codec or the folder's, whichever has all of the other. Otherwise it is an error."""
+def codec_for(folder: Path, codec: Codec) -> tuple[Codec, bool]:
+    """With any more boundaries that the folder has; and whether the folder lacks some of them."""
     if not (folder / "codec.json").exists():
-        return codec
-    if (there := load_codec(folder, type(codec))).includes(codec):
-        return there
-    if not codec.includes(there):
+        return codec, True
+    if not (there := load_codec(folder, type(codec))).agrees_with(codec):
         raise BabelError(f"{folder} already holds another codec. Choose a new folder.")
-    return codec
+    is_new = not codec.boundaries.keys() <= there.boundaries.keys()
+    return there.grown(codec) if is_new else there, is_new
 
 
 def save(book: Codebook, given: storage.Folder, *, listed_only: bool = False) -> None:
@@ -287,8 +286,8 @@ def save(book: Codebook, given: storage.Folder, *, listed_only: bool = False) ->
     book.require_own_model()
     folder = storage.path_of(given)
     with locked(folder):
-        codec = codec_for(folder, book.codec)
-        files = replace(codec, fisher=None).files() if codec is book.codec else {}
+        codec, is_new = codec_for(folder, book.codec)
+        files = replace(codec, fisher=None).files() if is_new else {}
         if book.fisher:
             held = Fisher.load(folder, book.lm) or book.fisher
             # Those that came with the wider codec were measured best.
@@ -299,10 +298,14 @@ def save(book: Codebook, given: storage.Folder, *, listed_only: bool = False) ->
             files |= task_files(book.lm, codec, folder, book.tasks)
         results, own = _results(book.home, folder) if book.home else ({}, {})
         publish(folder, files | results, {} if listed_only else own)
+    if book.home is None and not listed_only:
+        book.home = folder
 
 
 def _results(home: Path, folder: Path) -> tuple[Files, Files]:
     """Those that `folder` lacks: what jobs wrote in `home`, and what the user saved there."""
+    if not home.is_dir():
+        warn(f"{home} has gone, so its results are not in {folder}. Open the lens where it is now.")
     in_manifest, of_jobs, own = listed(home), Files(), Files()
     for path in sorted({*(home / name for name in in_manifest), *home.glob("*.json")}):
         name, there = path.name, folder / path.name
@@ -311,7 +314,8 @@ def _results(home: Path, folder: Path) -> tuple[Files, Files]:
         if not (storage.kind_of(data := path.read_bytes()) or name in in_manifest):
             continue
         if not there.exists():
-            (of_jobs if name in in_manifest else own)[name] = data
+            # One that has changed stays out of the manifest, so that `verify` still notices.
+            (of_jobs if in_manifest.get(name) == checksum(name, data) else own)[name] = data
         elif checksum(name, there.read_bytes()) != checksum(name, data):
             warn(f"{folder} has another {name}, so ours is left out.")
     return of_jobs, own

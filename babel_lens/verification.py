@@ -118,7 +118,8 @@ def _replay(accounts: dict[str, Account], book: Codebook, corpus: Corpus | None)
     )
     for name, account in accounts.items():
         for regime, hashes in account.provenance.splits.items():
-            what, cells = f"{name}, {regime}", [c for c in account.cells if c.regime == regime]
+            own = [cell for cell in account.cells if cell.boundary in book.boundaries]
+            what, cells = f"{name}, {regime}", [cell for cell in own if cell.regime == regime]
             if hashes["holdout"] in holdouts:
                 worst = _worst_miss(book, holdouts[hashes["holdout"]][:1], cells)
                 detail = f"{len(cells)} cells, off by {worst:.1e} at most"

@@ -101,7 +101,7 @@ def replaceable(given: Folder, what: str, is_ours: Callable[[bytes], bool]) -> P
             f"{path} exists, and is no {what} that this release of babel-lens can replace. "
             "Choose another name, or remove it."
         )
-    return path
+    return path.resolve() if path.is_symlink() else path  # the link stays, and its target is new
 
 
 def save_json(given: Folder, kind: str, content: object) -> Path:

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from babel_lens._jobs.storage import path_of
 from babel_lens._model.model import Model
 from babel_lens.errors import BabelError
 
@@ -19,8 +20,8 @@ def load_model(name: str, *, device: str = "cpu", dtype: torch.dtype = torch.flo
     except (RuntimeError, AssertionError, ImportError) as error:
         raise BabelError(f"PyTorch cannot use the device {device!r} here. Try 'cpu'.") from error
     is_hooked = version("transformer-lens").startswith("3.")
-    if Path(name).is_dir():
-        name = str(Path(name).resolve())
+    if (folder := path_of(name)).is_dir():
+        name = str(folder.resolve())
     elif is_hooked or "/" not in str(name):  # a cache knows a full name only as it was typed
         name = official_name(str(name))
     try:

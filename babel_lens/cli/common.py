@@ -18,7 +18,7 @@ def path(text: str) -> Path:
     """An unset shell variable gives an empty path, which would mean the working folder."""
     if not str(text).strip():
         raise FileNotFoundError("A path is empty. Give a file or a folder, or '.' for this one.")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (it leaves "~nobody" alone)
 
 
 def path_option(help: str) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
@@ -73,25 +74,25 @@ class Codec:
         tensors, data = self._hashed()
         return storage.digest([storage.sha256(t.cpu().numpy().tobytes()) for t in tensors] + data)
 
-    def includes(self, other: "Codec") -> bool:
-        """Whether this is `other`, with or without more boundaries."""
-        return self.hash == other.hash and all(
-            b in self.boundaries and self.boundaries[b].read.equal(other.boundaries[b].read)
-            for b in other.header.added or []
-        )
+    def agrees_with(self, other: "Codec") -> bool:
+        """Whether both grew from one codec, and the boundaries that both have are the same."""
+        ours, theirs = self.boundaries, other.boundaries
+        shared = ours.keys() & theirs.keys()
+        return self.hash == other.hash and all(ours[b].read.equal(theirs[b].read) for b in shared)
 
     def grown(self, more: "Codec") -> "Codec":
-        """With the boundaries of `more`, which was fitted in the same way."""
-        maps, ours, theirs = self.boundaries | more.boundaries, self.header, more.header
+        """With the boundaries that only `more` has, which was fitted in the same way."""
+        maps = more.boundaries | self.boundaries
 
-        def merged(*rows: dict[str, float]) -> list[dict[str, float]]:
-            return [row for _, row in sorted(zip(maps, rows, strict=True))]
+        def merged(name: str) -> list[dict[str, float]]:
+            both = [zip(c.boundaries, getattr(c.header, name), strict=True) for c in (more, self)]
+            return [row for _, row in sorted(dict(chain(*both)).items())]
 
         header = replace(
-            ours,
-            added=[*(ours.added or []), *more.boundaries],
-            validation_kl=merged(*ours.validation_kl, *theirs.validation_kl),
-            validation_bar=merged(*ours.validation_bar, *theirs.validation_bar),
+            self.header,
+            added=[*(self.header.added or []), *sorted(maps.keys() - self.boundaries.keys())],
+            validation_kl=merged("validation_kl"),
+            validation_bar=merged("validation_bar"),
         )
         fisher = more.fisher and more.fisher.joined(self.fisher)
         return Codec(header, dict(sorted(maps.items())), fisher=fisher)

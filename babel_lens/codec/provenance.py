@@ -21,6 +21,7 @@ class Provenance:
     corpus: str
     splits: dict[str, dict[str, str]]  # regime -> split -> hash of its token ids
     versions: dict[str, str]
+    dtype: str | None = None  # of the model; version 0.1 did not record it
 
     @classmethod
     def of(
@@ -29,7 +30,12 @@ class Provenance:
         """For a job on `lm` with this `recipe`, `corpus` name, `splits` and later `stages`."""
         settings = recipe.record(*stages)
         hashes = {name: split.hashes() for name, split in splits.items()}
-        return cls(lm.name, settings, storage.digest(settings), corpus, hashes, storage.versions())
+        software = storage.versions(), str(lm.dtype)
+        return cls(lm.name, settings, storage.digest(settings), corpus, hashes, *software)
+
+    def has_precision_of(self, lm: LanguageModel) -> bool:
+        """Whether its model had the dtype of `lm`. One that was not recorded counts as float32."""
+        return str(lm.dtype) == (self.dtype or "torch.float32")
 
     def require_same(self, finished: "Provenance", path: Path) -> None:
         """Raise unless `finished`, read from `path`, had the same recipe and the same text."""

@@ -81,7 +81,7 @@ class OwnText(Text):
 
     @classmethod
     def of(cls, kept: list[str], origin: Origin | None = None) -> "OwnText":
-        """The regime of the documents and chats that were `kept`."""
+        """The regime of the documents and chats that were `kept`, of any `origin`."""
         text = "\n\n".join(one for one in kept if not isinstance(one, documents.ChatJson))
         chats: list[str] = [one for one in kept if isinstance(one, documents.ChatJson)]
         return cls(text, chats, is_spread=len(kept) > 1, origin=origin)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -14,29 +15,36 @@ Rows = Iterator[tuple[str, dict[str, str]]]
 
 ID_COLUMNS = ("id", "channel_id", "channel")
 EXPORTED = "exported_label"  # a sheet's copy of each label, which shows what was edited
+AXES = "axes_hash"
+READ = "label", EXPORTED, "label_source", AXES
 ID = r"b\d+\.[a-z]?\d+"
 LINE = re.compile(rf'"?({ID})"?(?: *([,;|\t])|\s|$)(.*)', re.IGNORECASE)
 ADVICE = "Write an id and its label on each line, or give a header with the columns id and label."
 
 
-def read_labels(source: Folder | pd.DataFrame, *, edited_only: bool = False) -> dict[str, str]:
-    """Each id's label, unless it is blank, or is a mechanical one that was exported.
+@dataclass(frozen=True)
+class Row:
+    """A label. If it is still as it was exported, `source` says who wrote it."""
 
-    With `edited_only`, no label counts that is still as it was exported.
-    """
-    labels, unedited = dict[str, str](), set[str]()
+    label: str
+    source: str | None
+    axes: str  # of the lens that exported it, or empty
+
+
+def read_labels(source: Folder | pd.DataFrame) -> dict[str, Row]:
+    """Each id's row, unless its label is blank."""
+    labels = dict[str, Row]()
     for where, row in _rows(source):
         key = next(row[name] for name in ID_COLUMNS if name in row).strip().lower()
-        label, exported = (unguarded(row.get(name, "")).strip() for name in ("label", EXPORTED))
+        label, exported, writer, axes = (unguarded(row.get(name, "")).strip() for name in READ)
         if not label or key.startswith("#"):
             continue
-        if not re.fullmatch(ID, key) or labels.setdefault(key, label) != label:
+        if not re.fullmatch(ID, key) or (key in labels and labels[key].label != label):
             raise BabelError(f"{where}: expected a new channel id, not {key!r:.40}. {ADVICE}")
-        if label == exported and (edited_only or row.get("label_source") == "mechanical"):
-            unedited.add(key)
+        labels[key] = Row(label, writer if label == exported else None, axes)
     if not labels:
         warn(f"The table holds no labels. {ADVICE}")
-    return {key: label for key, label in labels.items() if key not in unedited}
+    return labels
 
 
 def _is_header(names: set[str]) -> bool:

@@ -197,6 +197,7 @@ class Entry(Channel, tables.Shown):
     shares: dict[str, float] = field(repr=False)  # of the channel's variance, by list of tokens
     battery: dict[str, PushResult] = field(repr=False)
     evidence_hash: str = field(repr=False)
+    axes_hash: str = field(repr=False)  # of what its id means, which a later naming keeps
     null: tuple[float, ...] = field(default=(), repr=False)  # percentiles of the null's scores
     mechanical_label: str = field(default="", repr=False)  # stays a key under any other label
     label_time: float = field(default=0, repr=False)  # when the label was written, if known
@@ -236,6 +237,7 @@ def entries_of(
     """The first of one boundary's `channels`, as many as there is `evidence` for."""
     columns = {name: getattr(evidence, name).tolist() for name in HASHED}
     null, paper_named = tuple(evidence.null.tolist()), paper_verdict(evidence.push_stable).tolist()
+    mixing = storage.sha256(evidence.mixing.numpy().tobytes())  # a task channel's only scales it
     for number, channel in enumerate(channels[: len(evidence.p)]):
         row = {name: column[number] for name, column in columns.items()}
         ids, shares = (dict(zip(LISTS, row[key], strict=True)) for key in ("tokens", "shares"))
@@ -254,6 +256,8 @@ def entries_of(
             shares=shares,
             battery={regime: PushResult.of(row, n) for n, regime in enumerate(header.regimes)},
             evidence_hash=storage.digest([header.codec_hash, channel.boundary, number, row]),
+            # With a letter in front, so that no spreadsheet takes it for a number.
+            axes_hash="x" + storage.digest([header.codec_hash, channel.serves or mixing]),
             null=null,
             mechanical_label=label,
         )

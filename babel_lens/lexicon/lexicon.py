@@ -10,7 +10,7 @@ from typing import Any, overload
 from babel_lens._display import plots, tables
 from babel_lens._jobs import storage
 from babel_lens._model import LanguageModel
-from babel_lens.data.labels import EXPORTED, read_labels
+from babel_lens.data.labels import AXES, EXPORTED, Row, read_labels
 from babel_lens.data.textfiles import write_table
 from babel_lens.errors import BabelError
 from babel_lens.lexicon.direction import MECHANICAL, Verdict
@@ -21,7 +21,7 @@ from babel_lens.lexicon.search import GOOD, ranked
 SHOWN = 40
 COLUMNS = (
     *("id", "boundary", "index", "label", "label_source", "verdict"),
-    *("score", "p", "q", "holm", "paper_named", "detectable"),
+    *("score", "p", "q", "holm", "paper_named", "detectable", AXES),
 )
 PRINTED = {"id": "id", "caption": "label", "verdict": "verdict", "score": "r", "q": "q"}
 ALSO_NAMED = {"holm": "Holm", "paper_named": "paper's rule"}
@@ -157,15 +157,21 @@ class Entries(tables.Shown):
 
         write_table(storage.replaceable(path, "sheet without new labels", is_spent), frame)
 
-    def _news_in(self, sheet: tables.Frame | storage.Folder) -> dict[str, str]:
+    def _news_in(self, sheet: tables.Frame | storage.Folder) -> dict[str, Row]:
         """A row that was not edited is a backup: it never undoes a label that was set since."""
-        edited = read_labels(sheet, edited_only=True)
-        return {
-            key: text
-            for key, text in read_labels(sheet).items()
-            if text not in ((entry := self[key]).label, *self._mechanical(entry))
-            and (key in edited or not entry.label_time)
-        }
+        news = {}
+        for key, row in read_labels(sheet).items():
+            if row.source == MECHANICAL:
+                continue
+            if row.axes not in ("", (entry := self[key]).axes_hash):
+                raise BabelError(
+                    f"The label of {key} was exported from a lens in which that id is another "
+                    f"direction. To use it here all the same, delete the column {AXES}."
+                )
+            is_known = row.label in (entry.label, *self._mechanical(entry))
+            if not is_known and (row.source is None or not entry.label_time):
+                news[key] = row
+        return news
 
     def plot(self) -> plots.Figure:
         """How many channels have each verdict, by boundary."""
@@ -236,16 +242,19 @@ class Lexicon(Entries):
         """
         if not isinstance(source, str) or source.strip() in ("", MECHANICAL):
             raise BabelError("source must say who wrote the labels, such as 'model-labelled'.")
+        sources = {}
         if callable(labels):
             labels = {entry.id: text for entry in self if (text := labels(entry)) is not None}
         elif not isinstance(labels, Mapping):
-            labels = self._news_in(labels)
+            rows = self._news_in(labels)
+            labels = {key: row.label for key, row in rows.items()}
+            sources = {key: row.source for key, row in rows.items() if row.source}
         # A label is newer than the one that it replaces, whatever another machine's clock said.
         now = max(time.time(), *(entry.label_time + 1e-6 for entry in self))
-        changed = [
-            replace(self[key], label=_checked(key, text), label_source=source, label_time=now)
-            for key, text in labels.items()
-        ]
+        changed = []
+        for key, text in labels.items():
+            label, writer = _checked(key, text), sources.get(key, source)
+            changed.append(replace(self[key], label=label, label_source=writer, label_time=now))
         self._by_id |= {entry.id: entry for entry in changed}
 
     def overview(self) -> "Overview":

@@ -24,7 +24,6 @@ from babel_lens._maths.stats import derive_seed, false_discovery, generator, hol
 from babel_lens._model import Boundaries, Runner, job_key
 from babel_lens.codebook import Codebook, codec_for
 from babel_lens.codec.boundary import BoundaryCodec
-from babel_lens.codec.codec import Codec
 from babel_lens.codec.provenance import Provenance
 from babel_lens.data.corpora import Corpus
 from babel_lens.data.recipe import Recipe, RecipeSource
@@ -33,6 +32,7 @@ from babel_lens.fit.planning import following, plan_for
 from babel_lens.lexicon.evidence import Evidence, LexiconHeader
 from babel_lens.lexicon.lexicon import Lexicon
 from babel_lens.lexicon.named import Named, lexicon_files, load_named, name_codec
+from babel_lens.lexicon.tasks import task_files
 from babel_lens.naming.battery import Directions
 from babel_lens.naming.descriptions import detectable
 from babel_lens.naming.procedure import NamingText, Span, try_directions
@@ -157,7 +157,7 @@ def name_channels(
                 parts.append(name_codec(lm, codec, *naming.run(maps, find_axes, journal)))
         named = reduce(Named.joined, parts)
         named = named.labelled(ours.labels) if ours and is_new else named
-        job.finish(_files(job.folder, codec, named) if job.folder else {}, is_new)
+        job.finish(_files(job.folder, book, named) if job.folder else {}, is_new)
     book.adopt(named)
     return book.lexicon
 
@@ -172,11 +172,15 @@ def _stored(book: Codebook, provenance: Provenance, folder: Path) -> Named | Non
     return named
 
 
-def _files(folder: Path, codec: Codec, named: Named) -> Files:
-    widest = codec_for(folder, codec)
-    held = {} if widest is codec else listed(folder)
-    own = {name: data for name, data in widest.files().items() if name not in held}
-    return own | lexicon_files(folder, widest, named)
+def _files(folder: Path, book: Codebook, named: Named) -> Files:
+    """A folder that has no codec yet gets the whole lens."""
+    codec, is_new = codec_for(folder, book.codec)
+    held = {} if is_new else listed(folder)
+    files = {name: data for name, data in codec.files().items() if name not in held}
+    if not (folder / "codec.json").exists():
+        files |= book.fisher.files() if book.fisher else {}
+        files |= task_files(book.lm, codec, folder, book.tasks) if book.tasks else {}
+    return files | lexicon_files(folder, codec, named)
 
 
 def name_tasks(book: Codebook, corpus: Corpus, source: RecipeSource | None) -> Lexicon:

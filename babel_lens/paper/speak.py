@@ -14,7 +14,7 @@ from babel_lens._jobs.job import Journal, start_job
 from babel_lens._jobs.storage import Folder, stored_form
 from babel_lens._maths.stats import LEVEL, Estimate, generator
 from babel_lens._model import Runner, job_key
-from babel_lens.account import KINDS, Account, draw_up
+from babel_lens.account import KINDS, Account, draw_up, has_precision_of
 from babel_lens.codebook import Codebook
 from babel_lens.codec.provenance import Provenance, same_inputs
 from babel_lens.data.corpora import Corpus
@@ -194,7 +194,8 @@ def run_speak_test(
     def is_same(found: SpeakTest, path: Path) -> bool:
         if found.lexicon_hash not in named.hashes.values():
             raise BabelError(f"{path} is about another lexicon. Choose a new folder.")
-        return found.lexicon_hash == named.hash and same_inputs(provenance, found.provenance)
+        is_alike = found.lexicon_hash == named.hash and found.provenance.has_precision_of(book.lm)
+        return is_alike and same_inputs(provenance, found.provenance)
 
     boundaries = sorted(named.evidence)
     stored = stored_account(book, provenance, boundaries)
@@ -214,7 +215,8 @@ def stored_account(book: Codebook, wanted: Provenance, boundaries: list[int]) ->
         account = Account.load(path)
         same_text = list(account.provenance.splits.items()) == list(wanted.splits.items())
         is_enough = set(boundaries) <= set(account.boundaries)
-        if same_text and is_enough and account.codec_hash == book.codec.hash:
+        is_alike = account.codec_hash == book.codec.hash and has_precision_of(book.lm, account)
+        if same_text and is_enough and is_alike:
             return account
     return None
 

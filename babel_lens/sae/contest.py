@@ -89,6 +89,8 @@ class Contest:
         ]
         if self.pairs:
             parts += [list(self.pairs), self.first.tasks and self.first.tasks.hash]
+        if (dtype := self.runner.lm.dtype) != torch.float32:  # stored hashes have none for that
+            parts.append(str(dtype))
         texts = [(name, split.hashes()) for name, split in self.splits.items()]
         return storage.digest([*parts, texts])
 

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens._jobs import hub
+from babel_lens._jobs.storage import path_of
 from babel_lens._model import EMBED_SITE, Hooks, LanguageModel, Model, write_sites
 from babel_lens._model.checkpoints import official_name
 from babel_lens.codebook import Codebook
@@ -35,15 +36,15 @@ def load_sae(source: Sae, device: torch.device) -> Any:
     if not isinstance(source, str | Path):
         raise BabelError("Give an SAE-Lens SAE, a folder that holds one, or 'release:id'.")
     release, _, name = str(source).rpartition(":")
-    if not Path(source).is_dir() and not release:
+    if not (folder := path_of(source)).is_dir() and not release:
         raise BabelError(f"There is no folder {source}. Name a pretrained SAE as 'release:id'.")
     try:
         from sae_lens import SAE
     except ImportError:
         raise BabelError("Loading an SAE needs SAE-Lens: pip install sae-lens") from None
     with hub.explained(f"Could not load the SAE {source}"):
-        if Path(source).is_dir():
-            return SAE.load_from_disk(source, device=str(device))
+        if folder.is_dir():
+            return SAE.load_from_disk(folder, device=str(device))
         return SAE.from_pretrained(release, name, device=str(device))
 
 

@@ -252,7 +252,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     (pairs := bl.Pairs([("a", "b", " c", " d")])).save("~/a.csv")
     assert (tmp_path / "a.csv").exists() and bl.Pairs.load("~/a.csv") == pairs
     assert [only(bl.Corpus.from_files("~/a.txt")).text] == checked(Path("~/a.txt"), "examples")
-    assert read_labels("~/a.txt") == {"b1.0": "one"} and Recipe.load("~/a.toml").seed == 7
+    assert read_labels("~/a.txt")["b1.0"].label == "one" and Recipe.load("~/a.toml").seed == 7
 
 
 def test_a_dot_in_a_hub_datasets_config_is_no_suffix(monkeypatch):

@@ -21,6 +21,10 @@ def saved(folder, name, text):
     return folder / name
 
 
+def labels_in(source):
+    return {key: row.label for key, row in read_labels(source).items()}
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -34,7 +38,7 @@ def saved(folder, name, text):
     ],
 )
 def test_labels_are_the_same_however_they_were_saved(tmp_path, name, text):
-    assert read_labels(saved(tmp_path, name, text)) == LABELS
+    assert labels_in(saved(tmp_path, name, text)) == LABELS
 
 
 @pytest.mark.parametrize(
@@ -42,24 +46,24 @@ def test_labels_are_the_same_however_they_were_saved(tmp_path, name, text):
 )
 def test_a_bad_line_of_labels_is_named(tmp_path, text):
     with pytest.raises(bl.BabelError, match="line 2: expected a new channel id"):
-        read_labels(saved(tmp_path, "a.csv", text))
+        labels_in(saved(tmp_path, "a.csv", text))
 
 
 def test_a_label_that_may_have_been_cut_at_a_comma_is_refused(tmp_path):
     with pytest.raises(bl.BabelError, match="line 1: the ',' after 'ships'"):
-        read_labels(saved(tmp_path, "a.csv", "b1.2,ships, boats"))
+        labels_in(saved(tmp_path, "a.csv", "b1.2,ships, boats"))
 
 
 def test_quotes_inside_a_typed_label_stay(tmp_path):
     path = saved(tmp_path, "a.txt", 'b1.0 "a" or "an"\nb1.1 5" long')
-    assert read_labels(path) == {"b1.0": '"a" or "an"', "b1.1": '5" long'}
+    assert labels_in(path) == {"b1.0": '"a" or "an"', "b1.1": '5" long'}
 
 
 def test_labels_may_be_in_a_dataframe():
     frame = pd.DataFrame({"ID": [*LABELS, "b1.1"], "Label": [*LABELS.values(), None], "p": 0.5})
-    assert read_labels(frame) == read_labels(frame.set_index("ID")) == LABELS
+    assert labels_in(frame) == labels_in(frame.set_index("ID")) == LABELS
     with pytest.raises(bl.BabelError, match=r"id and label, not \['p'\]"):
-        read_labels(frame[["p"]])
+        labels_in(frame[["p"]])
 
 
 def test_exported_labels_survive_a_spreadsheet_and_only_edits_count(tmp_path):
@@ -69,14 +73,15 @@ def test_exported_labels_survive_a_spreadsheet_and_only_edits_count(tmp_path):
     assert path.read_bytes().startswith(b"\xef\xbb\xbf")  # or Excel reads Windows-1252
     rows = list(csv.reader(path.read_text("utf-8-sig").splitlines()))
     assert not any(row[1][0] in "=+-@" for row in rows) and rows[1][2] == "-1.5"
-    assert read_labels(path) == dict(zip(frame.id, labels, strict=True))
+    assert labels_in(path) == dict(zip(frame.id, labels, strict=True))
     write_table(path, frame.assign(exported_label=labels, label=["tea", *labels[1:]]))
-    assert read_labels(path, edited_only=True) == {"b1.0": "tea"} and len(read_labels(path)) == 8
+    edited = {key: row.label for key, row in read_labels(path).items() if row.source is None}
+    assert edited == {"b1.0": "tea"} and len(labels_in(path)) == 8
 
 
 def test_a_sheet_with_no_labels_says_so(tmp_path):
     with pytest.warns(UserWarning, match="holds no labels"):
-        assert read_labels(saved(tmp_path, "a.csv", "id,label\nb1.0,")) == {}
+        assert labels_in(saved(tmp_path, "a.csv", "id,label\nb1.0,")) == {}
 
 
 @pytest.mark.parametrize(

@@ -154,3 +154,50 @@ def test_the_speak_test_uses_the_named_boundaries(model, corpus, copy):
     lens = bl.BabelLens.fit(model, corpus, RECIPE, out=copy, boundaries=0)
     result = lens.speak(corpus, out=copy)
     assert {cell.boundary for cell in result.text + result.transplants} == {result.boundary} == {2}
+
+
+def test_copies_that_grew_apart_are_merged(model, corpus, one, copy, tmp_path):
+    other = bl.BabelLens.fit(
+        model, corpus, RECIPE, out=shutil.copytree(one, tmp_path / "other"), boundaries=3
+    )
+    grown = bl.BabelLens.fit(model, corpus, RECIPE, out=copy, boundaries=1)
+    other.save(copy)
+    both = bl.BabelLens.from_pretrained(model, copy)
+    assert both.boundaries == [1, 2, 3] and bl.verify(copy, model=model).passed
+    assert both.codec(3).read.equal(other.codec(3).read)
+    ours, theirs = (lens.codebook.codec.header.validation_kl for lens in (grown, other))
+    assert both.codebook.codec.header.validation_kl == [*ours, theirs[1]]
+
+
+def test_a_lens_verifies_with_an_account_that_has_outgrown_it(model, corpus, copy, tmp_path):
+    old = bl.BabelLens.from_pretrained(model, copy)
+    bl.BabelLens.fit(model, corpus, RECIPE, out=copy, boundaries=1).account(corpus, out=copy)
+    old.save(tmp_path / "old")
+    assert bl.verify(tmp_path / "old", model=model, corpus=corpus).passed
+
+
+def test_saving_does_not_make_a_changed_result_verify(model, copy, tmp_path):
+    (path,) = copy.glob("account-*.json")
+    path.write_text(path.read_text().replace('"parameters": ', '"parameters": 1'))
+    bl.BabelLens.from_pretrained(model, copy).save(tmp_path / "new")
+    assert (tmp_path / "new" / path.name).exists()
+    assert not bl.verify(tmp_path / "new", model=model).passed
+
+
+def test_results_follow_a_lens_from_its_first_folder(model, corpus, tmp_path):
+    lens = bl.BabelLens.fit(model, corpus, RECIPE, boundaries=3)
+    lens.save(first := tmp_path / "first")
+    lens.account(corpus, out=first)
+    lens.save(tmp_path / "second")
+    assert (tmp_path / "second" / "account-own.json").exists()
+    first.rename(tmp_path / "moved")
+    with pytest.warns(UserWarning, match="has gone"):
+        lens.save(tmp_path / "third")
+
+
+def test_each_precision_has_results_of_its_own(corpus, copy):
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        lens = bl.BabelLens.from_pretrained(tiny_model().to(dtype), copy)
+        found = lens.account(corpus, out=copy), lens.speak(corpus, out=copy)
+        assert [result.provenance.dtype for result in found] == [str(dtype)] * 2
+    assert len([*copy.glob("account-*")]) == len([*copy.glob("speak-*")]) == 3

@@ -251,3 +251,44 @@ def test_two_lenses_and_kills_lose_no_label_and_no_result(model, home, opened, s
             assert all(after[2][b] >= rank for b, rank in ranks.items())
         stored, saves = now, saves + (action == "save" and is_done)
     assert saves >= 4 and len(stored[0]) > 1
+
+
+def test_a_sheet_is_refused_where_its_ids_mean_other_directions(model, home, tmp_path):
+    lens, other = bl.BabelLens.from_pretrained(model, home), fitted_on(model, OTHER)
+    lens.lexicon.export(sheet := tmp_path / "sheet.csv")
+    with pytest.raises(bl.BabelError, match="another direction"):
+        other.lexicon.relabel(sheet)
+    edited = lens.lexicon.to_frame()[:1].assign(label="newer")
+    lens.name(OTHER)  # it describes the same directions afresh
+    lens.lexicon.relabel(edited)
+    assert lens.lexicon["b1.0"].label == "newer"
+
+
+def fitted_on(model, text):
+    lens = bl.BabelLens.fit(model, text, SMALL, boundaries=1)
+    lens.name(text)
+    return lens
+
+
+def test_a_restored_label_keeps_its_source(model, home):
+    lens, bare = (bl.BabelLens.from_pretrained(model, home) for _ in range(2))
+    lens.lexicon.relabel({"b1.0": "a guess", "b1.2": "another"}, source="model-labelled")
+    bare.lexicon.relabel(lens.lexicon.to_frame().replace({"label": {"another": "my own"}}))
+    assert [bare.lexicon[key].label_source for key in ("a guess", "my own")] == [
+        "model-labelled",
+        "user",
+    ]
+
+
+def test_naming_into_a_new_folder_takes_the_task_channels_along(model, home, tmp_path):
+    lens = bl.BabelLens.from_pretrained(model, home)
+    lens.name_tasks(TEXT).relabel({"b1.t0": "mine"})
+    lens.name(OTHER, out=tmp_path / "new")
+    new = bl.BabelLens.from_pretrained(model, tmp_path / "new")
+    assert new.tasks["b1.t0"].label == "mine" and new.fisher(1).equal(lens.fisher(1))
+
+
+def test_an_export_through_a_link_reaches_its_target(model, home, tmp_path):
+    (link := tmp_path / "link.csv").symlink_to(target := tmp_path / "target.csv")
+    bl.BabelLens.from_pretrained(model, home).lexicon.export(link)
+    assert link.is_symlink() and "older" in target.read_text("utf-8")

@@ -281,14 +281,15 @@ def test_rounding_that_swamps_the_usual_floor_is_refused():
 
 
 @pytest.mark.parametrize("family", ["GPT-2", "Llama 2"])
-def test_a_local_folder_loads_whatever_it_is_called(family, tmp_path):
+def test_a_local_folder_loads_whatever_it_is_called(family, tmp_path, monkeypatch):
     size = {"hidden_size": D, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 100}
     source = scramble(
         transformers.AutoModelForCausalLM.from_config(config_of(family, **size))
     ).eval()
     for part in (source, toy_tokenizer()):
         part.save_pretrained(tmp_path / "my llama")
-    model = bl.load_model(str(tmp_path / "my llama"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = bl.load_model("~/my llama")
     assert LanguageModel(model).name == "my llama"
     assert torch.allclose(model(TOKENS), source(TOKENS).logits, atol=1e-4)
 

@@ -302,7 +302,7 @@ def _split(questions: Sequence[Question]) -> tuple[list[int], list[int]]:
     """Shuffled numbers of the seen pairs, and the unseen. A pair and its mirror stay together."""
     groups = defaultdict(list)
     for number, question in enumerate(questions):
-        groups[frozenset(map(tuple, (question.tokens, question.baseline or [])))].append(number)
+        groups[question.prompts].append(number)
     alike = list(groups.values())
     shuffled = [alike[n] for n in torch.randperm(len(alike), generator=generator("split"))]
     cut = min(MOST_UNSEEN, len(alike) // 3) if len(alike) >= ENOUGH else 0

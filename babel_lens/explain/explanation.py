@@ -25,12 +25,12 @@ from babel_lens._model import Hooks, Identity, LanguageModel, Runner
 from babel_lens.codebook import lm_of
 from babel_lens.data.pairs import Pairs
 from babel_lens.data.texts import Texts
-from babel_lens.errors import BabelError, visible
+from babel_lens.errors import BabelError, visible, warn
 from babel_lens.explain.items import SUMS, UNPAIRED, Key
 from babel_lens.explain.ledger import TOP, Balance, Item, Ledger, StoredLedger
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
-from babel_lens.hooks.core import at_positions, edit
+from babel_lens.hooks.core import at_positions, edit, expecting
 from babel_lens.passages import Passages, PassageTest, find_passages
 
 CLOSE, FAR = 0.1, 0.5  # from a share of 1
@@ -168,7 +168,9 @@ class Explanation(tables.Shown):
         questions = self.questions if pairs is None else ask_pairs(self._lm, pairs)
         vectors = self._vectors(b, list(zip(rows.slot, rows.id, strict=True)), questions, put_in)
         added = vectors if put_in else -vectors
-        return edit(self._lm, b, lambda _, at: at_positions(added, at.index), None, mask)
+        texts = [q.baseline if put_in and q.baseline else q.tokens for q in questions]
+        hooks = edit(self._lm, b, lambda _, at: at_positions(added, at.index), None, mask)
+        return expecting(self._lm, texts, mask) + hooks
 
     @full_precision()
     @torch.no_grad()
@@ -182,7 +184,7 @@ class Explanation(tables.Shown):
             first = len(self.tokens) - len(ledger.own.amounts)
             vector = ledger.own.only(keys, torch.arange(first, len(self.tokens)))
             vector = F.pad(vector, (0, 0, first, 0))[None].to(lm.device)
-            return batch.onto_baseline(vector) if onto_baseline else vector
+            return _onto_baseline(batch, vector) if onto_baseline else vector
         if ledger.reader is None:
             raise BabelError("The file holds no lens or SAE to read pairs with. Explain again.")
         (runner := Runner(lm.model)).require_stepwise()
@@ -190,7 +192,7 @@ class Explanation(tables.Shown):
         for batch in batches(lm, questions, BATCH_TOKENS):
             contrast = Contrast(runner, batch, self._layout, [b], self.options["steps"])
             vectors = contrast.spread(ledger.reader(contrast, b).only(keys, contrast.slots))
-            vectors = batch.onto_baseline(vectors) if onto_baseline else vectors
+            vectors = _onto_baseline(batch, vectors) if onto_baseline else vectors
             found |= dict(zip(batch.numbers, vectors, strict=True))
         return pad_sequence([found[number] for number in sorted(found)], batch_first=True)
 
@@ -268,7 +270,10 @@ class Explanation(tables.Shown):
         shares = {b: balance.share for b, balance in self.balances.items() if balance.share}
         where = self._places[self.positions[np.abs(self.by_position(b)).argmax()]]
         done = "taken out of the prompt" if self.baseline is None else "put into the baseline"
-        done += "s of pairs that did not choose them" * (count > 1)
+        if len({question.prompts for question in self.questions}) > 1:
+            done += "s of pairs that did not choose them"
+        if any(len(set(q.partner)) < len(q.partner) for q in self.questions):
+            done += " or, if they rest on tokens that only a prompt has, taken out of that"
         said += [
             f"At boundary {b}, the state that matters most is at {where}, and the "
             f"top {TOP} items make {_percent(shares[b])} of the difference when they are {done}."
@@ -410,6 +415,12 @@ class Explanation(tables.Shown):
         opening = [f"{self._heading}, after {self._prompts(2000)}?", *self.notes]
         opening += [f"The score, {score}, is {self.score:.2f}. {self.verdict}", ""]
         return tables.View("", [], notes=LEGEND, more=[tables.stack(*map(visible, opening)), *more])
+
+
+def _onto_baseline(batch: Batch, vectors: Tensor) -> Tensor:
+    if (placed := batch.onto_baseline(vectors)).norm() < vectors.norm() / 2:
+        warn("Most of these items are at tokens that the baseline lacks. Use `remove` for those.")
+    return placed
 
 
 def _percent(share: Estimate) -> str:

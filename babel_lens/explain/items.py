@@ -21,6 +21,7 @@ from babel_lens._model import Hooks
 from babel_lens.codebook import Codebook
 from babel_lens.codec.words import WordReader, token_directions
 from babel_lens.explain.paths import Contrast
+from babel_lens.explain.questions import Question
 from babel_lens.lexicon.direction import Direction, word
 
 WORDY_TOKENS = 10  # words are dear to find, so only a prompt's tokens that matter most get any
@@ -106,7 +107,7 @@ def reader_of(
         return partial(read_dictionary, sae)
     if not full:
         return partial(read_channels, book)
-    is_single = sum(len(contrast.batch) for contrast in sample) == 1
+    is_single = len({q.prompts for contrast in sample for q in contrast.batch.questions}) == 1
     return partial(read_fully, book) if is_single else Axes.of(sample, b)
 
 
@@ -223,17 +224,23 @@ class Axes:
         return labelled, near
 
 
+def asked_in(sample: list[Contrast]) -> list[Question]:
+    """Its questions, by their numbers."""
+    asked = {n: q for c in sample for n, q in zip(c.batch.numbers, c.batch.questions, strict=True)}
+    return [asked[number] for number in range(len(asked))]
+
+
 def _unrelated(sample: list[Contrast]) -> Bool[Tensor, "set pair"]:
     """The pairs that find each set. A word that most pairs change is the behaviour itself."""
-    asked = {n: q for c in sample for n, q in zip(c.batch.numbers, c.batch.questions, strict=True)}
+    asked = asked_in(sample)
     words = [
         {word for q in (one, one.swapped()) for word in compress(q.tokens, q.changed)}
-        for _, one in sorted(asked.items())
+        for one in asked
     ]
     counts = Counter(chain(*words))
     rare = [{word for word in own if 2 * counts[word] <= len(words)} for own in words]
-    allowed = torch.tensor([[not ours & theirs for theirs in rare] for ours in [*rare, set()]])
-    return allowed & ~torch.eye(*allowed.shape, dtype=torch.bool)
+    marks = [{*own, question.prompts} for own, question in zip(rare, asked, strict=True)]
+    return torch.tensor([[not ours & theirs for theirs in marks] for ours in [*marks, set()]])
 
 
 def _axes(changes: Float[Tensor, "set token d_model"]) -> Float[Tensor, "set axis d_model"]:

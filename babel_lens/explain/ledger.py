@@ -1,7 +1,9 @@
 """One boundary's account: a `Tally` adds up its items' effects, and a `Ledger` holds them."""
 
 import base64
+from collections import defaultdict
 from dataclasses import dataclass, field, fields
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -117,9 +119,9 @@ class Balance:
     `error`. `unpaired` is the part of `dark` that is due to the prompts' different lengths.
 
     `patched` is how far the score moved in a real run with the top 20 items restored to the
-    baseline or, without a baseline, removed from the prompt. `share` is that over the difference,
-    and is None if the difference is too small. Over several pairs, each is patched with items that
-    were found and chosen without it.
+    baseline. If there is none, or it lacks their tokens, they are removed from the prompt. `share`
+    is that over the difference, and is None if the difference is too small. Over several pairs,
+    each is patched with items that were found and chosen without it.
     """
 
     difference: float
@@ -164,12 +166,15 @@ class Tally:
         self.directions = {DARK.id: DARK, UNPAIRED.id: UNPAIRED}
         self.sums = _summed(torch.zeros(2, 0, dtype=torch.long), torch.zeros(0, 3))
         self.own = self._parts(held[0]) if len(held) == len(held[0].batch) == 1 else None
-        self.members = {n: sums for contrast in held for n, sums in self.add(contrast).items()}
+        self.asked = defaultdict[frozenset, list[Tensor]](list)  # each pair's sums, and its twins'
+        for contrast in held:
+            for question, sums in zip(contrast.batch.questions, self.add(contrast), strict=True):
+                self.asked[question.prompts].append(sums)
 
     def _parts(self, contrast: Contrast) -> Parts:
         return self.reader(contrast, self.b).with_dark(contrast.change(self.b))
 
-    def add(self, contrast: Contrast) -> dict[int, Tensor]:
+    def add(self, contrast: Contrast) -> list[Tensor]:
         """Count a batch in. Returns each question's effects, changes and squared effects."""
         parts, integral = self.own or self._parts(contrast), contrast.integrals[self.b]
         self.directions |= {direction.id: direction for direction in parts.directions}
@@ -183,21 +188,22 @@ class Tally:
             token, number = torch.cat([token, last]), F.pad(number, (0, len(last)), value=1)
             effect = torch.cat([effect, integral.score - contrast.scores[1]])
             change = F.pad(change, (0, len(last)), value=1)
-        places, found = torch.stack([contrast.slots[token], number]).cpu(), {}
-        for row, member in enumerate(contrast.batch.numbers):
+        places, found = torch.stack([contrast.slots[token], number]).cpu(), []
+        for row in range(len(contrast.batch)):
             own = (contrast.rows[token] == row).cpu()
             sums = _summed(places[:, own], torch.stack([effect, change], 1).cpu()[own])
             effects, changes = sums.values().T
             values = [effects, changes if self.own else changes.abs(), effects**2]
-            found[member] = _summed(sums.indices(), torch.stack(values, 1))
-        self.sums = sum(found.values(), self.sums).coalesce()
+            found.append(_summed(sums.indices(), torch.stack(values, 1)))
+        self.sums = sum(found, self.sums).coalesce()
         return found
 
     def top_vector(self, contrast: Contrast) -> Tensor:
         """What the top items make up. Of several pairs, none has a say in which are its top."""
         parts, vectors, ids = self.own or self.reader(contrast, self.b), [], list(self.directions)
-        for member in contrast.batch.numbers:
-            sums = self.sums if self.own else (self.sums - self.members[member]).coalesce()
+        for member, question in zip(contrast.batch.numbers, contrast.batch.questions, strict=True):
+            twins = self.asked[question.prompts] if len(self.asked) > 1 else []
+            sums = reduce(torch.sub, twins, self.sums).coalesce()
             readable = sums.indices()[1] > 1
             order = sums.values()[readable, 0].abs().argsort(descending=True, stable=True)[:TOP]
             keys = [(slot, ids[n]) for slot, n in sums.indices()[:, readable][:, order].T.tolist()]

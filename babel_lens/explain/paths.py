@@ -210,13 +210,23 @@ class Contrast:
         return torch.stack([run.ends[self.boundaries[0]].score for run in (self.run, self.base)])
 
     def moved_by(self, vectors: dict[int, Tensor]) -> Float[Tensor, "boundary batch"]:
-        """How far the score really moves when each is put into the baselines, or taken out."""
-        if self.is_blank:
-            starts = [(b, self.run.states[b] - self.spread(v)) for b, v in vectors.items()]
-            return self.scores[0] - self.run.scores(starts)
-        added = {b: self.batch.onto_baseline(self.spread(v)) for b, v in vectors.items()}
-        starts = [(b, self.base.states[b] + vector) for b, vector in added.items()]
-        return self.base.scores(starts) - self.scores[1]
+        """How far the score really moves when each is put into the baselines.
+
+        Where a baseline is blank, or has no place for most of it, it is taken out of the prompt.
+        """
+        placed = {b: self.spread(vector) for b, vector in vectors.items()}
+        effects = [self.spread(v * self.integrals[b].slope).sum(-1) for b, v in vectors.items()]
+        sizes = torch.stack(effects).abs()
+        is_lacking = ((sizes * self.batch.spare).sum(-1) > sizes.sum(-1) / 2) | self.is_blank
+        moved = torch.zeros_like(sizes[..., 0])
+        if is_lacking.any():
+            starts = [(b, self.run.states[b] - vector) for b, vector in placed.items()]
+            moved = self.scores[0] - self.run.scores(starts)
+        if not is_lacking.all():
+            onto = self.batch.onto_baseline
+            starts = [(b, self.base.states[b] + onto(vector)) for b, vector in placed.items()]
+            moved = moved.where(is_lacking, self.base.scores(starts) - self.scores[1])
+        return moved
 
     @cached_property
     def alone(self) -> dict[int, Float[Tensor, "token d_model"]]:

@@ -1,9 +1,10 @@
 """What is asked of a model: prompts, their baselines, and the answers that score them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import takewhile
+from itertools import permutations, takewhile
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -56,6 +57,11 @@ class Question:
         """Whether each token's partner has the same index."""
         return self.partner == list(range(len(self.baseline or self.tokens)))
 
+    @property
+    def prompts(self) -> frozenset[tuple[int, ...]]:
+        """The same for a pair, its copies and its mirror image, none of which can check another."""
+        return frozenset([tuple(self.tokens), tuple(self.baseline or [])])
+
     def roles(self, changes: int) -> list[str]:
         """Each token's role. Changed stretches after that many `changes` count as the last."""
         roles, count = [], 0
@@ -82,15 +88,17 @@ class Layout:
     positions: list[Position]  # indices if all the prompts have one length, and otherwise roles
     roles: list[str]  # of each position
     changes: int
+    patterns: list[list[str]] = field(default_factory=list)  # of roles; these are matched by index
 
     @classmethod
     def of(cls, questions: Sequence[Question]) -> "Layout":
         """With as many changed stretches as all the `questions` have."""
         changes = max(1, min(question.changes for question in questions))
-        if len({len(question.tokens) for question in questions}) == 1:
-            roles = questions[0].roles(changes)
-            return cls(list(range(len(roles))), roles, changes)
-        met = {role for question in questions for role in question.roles(changes)}
+        patterns = Counter(tuple(question.roles(changes)) for question in questions)
+        if len(set(map(len, patterns))) == 1:
+            roles = list(min(patterns, key=lambda pattern: (-patterns[pattern], pattern)))
+            return cls(list(range(len(roles))), roles, changes, list(map(list, patterns)))
+        met = {role for pattern in patterns for role in pattern}
         roles = [role for role in _every_role(changes) if role in met]
         return cls(list(roles), roles, changes)
 
@@ -99,13 +107,13 @@ class Layout:
 
         Within a role, tokens are matched from its end. A role that is lacking joins the next.
         """
-        if self.positions[-1] == len(question.tokens) - 1:
-            return list(range(len(question.tokens)))
+        if (roles := question.roles(self.changes)) in self.patterns:
+            return list(range(len(roles)))
         free, following = dict[str, list[int]](), len(self.roles) - 1
         for role in reversed(_every_role(self.changes)):
             free[role] = [n for n, own in enumerate(self.roles) if own == role] or [following]
             following = free[role][0]
-        backwards = [free[role] for role in reversed(question.roles(self.changes))]
+        backwards = [free[role] for role in reversed(roles)]
         return [slots.pop() if len(slots) > 1 else slots[0] for slots in backwards][::-1]
 
 
@@ -148,10 +156,15 @@ class Batch:
         """Values of the baselines' run, laid out as the prompts' tokens are."""
         return theirs[torch.arange(len(self))[:, None], self.partner.to(theirs.device)]
 
-    def onto_baseline(self, ours: Float[Tensor, "batch pos d"]) -> Float[Tensor, "batch other d"]:
-        """The reverse of `aligned`. Of tokens that share a partner, the last one counts."""
+    @cached_property
+    def spare(self) -> Bool[Tensor, "batch pos"]:
+        """Of tokens that share a partner, all but the last. The baseline has no place for them."""
         following = F.pad(self.partner.where(self.mask, -1)[:, 1:], (0, 1), value=-1)
-        rows, columns = (self.mask & (self.partner != following)).nonzero().T
+        return self.mask & (self.partner == following)
+
+    def onto_baseline(self, ours: Float[Tensor, "batch pos d"]) -> Float[Tensor, "batch other d"]:
+        """The reverse of `aligned`, without the `spare` tokens."""
+        rows, columns = (self.mask & ~self.spare).nonzero().T
         placed = ours.new_zeros(*self.baseline.tokens.shape, ours.shape[2])
         return placed.index_put((rows, self.partner[rows, columns]), ours[rows, columns])
 
@@ -251,6 +264,9 @@ def _question(
                 f"The answers {answer!r:.80} and {against!r:.80} are the same tokens for as long "
                 "as both last. Give two that part ways."
             )
+        starts = [rest[len(shared) :] for rest in rests]
+        for sides in permutations([starts[: len(answers)], starts[len(answers) :]]):
+            _require_told_apart(lm, *sides)
         row = _one_row(lm, torch.tensor(tokens[:kept] + shared, dtype=torch.long))
         return row, sorted(ours - theirs), sorted(theirs - ours)
 
@@ -261,6 +277,20 @@ def _question(
     prompts = [p.tolist() if isinstance(p, Tensor) else p for p in (prompt, baseline)]
     sides = [side[0] if len(side) == 1 else side or None for side in (answers, rivals)]
     return Question(tokens, other, ours, theirs, given=prompts + sides)
+
+
+def _require_told_apart(lm: LanguageModel, side: list[list[int]], other: list[list[int]]) -> None:
+    """Each answer is its tokens from the scored one on. A few that tell nothing there may go."""
+    taken = {ids[0] for ids in other}
+    for ids in side:
+        if not other and ids[1:] and not lm.spell(ids[:1])[0].strip(" "):
+            raise BabelError(f"{lm.decode(ids)!r:.40} begins with a bare space. Ask it alone.")
+    lost = [ids for ids in side if ids[0] in taken and ids not in other]
+    if lost and 2 * len(lost) >= len(side):
+        raise BabelError(
+            f"One token is scored for all the answers, and there {lm.decode(lost[0])!r:.40} is not "
+            "yet told from the other side's. Leave such answers out, or ask about them alone."
+        )
 
 
 def remarks(lm: LanguageModel, question: Question) -> list[str]:
@@ -275,6 +305,13 @@ def remarks(lm: LanguageModel, question: Question) -> list[str]:
     for text, ids in zip(sides, (question.answer, question.against), strict=True):
         if text in texts and (token := lm.spell(ids)[0]).strip() != text.strip():
             notes.append(f"{text!r} has several tokens, of which {token!r} is scored.")
+        if isinstance(text, list):
+            spelt = {token.strip() for token in lm.spell(ids)}
+            if long := [one for one in text if isinstance(one, str) and one.strip() not in spelt]:
+                notes.append(
+                    f"Of answers such as {long[0]!r}, one token is scored. Any that the other side "
+                    "has too is left out."
+                )
     return notes
 
 

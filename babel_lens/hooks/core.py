@@ -1,6 +1,7 @@
 """What every intervention is made of."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Place, Positions, Selection
 
 Change = Callable[[Tensor, Place], Tensor]  # state -> what to add to it
+
+MARKS = 4  # numbers of its embedding, by which a hook knows a token
 
 
 def edit(
@@ -115,3 +118,39 @@ def without_padding(values: Tensor, mask: Tensor) -> Tensor:
     """Each row's real positions, moved to its start."""
     rows = [row[real] for row, real in zip(values, mask.to(values.device), strict=True)]
     return pad_sequence(rows, batch_first=True)
+
+
+class _Expectation(Tap):
+    """Refuses a run in which some rows of tokens are cut short, or stand later than they should."""
+
+    def __init__(self, lm: LanguageModel, rows: list[list[int]], mask: Tensor | None) -> None:
+        tokens = pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+        self.lm, self.selection = lm, Selection(None, mask)
+        self.marks = lm.embed(tokens.to(lm.device))[..., :MARKS].cpu()
+        self.lengths = torch.tensor(list(map(len, rows)))
+
+    def __call__(self, activation: Tensor, hook: Any) -> None:
+        marks = self.lm.centre(with_batch(activation))[..., :MARKS].detach().cpu()
+        place = self.selection.locate(self.lm.site(0), *marks.shape[:2])
+        if place.column[0, 0]:  # it goes on from a cache
+            return
+        expected = zip(place.per_row(self.marks), place.per_row(self.lengths).tolist(), strict=True)
+        for row, real, (own, length) in zip(marks, place.selected, cycle(expected)):
+            if real.sum() < length or _first_match(row[real], own[:length]):
+                raise BabelError(
+                    f"These hooks are for prompts of {self.lengths.tolist()!s:.80} tokens, with "
+                    "any BOS and any that both answers start with. Here they are cut short, or "
+                    "come later. Check prepend_bos=, give padded ids their attention_mask=, or "
+                    "make the hooks with pairs=."
+                )
+
+
+def _first_match(row: Float[Tensor, "pos mark"], wanted: Float[Tensor, "part mark"]) -> int:
+    """Where `wanted` begins in the row. Other text altogether is the user's choice, and gives 0."""
+    windows = row.unfold(0, len(wanted), 1)
+    return int(windows.isclose(wanted.T, rtol=1e-2, atol=1e-6).flatten(1).all(1).int().argmax())
+
+
+def expecting(lm: LanguageModel, rows: list[list[int]], mask: Tensor | None = None) -> Hooks:
+    """A hook that guards edits which were laid out for these `rows` of token ids."""
+    return [(EMBED_SITE, _Expectation(lm, rows, mask))]

@@ -332,7 +332,7 @@ def test_hooks_take_any_nodes_and_any_padding(planted, circuit):
     logits = planted.run_with_hooks(tokens, fwd_hooks=hooks)[range(3), [len(r) - 1 for r in rows]]
     right = (logits[:, 5] - logits[:, 6]).detach() * torch.tensor([1, -1, 1])
     assert right == pytest.approx(scores(planted, mixed, hooks), abs=1e-4)
-    with pytest.raises(BabelError, match="counting BOS"):
+    with pytest.raises(BabelError, match="cut short"):
         planted.run_with_hooks(tokens[:, 1:], fwd_hooks=hooks)
     with pytest.raises(BabelError, match="made for 3 rows"):
         planted.run_with_hooks(tokens[:2], fwd_hooks=hooks)

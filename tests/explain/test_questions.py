@@ -94,6 +94,7 @@ def test_a_set_of_answers_is_scored_by_its_whole_probability(llama):
     # A 3 may begin either, so it tells nothing.
     ours, theirs = (found[[3 + ord(digit) for digit in digits]].sum() for digits in ("45", "12"))
     assert torch.allclose(scores(llama, [question]), (ours / theirs).log(), atol=1e-4)
+    assert "left out" in remarks(llama, question)[0]
 
 
 def test_an_answer_may_be_an_id_as_argmax_gives_it(llama):
@@ -201,3 +202,69 @@ def test_changes_that_only_some_pairs_have_join_the_last_that_all_have(model, le
     why = lens.explain(pairs, boundary=0)  # here, only a changed token has any effect
     assert [effect != 0 for effect in why.by_position(0)] == [False, True, False, False]
     assert {node.position for node in bl.trace(model, pairs).nodes} <= set(mixed.positions)
+
+
+def filled(*texts):
+    return bl.Pairs([(text.format("w1"), text.format("w2"), " w3", " w4") for text in texts])
+
+
+def test_a_cue_that_has_moved_is_matched_by_role_even_at_the_same_length(model):
+    usual, other, moved = ask(
+        LanguageModel(model), filled("w9 {} w5 w6", "w8 {} w5 w7", "w9 w5 {} w6")
+    )
+    assert Layout.of([usual, other]).slots(moved) == [0, 0, 1, 2, 4]
+    first, last = Layout.of([moved, usual, other]), Layout.of([usual, other, moved])
+    assert first.roles == last.roles and first.slots(moved) == [0, 1, 2, 3, 4]
+
+
+def test_answers_that_one_token_cannot_tell_apart_are_refused(llama):
+    with pytest.raises(bl.BabelError, match="' 4' is not yet told"):
+        ask(llama, "it", [" 4", " is"], [" 5", " it"])
+    with pytest.raises(bl.BabelError, match="bare space"):
+        ask(llama, "it", [" 4", " is"])
+    (question,) = ask(llama, "it", [" is4", " it"], [" 5", " it"])
+    assert llama.spell(question.answer) == [" is"] and "' is4'" in remarks(llama, question)[0]
+
+
+def test_a_pair_is_not_checked_by_its_copy_or_its_mirror(lens):
+    texts = ["w9 {} w5", "w8 {} w6", "w7 {} w9", "w5 {} w8"]
+    rows = [tuple(pair[:4]) for pair in filled(*texts)]
+
+    def patched(rows):
+        return lens.explain(bl.Pairs(rows), boundary=2).balances[2].patched
+
+    assert patched(rows * 2) == pytest.approx(patched(rows), abs=1e-4)
+    assert patched(rows[:1] * 2) == pytest.approx(patched(rows[:1]), abs=1e-4)
+    mirrored = ask(lens.codebook.lm, bl.Pairs([rows[0], (*rows[0][1::-1], " w4", " w3")]))
+    assert len({question.prompts for question in mirrored}) == 1
+
+
+@torch.no_grad()
+def test_items_at_an_inserted_word_are_checked_by_taking_them_out(model, lens):
+    prompt, baseline = "w9 w1 w5 w6", "w9 w5 w6"
+    why = lens.explain(prompt, " w3", against=" w4", baseline=baseline, boundary=0)
+    assert why.top(0)[0].position == 2
+    tokens = torch.tensor([why.questions[0].tokens])
+    clean, edited = (model.run_with_hooks(tokens, fwd_hooks=h)[0, -1] for h in ([], why.remove(0)))
+    moved = clean - edited
+    assert why.balances[0].patched == pytest.approx(float(moved[5] - moved[6]), abs=1e-4)
+    with pytest.warns(UserWarning, match="baseline lacks"):
+        why.restore(0, top=1)
+
+
+@pytest.mark.parametrize("kind", ["circuit", "explanation"])
+def test_hooks_refuse_their_own_tokens_cut_short_or_shifted(model, lens, kind):
+    pairs = filled("w9 {} w5 w6")
+    if kind == "circuit":
+        hooks = bl.trace(model, pairs, rounds=0).ablate(top=5)
+    else:
+        hooks = lens.explain(pairs, boundary=1).remove(1)
+    tokens = torch.tensor([ask(LanguageModel(model), pairs)[0].tokens])
+    right = model.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1]
+    left, mask = (torch.nn.functional.pad(x, (2, 0)) for x in (tokens, torch.ones_like(tokens)))
+    masked = model.run_with_hooks(left, attention_mask=mask, fwd_hooks=hooks)[0, -1]
+    longer = model.run_with_hooks(tokens.repeat(1, 2), fwd_hooks=hooks)[0, tokens.shape[1] - 1]
+    assert torch.allclose(masked, right, atol=1e-4) and torch.allclose(longer, right, atol=1e-4)
+    for wrong in (left, tokens[:, 1:]):
+        with pytest.raises(bl.BabelError, match="cut short"):
+            model.run_with_hooks(wrong, fwd_hooks=hooks)

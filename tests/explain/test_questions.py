@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import tiny_model
+from conftest import RECIPE, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -240,7 +240,9 @@ def test_a_pair_is_not_checked_by_its_copy_or_its_mirror(lens):
 
 
 @torch.no_grad()
-def test_items_at_an_inserted_word_are_checked_by_taking_them_out(model, lens):
+def test_items_at_an_inserted_word_are_checked_by_taking_them_out(corpus):
+    model = tiny_model("llama")  # it has no position embedding, so only the new word differs
+    lens = bl.BabelLens.fit(model, corpus, RECIPE, boundaries=0)
     prompt, baseline = "w9 w1 w5 w6", "w9 w5 w6"
     why = lens.explain(prompt, " w3", against=" w4", baseline=baseline, boundary=0)
     assert why.top(0)[0].position == 2

@@ -277,7 +277,7 @@ class Pricing:
 
 
 def has_precision_of(lm: LanguageModel, account: Account) -> bool:
-    """An account with no recorded dtype still shows half precision, by its `rounding`."""
+    """One with no recorded dtype counts as float32, unless its `rounding` shows that it was not."""
     is_half = account.rounding is not None
     return account.provenance.has_precision_of(lm) and is_half == (lm.dtype.itemsize < 4)
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -241,7 +241,8 @@ class Circuit(tables.Shown):
     @classmethod
     def load(cls, path: storage.Folder, model: Model) -> "Circuit":
         """Open the file `path`, to be run on `model`: the one that was traced, or a fine-tune."""
-        return storage.read_json(storage.path_of(path), KIND, cls).on(model)
+        stored = storage.read_json(storage.path_of(path), KIND, cls)
+        return replace(stored, layout=Layout.of(stored.questions)).on(model)
 
     @property
     def headline(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from babel_lens._maths.stats import Estimate, ratio_of_sums
@@ -19,7 +19,7 @@ from babel_lens._model.blocks import run_block
 from babel_lens._model.fused import Block
 from babel_lens.errors import BabelError
 from babel_lens.explain.questions import Batch, Layout
-from babel_lens.hooks.core import at_positions, edit_at, expecting
+from babel_lens.hooks.core import at_positions, edit_at, expecting, misplaced
 from babel_lens.hooks.positions import Place
 
 Key = tuple[int, str]  # a block, and a part of it: "in", which is its input, or one of SITES
@@ -194,7 +194,7 @@ class Runs:
             if key[1] in UNITS and (gate := shut[:, :, key[0], UNITS[key[1]], None]).any():
                 parts = torch.broadcast_tensors(by_unit(self.held[key]), gate)
                 held, weight = (F.pad(part.flatten(2), (0, 0, self.first, 0)) for part in parts)
-                found += _holding(site(key), held, weight)
+                found += _holding(site(key), held, weight, (self.batch.last + 1).cpu())
         return found and expecting(self.runner.lm, prompts) + found
 
     def _by_token(self, gates: Grid) -> Float[Tensor, "batch pos block unit"]:
@@ -202,9 +202,11 @@ class Runs:
         return each[self.rows[:, None], self.slots]
 
 
-def _holding(name: str, held: State, shut: State) -> Hooks:
+def _holding(name: str, held: State, shut: State, lengths: Int[Tensor, "batch"]) -> Hooks:
     def change(output: Tensor, place: Place) -> Tensor:
         target, weight = (at_positions(place.per_row(x), place.index) for x in (held, shut))
+        if not place.column[0, 0] and (place.prompt_length()[:, 0] < place.per_row(lengths)).any():
+            raise misplaced(lengths)  # even where hook_embed, and so `expecting`, does not fire
         return (target.to(output) - output) * weight.to(output)
 
     ((_, apply),) = edit_at(name, change, None, None)

@@ -31,6 +31,7 @@ from babel_lens.explain.ledger import TOP, Balance, Item, Ledger, StoredLedger
 from babel_lens.explain.paths import BATCH_TOKENS, Contrast
 from babel_lens.explain.questions import Batch, Layout, Position, Question, ask_pairs, batches
 from babel_lens.hooks.core import at_positions, edit, expecting
+from babel_lens.hooks.positions import Place
 from babel_lens.passages import Passages, PassageTest, find_passages
 
 CLOSE, FAR = 0.1, 0.5  # from a share of 1
@@ -169,8 +170,11 @@ class Explanation(tables.Shown):
         vectors = self._vectors(b, list(zip(rows.slot, rows.id, strict=True)), questions, put_in)
         added = vectors if put_in else -vectors
         texts = [q.baseline if put_in and q.baseline else q.tokens for q in questions]
-        hooks = edit(self._lm, b, lambda _, at: at_positions(added, at.index), None, mask)
-        return expecting(self._lm, texts, mask) + hooks
+
+        def change(state: Tensor, place: Place) -> Tensor:
+            return at_positions(place.per_row(added), place.index)
+
+        return expecting(self._lm, texts, mask) + edit(self._lm, b, change, None, mask)
 
     @full_precision()
     @torch.no_grad()

@@ -107,7 +107,8 @@ class Layout:
 
         Within a role, tokens are matched from its end. A role that is lacking joins the next.
         """
-        if (roles := question.roles(self.changes)) in self.patterns:
+        roles, has_cue = question.roles(self.changes), "change 1" in self.roles
+        if roles in self.patterns or (not has_cue and self.positions[-1] == len(roles) - 1):
             return list(range(len(roles)))
         free, following = dict[str, list[int]](), len(self.roles) - 1
         for role in reversed(_every_role(self.changes)):

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from babel_lens._maths.kernels import no_autocast
 from babel_lens._model import EMBED_SITE, Hooks, LanguageModel, Tap
+from babel_lens._model.call import current_call
 from babel_lens.errors import BabelError
 from babel_lens.hooks.positions import Place, Positions, Selection
 
@@ -121,7 +122,10 @@ def without_padding(values: Tensor, mask: Tensor) -> Tensor:
 
 
 class _Expectation(Tap):
-    """Refuses a run in which some rows of tokens are cut short, or stand later than they should."""
+    """Refuses a run in which some rows of tokens are cut short, or stand later than they should.
+
+    Other text altogether is the user's own choice.
+    """
 
     def __init__(self, lm: LanguageModel, rows: list[list[int]], mask: Tensor | None) -> None:
         tokens = pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
@@ -131,24 +135,31 @@ class _Expectation(Tap):
 
     def __call__(self, activation: Tensor, hook: Any) -> None:
         marks = self.lm.centre(with_batch(activation))[..., :MARKS].detach().cpu()
-        place = self.selection.locate(self.lm.site(0), *marks.shape[:2])
-        if place.column[0, 0]:  # it goes on from a cache
-            return
+        site, (rows, width) = self.lm.site(0), marks.shape[:2]
+        place, call = self.selection.locate(site, rows, width), current_call(site, width)
         expected = zip(place.per_row(self.marks), place.per_row(self.lengths).tolist(), strict=True)
         for row, real, (own, length) in zip(marks, place.selected, cycle(expected)):
-            if real.sum() < length or _first_match(row[real], own[:length]):
-                raise BabelError(
-                    f"These hooks are for prompts of {self.lengths.tolist()!s:.80} tokens, with "
-                    "any BOS and any that both answers start with. Here they are cut short, or "
-                    "come later. Check prepend_bos=, give padded ids their attention_mask=, or "
-                    "make the hooks with pairs=."
-                )
+            seen, wanted = row[real], own[:length]
+            if len(seen) >= length:
+                is_wrong = _starts(wanted, seen)[:1] not in ([], [0])
+            else:  # with a cache, the rest may yet follow
+                is_wrong = _starts(seen, wanted)[:1] not in ([], [0] if call.keeps_cache else [])
+            if is_wrong and not call.past:
+                raise misplaced(self.lengths)
 
 
-def _first_match(row: Float[Tensor, "pos mark"], wanted: Float[Tensor, "part mark"]) -> int:
-    """Where `wanted` begins in the row. Other text altogether is the user's choice, and gives 0."""
-    windows = row.unfold(0, len(wanted), 1)
-    return int(windows.isclose(wanted.T, rtol=1e-2, atol=1e-6).flatten(1).all(1).int().argmax())
+def _starts(part: Float[Tensor, "part mark"], whole: Float[Tensor, "pos mark"]) -> list[int]:
+    """The positions of `whole` at which `part` begins."""
+    windows = whole.unfold(0, len(part), 1).isclose(part.T, rtol=1e-2, atol=1e-6)
+    return windows.flatten(1).all(1).nonzero()[:, 0].tolist()
+
+
+def misplaced(lengths: Int[Tensor, "batch"]) -> BabelError:
+    return BabelError(
+        f"These hooks are for prompts of {lengths.tolist()!s:.80} tokens, with any BOS and any "
+        "that both answers start with. Here they are cut short, or come later. Check prepend_bos=, "
+        "give padded ids their attention_mask=, or make the hooks with pairs=."
+    )
 
 
 def expecting(lm: LanguageModel, rows: list[list[int]], mask: Tensor | None = None) -> Hooks:

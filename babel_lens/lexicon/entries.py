@@ -237,7 +237,7 @@ def entries_of(
     """The first of one boundary's `channels`, as many as there is `evidence` for."""
     columns = {name: getattr(evidence, name).tolist() for name in HASHED}
     null, paper_named = tuple(evidence.null.tolist()), paper_verdict(evidence.push_stable).tolist()
-    mixing = storage.sha256(evidence.mixing.numpy().tobytes())  # a task channel's only scales it
+    mixing = storage.sha256(evidence.mixing.numpy().tobytes())
     for number, channel in enumerate(channels[: len(evidence.p)]):
         row = {name: column[number] for name, column in columns.items()}
         ids, shares = (dict(zip(LISTS, row[key], strict=True)) for key in ("tokens", "shares"))
@@ -246,6 +246,8 @@ def entries_of(
         failed = "no gloss" if round(row["detectable"], 6) <= header.power else "underpowered"
         verdict = "named" if row["q"] <= header.q else failed
         described: dict[str, Any] = vars(channel) | {"label": label, "verdict": verdict}
+        # Naming rescales a task channel, which leaves the signs of its vector as they were.
+        axes = (channel.vector() > 0).tolist() if channel.kind == "task" else mixing
         yield Entry(
             **described,
             **{key: row[key] for key in ("score", "p", "q", "holm")},
@@ -256,8 +258,7 @@ def entries_of(
             shares=shares,
             battery={regime: PushResult.of(row, n) for n, regime in enumerate(header.regimes)},
             evidence_hash=storage.digest([header.codec_hash, channel.boundary, number, row]),
-            # With a letter in front, so that no spreadsheet takes it for a number.
-            axes_hash="x" + storage.digest([header.codec_hash, channel.serves or mixing]),
+            axes_hash=f"x{storage.digest([header.codec_hash, axes])}",  # never read as a number
             null=null,
             mechanical_label=label,
         )

@@ -4,6 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
@@ -153,7 +154,9 @@ class Entries(tables.Shown):
 
         def is_spent(data: bytes) -> bool:
             header = data.decode("utf-8-sig", "replace").partition("\n")[0].strip()
-            return header.split(",") == list(frame) and not self._news_in(path)
+            with suppress(BabelError):  # such as another lens's labels
+                return header.split(",") == list(frame) and not self._news_in(path)
+            return False
 
         write_table(storage.replaceable(path, "sheet without new labels", is_spent), frame)
 

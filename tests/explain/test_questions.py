@@ -213,6 +213,8 @@ def test_a_cue_that_has_moved_is_matched_by_role_even_at_the_same_length(model):
         LanguageModel(model), filled("w9 {} w5 w6", "w8 {} w5 w7", "w9 w5 {} w6")
     )
     assert Layout.of([usual, other]).slots(moved) == [0, 0, 1, 2, 4]
+    blank = Layout.of(ask(LanguageModel(model), "w9 w1 w5 w6", " w3"))
+    assert blank.slots(usual) == [0, 1, 2, 3, 4]  # it has no cue to go by
     first, last = Layout.of([moved, usual, other]), Layout.of([usual, other, moved])
     assert first.roles == last.roles and first.slots(moved) == [0, 1, 2, 3, 4]
 
@@ -270,3 +272,10 @@ def test_hooks_refuse_their_own_tokens_cut_short_or_shifted(model, lens, kind):
     for wrong in (left, tokens[:, 1:]):
         with pytest.raises(bl.BabelError, match="cut short"):
             model.run_with_hooks(wrong, fwd_hooks=hooks)
+
+
+def test_an_explanations_hooks_may_run_on_other_text_or_a_start_that_goes_on(model, lens):
+    hooks = lens.explain(filled("w9 {} w5 w6"), boundary=1).remove(1)
+    other = torch.tensor([[0, 20, 21, 22]])
+    assert not model.run_with_hooks(other, fwd_hooks=hooks).equal(model(other))
+    assert bl.generate(model, "w9 w1", hooks, max_new_tokens=2).shape == (1, 5)

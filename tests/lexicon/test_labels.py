@@ -292,3 +292,13 @@ def test_an_export_through_a_link_reaches_its_target(model, home, tmp_path):
     (link := tmp_path / "link.csv").symlink_to(target := tmp_path / "target.csv")
     bl.BabelLens.from_pretrained(model, home).lexicon.export(link)
     assert link.is_symlink() and "older" in target.read_text("utf-8")
+
+
+def test_a_task_sheet_outlasts_naming_and_widening_but_not_new_task_channels(model, home):
+    lens = bl.BabelLens.from_pretrained(model, home)
+    sheet = lens.name_tasks(TEXT).to_frame()[:1].assign(label="mine")
+    wider, other = (lens.widen(pairs_for(model, 40), channels=2, afresh=a) for a in (False, True))
+    wider.name_tasks(OTHER).relabel(sheet)
+    assert wider.tasks["mine"].id == "b1.t0"
+    with pytest.raises(bl.BabelError, match="another direction"):
+        other.name_tasks(TEXT).relabel(sheet)

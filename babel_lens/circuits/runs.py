@@ -190,11 +190,12 @@ class Runs:
         """The same as `scores_with`, for the user's own run of these prompts, padded in any way."""
         shut = (1 - self._by_token(gates)) * self.mask[..., None, None]
         found, prompts = Hooks(), [question.tokens for question in self.batch.questions]
+        lengths = (self.batch.last + 1).cpu()
         for key in self.held:
             if key[1] in UNITS and (gate := shut[:, :, key[0], UNITS[key[1]], None]).any():
                 parts = torch.broadcast_tensors(by_unit(self.held[key]), gate)
                 held, weight = (F.pad(part.flatten(2), (0, 0, self.first, 0)) for part in parts)
-                found += _holding(site(key), held, weight, (self.batch.last + 1).cpu())
+                found += _holding(site(key), held, weight, lengths)
         return found and expecting(self.runner.lm, prompts) + found
 
     def _by_token(self, gates: Grid) -> Float[Tensor, "batch pos block unit"]:

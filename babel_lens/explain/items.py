@@ -107,7 +107,7 @@ def reader_of(
         return partial(read_dictionary, sae)
     if not full:
         return partial(read_channels, book)
-    is_single = len({q.prompts for contrast in sample for q in contrast.batch.questions}) == 1
+    is_single = len({question.prompts for question in _asked(sample)}) == 1
     return partial(read_fully, book) if is_single else Axes.of(sample, b)
 
 
@@ -224,7 +224,7 @@ class Axes:
         return labelled, near
 
 
-def asked_in(sample: list[Contrast]) -> list[Question]:
+def _asked(sample: list[Contrast]) -> list[Question]:
     """Its questions, by their numbers."""
     asked = {n: q for c in sample for n, q in zip(c.batch.numbers, c.batch.questions, strict=True)}
     return [asked[number] for number in range(len(asked))]
@@ -232,7 +232,7 @@ def asked_in(sample: list[Contrast]) -> list[Question]:
 
 def _unrelated(sample: list[Contrast]) -> Bool[Tensor, "set pair"]:
     """The pairs that find each set. A word that most pairs change is the behaviour itself."""
-    asked = asked_in(sample)
+    asked = _asked(sample)
     words = [
         {word for q in (one, one.swapped()) for word in compress(q.tokens, q.changed)}
         for one in asked

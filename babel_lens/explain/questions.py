@@ -258,16 +258,16 @@ def _question(
         shared = [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)]
         if not rivals:
             shared = list(takewhile(lambda token: not lm.spell([token])[0].strip(" "), shared))
-        scored = [rest[len(shared)] for rest in rests]
-        ours, theirs = set(scored[: len(answers)]), set(scored[len(answers) :])
+        scored = [rest[len(shared) :] for rest in rests]
+        sides = scored[: len(answers)], scored[len(answers) :]
+        ours, theirs = ({ids[0] for ids in side} for side in sides)
         if not ours - theirs or (theirs and not theirs - ours):
             raise BabelError(
                 f"The answers {answer!r:.80} and {against!r:.80} are the same tokens for as long "
                 "as both last. Give two that part ways."
             )
-        starts = [rest[len(shared) :] for rest in rests]
-        for sides in permutations([starts[: len(answers)], starts[len(answers) :]]):
-            _require_told_apart(lm, *sides)
+        for side, other in permutations(sides):
+            _require_told_apart(lm, side, other)
         row = _one_row(lm, torch.tensor(tokens[:kept] + shared, dtype=torch.long))
         return row, sorted(ours - theirs), sorted(theirs - ours)
 

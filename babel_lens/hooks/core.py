@@ -134,17 +134,18 @@ class _Expectation(Tap):
         self.lengths = torch.tensor(list(map(len, rows)))
 
     def __call__(self, activation: Tensor, hook: Any) -> None:
-        marks = self.lm.centre(with_batch(activation))[..., :MARKS].detach().cpu()
-        site, (rows, width) = self.lm.site(0), marks.shape[:2]
-        place, call = self.selection.locate(site, rows, width), current_call(site, width)
+        state, site = with_batch(activation), self.lm.site(0)
+        if (call := current_call(site, state.shape[1])).past:  # the prompt has been checked
+            return
+        marks = self.lm.centre(state)[..., :MARKS].detach().cpu()
+        place = self.selection.locate(site, *marks.shape[:2])
         expected = zip(place.per_row(self.marks), place.per_row(self.lengths).tolist(), strict=True)
         for row, real, (own, length) in zip(marks, place.selected, cycle(expected)):
             seen, wanted = row[real], own[:length]
-            if len(seen) >= length:
-                is_wrong = _starts(wanted, seen)[:1] not in ([], [0])
-            else:  # with a cache, the rest may yet follow
-                is_wrong = _starts(seen, wanted)[:1] not in ([], [0] if call.keeps_cache else [])
-            if is_wrong and not call.past:
+            is_short = len(seen) < length
+            starts = _starts(seen, wanted) if is_short else _starts(wanted, seen)
+            # With a cache, the rest of a short row may yet follow.
+            if starts and (starts[0] or (is_short and not call.keeps_cache)):
                 raise misplaced(self.lengths)
 
 
